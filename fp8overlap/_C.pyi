@@ -94,6 +94,7 @@ class Link:
         yielding: bool = False,
         spare_sms: int = 0,
         played: bool = False,
+        writes_signals: bool = False,
     ) -> None: ...
     @property
     def captured(self) -> bool: ...

@@ -222,9 +222,10 @@ class Backward(NamedTuple):
         return Call(schedule, tuple(outputs), updated=tuple(updated))
 
 
-def plan(case, world, route="direct", hopper=True, link_rate=370.0):
+def plan(case, world, route="direct", hopper=True, link_rate=370.0, one_queue=False):
     """Every rank's part in a call."""
-    return [case.plan(Topology(rank, world, route, hopper, link_rate)) for rank in range(world)]
+    machine = (world, route, hopper, link_rate, one_queue)
+    return [case.plan(Topology(rank, *machine)) for rank in range(world)]
 
 
 def prove(case, world, route="direct", **machine):

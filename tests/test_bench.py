@@ -90,22 +90,24 @@ def test_the_suites_write_their_rows(tmp_path):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("copy_signals", [False, True])
+@pytest.mark.parametrize("method", ["fused", "split", "sequential"])
 @pytest.mark.parametrize("suite", ["all_gather", "reduce_scatter"])
-def test_the_fused_kernels_wait_for_shards_that_cross_pcie(suite):
+def test_kernels_wait_for_shards_that_cross_pcie(suite, method, copy_signals):
     """The heap is all NaN before each call, and a shard takes far longer than a tile."""
     case = overlap.Case(suite, (4096, 1024, 2048))
-    buffer, transport = played.played_buffer("pcie", case.capacity)
+    buffer, transport = played.played_buffer("pcie", case.capacity, copy_signals)
     with buffer:
         results = []
         for _ in range(10):
             case.fill(transport)
-            results.append(case.variant(buffer, "fused")())
+            results.append(case.variant(buffer, method)())
         assert relative_error(results[0], case.expected.double()) <= FAST_TOLERANCE
         assert all(torch.equal(result, results[0]) for result in results)
         # The poison is real: if the shards do not come, it shows.
         case.fill(transport)
         transport.peers_out.fill_(0xFF)
-        assert case.variant(buffer, "fused")().isnan().any()
+        assert case.variant(buffer, method)().isnan().any()
 
 
 @pytest.mark.gpu

@@ -38,6 +38,7 @@ from fp8overlap._schedule.steps import (
     Fused,
     Gemm,
     Place,
+    Poll,
     Push,
     Record,
     Reduce,
@@ -115,6 +116,11 @@ def signal_twice(steps):
     steps.insert(index, steps[index])
 
 
+def poll_in_place_of_a_wait(steps):
+    index = find(steps, Wait)
+    steps[index] = Poll(*steps[index])
+
+
 def share_a_workspace(steps):
     workspace = steps[find(steps, Gemm, MAIN)].workspace
     change(Gemm, lambda _: {"workspace": workspace}, stream=LANE)(steps)
@@ -159,6 +165,11 @@ def one_more_flag(steps):
 FAULTS = {
     # name: the call, its route, what happens to rank 0's steps, the rule that breaks
     "no wait": (GATHER, "direct", remove(Wait), Rule.ARRIVAL),
+    "no poll": (AllGather("sequential"), "direct", remove(Poll), Rule.ARRIVAL),
+    "poll after the GEMM": (
+        AllGather("sequential"), "direct", move((Gemm,), (Poll,)), Rule.ARRIVAL,
+    ),
+    "kernel polls a streamed flag": (GATHER, "direct", poll_in_place_of_a_wait, Rule.FORM),
     "wait after the GEMM": (GATHER, "direct", move((Gemm, LANE), (Wait,)), Rule.ARRIVAL),
     "wait on another stream": (
         GATHER, "direct", change(Wait, lambda _: {"stream": SEND}), Rule.ARRIVAL,
@@ -301,7 +312,7 @@ def test_a_wait_queued_before_the_sends_deadlocks_if_all_ranks_do_it():
 
 def test_ranks_that_skip_their_signals_cannot_compare_signatures():
     def silence(steps):
-        steps[:] = [step for step in steps if not isinstance(step, Signal | Wait)]
+        steps[:] = [step for step in steps if not isinstance(step, Signal | Poll)]
 
     call = with_fault(plan(AllGather(pair=(None, None), rows=0), WORLD), silence, range(WORLD))
     assert objection([call]).rule == Rule.SIGNATURE

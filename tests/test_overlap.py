@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from layer_support import recorded_plans
+from layer_support import recorded_plans, steps_of
 from support import (
     E4M3,
     E5M2,
@@ -28,7 +28,6 @@ from support import (
     methods,
     poisoned,
     randn,
-    replanned,
     same_bits,
     transports,
     world_buffer,
@@ -38,7 +37,7 @@ from torch.distributed.device_mesh import init_device_mesh
 import fp8overlap as fo
 from fp8overlap._buffer.shared import SharedTransport
 from fp8overlap._native import is_hopper
-from fp8overlap._schedule import costs
+from fp8overlap._schedule.steps import MAIN, Gemm, Poll, Wait
 
 TENSOR, ROW, BLOCK, PLAIN = ("tensor",) * 2, ("row",) * 2, ("1x128", "128x128"), (None, None)
 SMALL = {"shard": (5, 144), "n": 24}
@@ -210,14 +209,25 @@ def test_fp8_wire_needs_half_the_buffer(device):
         assert narrow < 0.65 * buffer.capacity
 
 
-@on_ranks(2)
-def test_a_first_shard_sent_in_two(device):
-    with (
-        replanned(costs, "lead_rows", lambda problem: 16),
-        mock.patch.object(costs, "scatter_chunks", return_value=(0.0, (1, 1))),
-        Tally() as tally,
-    ):
-        sweep(tally, buffers(device)[:-1], [TENSOR, BLOCK])
+def gather_over_links_of_two_speeds(buffer):
+    """A split gather polls if the link is the slower, and otherwise waits on its two streams."""
+    for seed, (rate, polls) in enumerate([(1e-3, True), (1e6, False)] * 2):
+        topology = buffer._transport.topology._replace(link_rate=rate, one_queue=False)
+        problem = make_problem(fo.all_gather_gemm, buffer, (144, 256), 136, seed=seed)
+        out = poisoned(*problem.expected.shape, device=buffer.device)
+        delay(buffer.device, buffer.rank == seed % buffer.world_size)
+        with mock.patch.object(buffer._transport, "topology", topology), recorded_plans() as plans:
+            problem.run(buffer, method="split", out=out)
+        with Tally() as tally:
+            tally.close_to(rate, out, problem.expected)
+        assert {type(step) for step in steps_of(plans[-1], Poll, Wait)} == {Poll if polls else Wait}
+        if topology.hopper:
+            assert ({step.stream for step in steps_of(plans[-1], Gemm)} == {MAIN}) == polls
+
+
+@on_ranks(2, 4)
+def test_a_split_gather_waits_in_either_way(device):
+    gather_over_links_of_two_speeds(world_buffer(device))
 
 
 @on_ranks(2)
@@ -394,6 +404,7 @@ def test_ranks_that_spin_as_if_each_had_a_gpu(device):
     ):
         sweep(tally, [buffer], [TENSOR, BLOCK, PLAIN])
         sweep(tally, [buffer], [ROW], shard=(1030, 1040), n=520)
+        gather_over_links_of_two_speeds(buffer)
 
 
 @on_ranks(4)

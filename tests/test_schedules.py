@@ -26,7 +26,7 @@ from schedule_cases import (
 from fp8overlap._schedule import checker
 from fp8overlap._schedule.memory import Type
 from fp8overlap._schedule.rules import ProtocolError
-from fp8overlap._schedule.steps import Push
+from fp8overlap._schedule.steps import Poll
 
 pytestmark = pytest.mark.cpu
 
@@ -173,14 +173,14 @@ def test_mixed_calls_back_to_back_follow_the_protocol(world, route):
     prove(*zip(*drawn, strict=True), *machine)
 
 
-@pytest.mark.parametrize("route", ["direct", "staged"])
-@pytest.mark.parametrize("kind", [ReduceScatter, AllReduce])
-def test_a_first_shard_sent_in_two_follows_the_protocol(kind, route):
-    case = kind("split", rows=1024 if kind is ReduceScatter else 8191, depth=3584, width=8192)
-    call = plan(case, 8, route)
-    to_first_peer = [s for s in call[3].schedule.steps if isinstance(s, Push) and s.peer == 2]
-    assert [push.source.rows for push in to_first_peer[:2]] == [512, 512]
-    checker.check([call], route)
+@pytest.mark.parametrize("world", [2, 3, 8])
+def test_with_one_hardware_queue_only_streams_wait_for_an_unfused_gather(world):
+    for case in [AllGather("sequential"), AllGather("split"), Backward(Layer("column"))]:
+        for one_queue in BOTH:
+            call = plan(case, world, link_rate=1.0, one_queue=one_queue)
+            checker.check([call, call], "direct")
+            for part in call:
+                assert any(isinstance(step, Poll) for step in part.schedule.steps) != one_queue
 
 
 def methods_of(part):

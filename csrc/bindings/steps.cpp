@@ -86,6 +86,7 @@ class Fields {
     if (kind == "Push") return Push{f["peer"], f["source"], f["target"]};
     if (kind == "Signal") return Signal{f["peer"], f["flag"]};
     if (kind == "Wait") return Wait{f["flags"].list<Flag>()};
+    if (kind == "Poll") return Poll{f["flags"].list<Flag>()};
     if (kind == "Exchange") return Exchange{};
     if (kind == "Copy") return Copy{f["source"], f["target"]};
     if (kind == "Zero") return Zero{f["target"].operator View()};

@@ -14,9 +14,9 @@
 namespace fp8overlap {
 namespace {
 
-constexpr const char* kStepNames[] = {"Record", "Await",    "Begin", "Finish",  "Push", "Signal",
-                                      "Wait",   "Exchange", "Copy",  "Zero",    "Gemm", "Fused",
-                                      "Reduce", "Amax",     "Cast",  "Remember"};
+constexpr const char* kStepNames[] = {"Record", "Await",  "Begin",    "Finish", "Push",    "Signal",
+                                      "Wait",   "Poll",   "Exchange", "Copy",   "Zero",    "Gemm",
+                                      "Fused",  "Reduce", "Amax",     "Cast",   "Remember"};
 static_assert(std::size(kStepNames) == std::variant_size_v<decltype(steps::Step::action)>);
 
 struct NvtxRange {
@@ -52,6 +52,11 @@ struct Visitor {
   uint32_t* flag(const std::optional<steps::Flag>& which) const {
     return which ? link->own_flag(*which) : nullptr;
   }
+  std::vector<const uint32_t*> addresses_of(const std::vector<steps::Flag>& flags) const {
+    std::vector<const uint32_t*> words;
+    for (const auto& each : flags) words.push_back(flag(each));
+    return words;
+  }
 
   void operator()(const steps::Record& step) const { link->event(step.event).record(stream); }
   void operator()(const steps::Await& step) const { link->event(step.event).hold(stream); }
@@ -68,10 +73,15 @@ struct Visitor {
     copy(in(step.source), target, stream);
   }
 
-  void operator()(const steps::Wait& step) const {
-    std::vector<const uint32_t*> flags;
-    for (const auto& each : step.flags) flags.push_back(flag(each));
-    Link::wait(stream, flags);
+  void operator()(const steps::Wait& step) const { Link::wait(stream, addresses_of(step.flags)); }
+
+  void operator()(const steps::Poll& step) const {
+    const auto flags = addresses_of(step.flags);
+    if (flags.size() > kMaxRanks) throw std::logic_error("too many flags");
+    PollParams params{peers(), {}};
+    std::copy(flags.begin(), flags.end(), params.flags);
+    if (link->options.yielding) Link::wait(stream, flags);
+    launch_poll(params, stream);
   }
 
   void operator()(const steps::Zero& step) const {

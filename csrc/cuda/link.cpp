@@ -2,19 +2,12 @@
 
 #include <unistd.h>
 
-#include <cstdlib>
-
 namespace fp8overlap {
 namespace {
 
 // The watchdog names the rank at fault, so it gets the first word.
 constexpr double kSpinGraceS = 3.0;
 constexpr size_t kNumCopyStreams = 2;
-
-bool has_one_queue() {
-  static const char* const setting = std::getenv("CUDA_DEVICE_MAX_CONNECTIONS");
-  return setting && std::atoi(setting) == 1;
-}
 
 void write(cudaStream_t stream, uint32_t* flag) {
   CUstreamBatchMemOpParams operation{};
@@ -159,7 +152,7 @@ void Link::signal(cudaStream_t stream, int peer, const steps::Flag& flag) const 
   } else {
     one = &peers_.page->one;  // A copy within the GPU would need an SM.
   }
-  if (options.played && !has_one_queue()) return write(stream, target);
+  if (options.writes_signals) return write(stream, target);
   if (options.played && flag.place == steps::Place::kPolled) one = &peers_.page->one;
   check(cudaMemcpyAsync(target, one, sizeof(uint32_t), cudaMemcpyDefault, stream), "signalling");
 }

@@ -20,9 +20,10 @@ class Link {
     // which ranks share. The polled flags must then be in the page.
     bool yielding;
     int spare_sms;
-    // The benchmark plays the peers, whose signals then come from this same GPU. They are value
-    // writes; or copies where there is one hardware queue, in which writes would hold up the GEMMs.
+    // The benchmark plays the peers, whose signals then come from this same GPU.
     bool played;
+    // For played peers: a signal is a value write, not a copy.
+    bool writes_signals;
   };
 
   // `inboxes` are this rank's polled ones. `polled` and `streamed` hold this rank's entry among

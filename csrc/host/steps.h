@@ -87,6 +87,9 @@ struct Signal {
 struct Wait {
   std::vector<Flag> flags;
 };
+struct Poll {
+  std::vector<Flag> flags;
+};
 struct Exchange {};  // Run by torch.distributed, from Python.
 struct Copy {
   View source, target;
@@ -132,8 +135,8 @@ struct Remember {
 
 struct Step {
   int stream;
-  std::variant<Record, Await, Begin, Finish, Push, Signal, Wait, Exchange, Copy, Zero, Gemm, Fused,
-               Reduce, Amax, Cast, Remember>
+  std::variant<Record, Await, Begin, Finish, Push, Signal, Wait, Poll, Exchange, Copy, Zero, Gemm,
+               Fused, Reduce, Amax, Cast, Remember>
       action;
 };
 

@@ -28,6 +28,12 @@ struct BeginParams {
 };
 void launch_begin(const BeginParams& params, cudaStream_t stream);
 
+struct PollParams {
+  Peers peers;
+  const uint32_t* flags[kMaxRanks];  // Null where there is none.
+};
+void launch_poll(const PollParams& params, cudaStream_t stream);
+
 struct FinishParams {
   Peers peers;
   Matrix outputs[kMaxOutputs];

@@ -1,5 +1,5 @@
-// The first and the last step of every call on a buffer. Lane p of the first warp deals with peer
-// p.
+// The protocol's own kernels: Begin, Poll and Finish. In a call's first and last, lane p of the
+// first warp deals with peer p.
 #include <algorithm>
 
 #include "kernels/flags.cuh"
@@ -100,6 +100,13 @@ __global__ void __launch_bounds__(kThreads) begin_call(const __grid_constant__ B
   }
 }
 
+__global__ void __launch_bounds__(kMaxRanks) poll(const __grid_constant__ PollParams params) {
+  wait_for_previous_kernel();
+  if (const uint32_t* flag = params.flags[threadIdx.x]) wait_for(params.peers, *flag);
+  __syncthreads();
+  admit_next_kernel();
+}
+
 // All bits set is NaN in every type.
 __device__ void poison(const Matrix& out) {
   const int64_t words = out.line_bytes() / 16;
@@ -143,6 +150,10 @@ void launch_begin(const BeginParams& params, cudaStream_t stream) {
   }
   const unsigned blocks = std::min<int64_t>(ceil_div(items, kThreads), kMaxShareBlocks);
   launch(begin_call, "beginning a call", {blocks, kThreads}, stream, params);
+}
+
+void launch_poll(const PollParams& params, cudaStream_t stream) {
+  launch(poll, "waiting for shards", {1, kMaxRanks}, stream, params);
 }
 
 void launch_finish(const FinishParams& params, cudaStream_t stream) {

@@ -87,9 +87,11 @@ class Machine:
     def run_await(self, step: steps.Await) -> None:
         """Likewise."""
 
-    def run_wait(self, step: steps.Wait) -> None:
+    def run_wait(self, step: steps.Wait | steps.Poll) -> None:
         for flag in step.flags:
             self.wait_for(flag)
+
+    run_poll = run_wait
 
     def run_begin(self, step: steps.Begin) -> None:
         for source, target in step.shares:

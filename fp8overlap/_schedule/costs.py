@@ -5,7 +5,8 @@ It is a pure function of shapes and topology, so all ranks agree. Its constants 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -13,13 +14,18 @@ from .memory import BLOCK, Operand, ceil_div, round_up
 from .steps import Tiling
 from .topology import Topology
 
-#: What waiting on a stream, for a flag in host memory, adds for each peer.
-STREAM_WAIT_US = 3.0
+#: What waiting on a stream, for a flag in host memory, adds for each peer; and a polling kernel.
+_STREAM_WAIT_US, _POLL_US = 3.0, 2.0
 #: Forking and joining a second stream of GEMMs.
-LANE_US = 3.0
-_COPY_LATENCY_US = 5.0
+_LANE_US = 3.0
+#: What a copy and its signal take beyond their bytes, and what the signal takes alone.
+_COPY_LATENCY_US, _FLAG_US = 5.0, 2.0
 _IN_PLACE_US = 0.001
 _GEMM_LATENCY_US = 5.0
+#: For each 128 of a GEMM's depth: see ``Problem.ragged_us``.
+_RAGGED_STEP_US = 0.1
+#: Fitted to measurements: what each of these takes beyond its steps.
+_SEQUENTIAL_GATHER_US, _FUSED_GATHER_US, _SPLIT_SCATTER_US = 6.0, 2.0, 3.0
 _MEMORY_BYTES_PER_US = 2.6e6
 _FLOPS_PER_US = {"fast": 1.55e9, "promoted": 1.35e9, "block": 1.2e9, "plain": 0.77e9}
 
@@ -32,7 +38,7 @@ _TILE_STEP_US = {
     "block": {256: 0.77, 192: 0.61, 160: 0.52, 128: 0.42, 96: 0.375, 64: 0.305},
 }
 #: Tiles take longer if x has fewer rows than one of them, or if a shard has.
-_SHORT_MATRIX_FACTOR, _SHORT_SHARD_FACTOR = 2.4, 1.15
+_SHORT_MATRIX_FACTOR, _SHORT_SHARD_FACTOR = 1.6, 1.3
 _TILE_US, _TILE_US_PER_COLUMN = 0.4, 0.006
 #: From a shard's last tile to the start of its send, and a stream wait between two sends.
 _SIGNAL_US, _WAIT_US = 8.0, 3.0
@@ -63,7 +69,27 @@ class Problem(NamedTuple):
     def send_us(self) -> float:
         if not self.shard_bytes:
             return _IN_PLACE_US
+        if math.isinf(self.topology.link_rate):
+            return _FLAG_US
         return _COPY_LATENCY_US + self.shard_bytes / (self.topology.link_rate * 1e3)
+
+    @property
+    def ragged_us(self) -> float:
+        """What a GEMM loses as its last wave of tiles leaves SMs idle."""
+        return _RAGGED_STEP_US * ceil_div(self.depth, BLOCK)
+
+    @property
+    def typical_wrap(self) -> int:
+        """Stands in for the rank's own where all ranks must decide alike."""
+        return (self.topology.world - 1) // 2
+
+    @property
+    def split_polls(self) -> bool:
+        """Whether a split gather's GEMMs wait for the link, so that they gain from polling.
+
+        Otherwise they gain more from two lanes, on which each fills the SMs that the last leaves.
+        """
+        return self.topology.polls and self.send_us >= self.gemm_us(1)
 
     def tile_us(self, width: int) -> float:
         steps: float = ceil_div(self.depth, BLOCK)
@@ -92,6 +118,45 @@ def accumulation(x: Operand, fast_accum: bool) -> str:
     if x.scaling == "1x128":
         return "block"
     return "fast" if fast_accum else "promoted"
+
+
+def gather_estimates(problem: Problem) -> dict[str, Callable[[], float]]:
+    """Each method's time, which is worked out only if it is asked for."""
+    world = problem.topology.world
+    stream_waits_us = _STREAM_WAIT_US * (world - 1)
+
+    def sequential() -> float:
+        waiting_us = _POLL_US if problem.topology.polls else stream_waits_us
+        arrival_us = (world - 1) * problem.send_us + waiting_us
+        return arrival_us + problem.gemm_us(world) + _SEQUENTIAL_GATHER_US
+
+    def split() -> float:
+        time_us, chunks = gather_chunks(problem, problem.typical_wrap)
+        if not problem.split_polls:
+            return time_us + stream_waits_us + _LANE_US
+        busy_us = sum(problem.gemm_us(count) + problem.ragged_us + _POLL_US for count in chunks)
+        return max(time_us + _POLL_US, busy_us)
+
+    return {
+        "sequential": sequential,
+        "fused": lambda: gather_tiling(problem)[0] + _FUSED_GATHER_US,
+        "split": split,
+    }
+
+
+def scatter_estimates(problem: Problem, fp8_wire: bool) -> dict[str, Callable[[], float]]:
+    """The same for a reduce-scatter, less the final sum, which all methods share."""
+    world = problem.topology.world
+
+    def split() -> float:
+        time_us, chunks = scatter_chunks(problem, problem.typical_wrap)
+        return time_us + problem.ragged_us * (len(chunks) - 1) + _SPLIT_SCATTER_US
+
+    return {
+        "sequential": lambda: problem.gemm_us(world) + (world - 1) * problem.send_us,
+        "fused": lambda: scatter_tiling(problem, fp8_wire)[0],
+        "split": split,
+    }
 
 
 def gather_chunks(problem: Problem, wrap: int) -> tuple[float, tuple[int, ...]]:
@@ -134,17 +199,6 @@ def scatter_chunks(problem: Problem, wrap: int) -> tuple[float, tuple[int, ...]]
     return min((max(computed, sent), chunks) for computed, sent, chunks in fronts[world])
 
 
-def lead_rows(problem: Problem) -> int:
-    """How many rows of the first shard to multiply and send ahead of the rest, if any.
-
-    The link idles during the first GEMM. If it is the bottleneck, halving that GEMM pays for one
-    more copy.
-    """
-    shard_us = problem.gemm_us(1) - _GEMM_LATENCY_US
-    pays = problem.send_us > shard_us > 6 * _COPY_LATENCY_US
-    return problem.rows // (2 * BLOCK) * BLOCK if pays else 0
-
-
 def gather_tiling(problem: Problem) -> tuple[float, Tiling]:
     """The fastest tiling when shard s arrives after s sends; and its time."""
     world = problem.topology.world
@@ -166,10 +220,12 @@ def scatter_tiling(problem: Problem, fp8_wire: bool) -> tuple[float, Tiling]:
     """The fastest tiling when each shard but the last is sent once complete; and its time."""
     world = problem.topology.world
 
+    def sent_us(width: int) -> float:
+        ends = (problem.fused_us(s, width) + (world - s) * problem.send_us for s in range(1, world))
+        return max(ends, default=0.0)
+
     def total_us(width: int) -> float:
-        return max(
-            problem.fused_us(s, width) + (world - s) * problem.send_us for s in range(1, world + 1)
-        )
+        return max(sent_us(width), problem.fused_us(world, width))
 
     widths = [w for w in _TILE_STEP_US[problem.mode] if not fp8_wire or w % BLOCK == 0]
     width = min(widths, key=total_us)
@@ -185,7 +241,8 @@ def scatter_tiling(problem: Problem, fp8_wire: bool) -> tuple[float, Tiling]:
         ]
         bands.append(max(fitting, default=1))
     tiling = Tiling(width, tuple(bands))
-    return deadline + _SIGNAL_US + _WAIT_US * len(wait_groups(problem, tiling)), tiling
+    waits_us = _WAIT_US * len(wait_groups(problem, tiling))
+    return max(deadline, sent_us(width) + waits_us) + _SIGNAL_US, tiling
 
 
 def _band_limit(problem: Problem) -> int:

@@ -13,6 +13,7 @@ from .steps import (
     Flag,
     Fused,
     Gemm,
+    Poll,
     Product,
     Reduce,
     Remember,
@@ -21,7 +22,7 @@ from .steps import (
     Zero,
 )
 
-LocalStep = Wait | Copy | Zero | Gemm | Fused | Reduce | Amax | Cast | Remember
+LocalStep = Wait | Poll | Copy | Zero | Gemm | Fused | Reduce | Amax | Cast | Remember
 
 
 class Effect(NamedTuple):
@@ -37,7 +38,7 @@ class Effect(NamedTuple):
 
 def awaited(step: Step) -> list[Flag]:
     """The flags without which a step cannot end."""
-    if isinstance(step, Wait):
+    if isinstance(step, Wait | Poll):
         return list(step.flags)
     return [flag for flag in step.waits if flag] if isinstance(step, Fused | Reduce) else []
 
@@ -45,7 +46,7 @@ def awaited(step: Step) -> list[Flag]:
 def effects(step: LocalStep) -> list[Effect]:
     """A step's pieces. Those of ``Fused`` run side by side, all others one after another."""
     match step:
-        case Wait():
+        case Wait() | Poll():
             return [Effect(flag) for flag in step.flags]
         case Copy():
             return [Effect(reads=[step.source], writes=[step.target])]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Literal
 
 from . import costs, methods
 from .builder import Builder, in_slot
@@ -16,12 +17,16 @@ from .steps import (
     Flag,
     Fused,
     Place,
+    Poll,
     Product,
     Push,
     Signal,
     Wait,
 )
 from .topology import Options
+
+#: Who waits for the shards: streams; small kernels, on the main stream; or a kernel on all SMs.
+Waiter = Literal["stream", "poll", "fused"]
 
 
 class Gather:
@@ -59,11 +64,11 @@ class Gather:
         self,
         shard: Operand,
         *,
-        polled: bool = False,
+        waiter: Waiter = "poll",
         at_once: bool = False,
         shared: Sequence[tuple[View, View, View]] = (),
     ) -> None:
-        """Opens the call and queues all sends. ``polled``: a kernel will wait for the shards."""
+        """Opens the call and queues all sends."""
         builder, topology = self._builder, self._topology
         self._shard = shard
         if shard.scales:
@@ -75,7 +80,9 @@ class Gather:
             self._exchange(slot, at_once)
             return
         source = shard.data
-        if polled and topology.route == "direct":
+        if waiter == "poll" and topology.polls:
+            self._place = Place.POLLED
+        elif waiter == "fused" and topology.route == "direct":
             self._place = Place.POLLED
             if source.row_stride != source.cols:
                 # The driver may need SMs for a strided copy, and the waiting kernel holds them.
@@ -125,7 +132,8 @@ class Gather:
         if not distances:
             return
         if self._topology.route == "direct":
-            self._builder.add(Wait(stream, tuple(map(self._flag, distances))))
+            kind = Poll if self._place == Place.POLLED else Wait
+            self._builder.add(kind(stream, tuple(map(self._flag, distances))))
         elif self._topology.route == "staged":
             for distance in distances:
                 self._pull(distance)
@@ -206,12 +214,7 @@ def gather_gemm(
     obstacle = methods.fused_obstacle(topology, shard, products)
     if topology.route == "collective":
         obstacle = "its kernel would hold the SMs that the collective transport's NCCL needs"
-    waiting_us = costs.STREAM_WAIT_US * (world - 1)
-    estimates = {
-        "sequential": lambda: (world - 1) * problem.send_us + problem.gemm_us(world) + waiting_us,
-        "fused": lambda: costs.gather_tiling(problem)[0],
-        "split": lambda: costs.gather_chunks(problem, world // 2)[0] + waiting_us + costs.LANE_US,
-    }
+    estimates = costs.gather_estimates(problem)
     if topology.one_queue:
         # The kernel may then start only after this rank's last signal, and so overlap nothing.
         del estimates["fused"]
@@ -222,10 +225,13 @@ def gather_gemm(
     )
     merged = None
     # All ranks must decide this alike, so not by their own chunks.
-    spans = method == "split" and max(costs.gather_chunks(problem, world // 2)[1]) > 1
+    spans = method == "split" and max(costs.gather_chunks(problem, problem.typical_wrap)[1]) > 1
     if can_merge and world > 1 and not empty and (spans or method == "sequential"):
         merged = _with_row_scales(builder, gather, shard, products)
-    gather.send(shard, polled=method == "fused", at_once=method == "sequential", shared=shared)
+    # A polling kernel beside a GEMM would keep an SM from it, so polled GEMMs have one lane.
+    one_lane = method == "sequential" or (method == "split" and problem.split_polls)
+    waiter: Waiter = "fused" if method == "fused" else "poll" if one_lane else "stream"
+    gather.send(shard, waiter=waiter, at_once=method == "sequential", shared=shared)
 
     def multiply(stream: int, x: Operand, first: int) -> None:
         wanted = products
@@ -261,7 +267,7 @@ def gather_gemm(
         if method == "split" and can_merge:
             chunks = costs.gather_chunks(problem, world - topology.rank)[1]
         builder.choices.append(f"all-gather: {method}, chunks {chunks}")
-        lanes = builder.lanes[: len(chunks)]
+        lanes = builder.lanes[: 1 if one_lane else len(chunks)]
         for lane in lanes:
             builder.follow(lane, MAIN)
         multiply(MAIN, shard, topology.rank)

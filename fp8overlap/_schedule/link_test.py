@@ -16,7 +16,7 @@ def gather(topology: Topology) -> Schedule:
     """Every rank's row, awaited by a stream."""
     builder = Builder(topology)
     rows = Gather(builder, _X)
-    rows.send(_X)
+    rows.send(_X, waiter="stream")
     out = View.dense("out", topology.world, WIDTH, Type.FP32)
     builder.copy(MAIN, rows.complete().data, out)
     return builder.finish([out])
@@ -26,7 +26,7 @@ def total(topology: Topology) -> Schedule:
     """The sum of all ranks' rows, awaited by a kernel. Not for the collective route."""
     builder = Builder(topology)
     rows = Gather(builder, _X)
-    rows.send(_X, polled=True)
+    rows.send(_X, waiter="fused")
     distances = range(1, topology.world)
     parts = (_X, *(rows.shards(topology.sender(distance)) for distance in distances))
     out = View.dense("out", 1, WIDTH, Type.FP32)

@@ -73,11 +73,7 @@ class Scatter:
         )  # fmt: skip
         product = Product(self._weight, None, self._partials)
         obstacle = methods.fused_obstacle(topology, x, [product])
-        estimates = {
-            "sequential": lambda: problem.gemm_us(world) + (world - 1) * problem.send_us,
-            "fused": lambda: costs.scatter_tiling(problem, options.fp8_wire)[0],
-            "split": lambda: costs.scatter_chunks(problem, world // 2)[0] + costs.LANE_US,
-        }
+        estimates = costs.scatter_estimates(problem, options.fp8_wire)
         method = options.method
         if method == "auto" and (not topology.hopper or topology.route == "collective"):
             method = "split"
@@ -95,47 +91,24 @@ class Scatter:
             if method == "split":
                 chunks = costs.scatter_chunks(problem, topology.rank)[1]
             builder.choices.append(f"reduce-scatter: {method}, chunks {chunks}")
-            divisible = topology.route != "collective" and not options.fp8_wire and world > 1
-            leads = method == "split" and divisible and chunks[0] == 1
-            self._send_chunks(chunks, costs.lead_rows(problem) if leads else 0)
+            self._send_chunks(chunks, 1 if method == "split" else world)
 
     def _multiply(self, stream: int, first: int, count: int) -> None:
         span = self.rows_of(first, count)
         product = Product(self._weight, None, self._partials.take_rows(*span))
         self._builder.gemm(stream, self._x.take_rows(*span), product, self._options.fast_accum)
 
-    def _send_chunks(self, chunks: tuple[int, ...], lead_rows: int) -> None:
+    def _send_chunks(self, chunks: tuple[int, ...], num_lanes: int) -> None:
         builder, topology = self._builder, self._topology
-        lanes = builder.lanes[: len(chunks)]
+        lanes = builder.lanes[:num_lanes]
         for lane in lanes:
             builder.follow(lane, MAIN)
         for index, positions in enumerate(costs.spans(chunks)):
             lane = lanes[index % len(lanes)]
-            if index == 0 and lead_rows:
-                self._send_first_in_two(lead_rows)
-                continue
             self._multiply(lane, topology.receiver(positions.stop), len(positions))
             distances = range(positions.start + 1, min(positions.stop + 1, topology.world))
             self._send_after(lane, distances)
         builder.join(lanes)
-
-    def _send_first_in_two(self, lead_rows: int) -> None:
-        builder, rank = self._builder, self._topology.rank
-        peer = self._topology.receiver(1)
-        start, rows = self.rows_of(peer)
-        lead_rows = min(lead_rows, rows)
-        target = self._bytes_in(self._inbox, rank, peer)
-        for first, count in ((0, lead_rows), (lead_rows, rows - lead_rows)):
-            partial = self._partials.take_rows(start + first, count)
-            x, product = (
-                self._x.take_rows(start + first, count),
-                Product(self._weight, None, partial),
-            )
-            builder.gemm(MAIN, x, product, self._options.fast_accum)
-            builder.follow(SEND, MAIN)
-            if count:
-                builder.add(Push(SEND, peer, partial, target.take_rows(first, count)))
-        builder.add(Signal(SEND, peer, Flag(Place.POLLED, self._channel, rank)))
 
     def _send_after(self, stream: int, distances: range) -> None:
         for peer in map(self._topology.receiver, distances):

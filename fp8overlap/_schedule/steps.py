@@ -5,7 +5,7 @@ Every call on a buffer has the same frame::
     Begin        wait until every peer has acknowledged the previous call; take those
                  acknowledgements; write the call's signature and small data to every peer
     Push, Signal owners copy data into a peer's heap, then raise a flag there
-    Wait, ...    readers wait for the flag, on a stream or inside a kernel
+    Wait, Poll   readers wait for the flag, on a stream or inside a kernel
     Finish       compare signatures; lower the flags; acknowledge to every peer
 
 Flags are one-slot semaphores, so no step holds a value that changes from call to call and a
@@ -103,6 +103,13 @@ class Signal(NamedTuple):
 
 class Wait(NamedTuple):
     """Holds a stream until the flags are up."""
+
+    stream: int
+    flags: tuple[Flag, ...]
+
+
+class Poll(NamedTuple):
+    """The same by a kernel of one warp, which sees a flag sooner but takes up an SM."""
 
     stream: int
     flags: tuple[Flag, ...]
@@ -270,6 +277,7 @@ Step = (
     | Push
     | Signal
     | Wait
+    | Poll
     | Exchange
     | Copy
     | Zero

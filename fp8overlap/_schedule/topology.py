@@ -22,6 +22,14 @@ class Topology(NamedTuple):
     #: Whether the streams of any rank share one hardware queue.
     one_queue: bool = False
 
+    @property
+    def polls(self) -> bool:
+        """Whether a small kernel, and not a stream, may wait for gathered shards.
+
+        In one hardware queue the signals that kernels poll hold up the GEMMs queued behind them.
+        """
+        return self.route == "direct" and not self.one_queue
+
     def receiver(self, distance: int) -> int:
         """Whom this rank sends to at a step. Each step is a permutation of the ranks."""
         return (self.rank - distance) % self.world

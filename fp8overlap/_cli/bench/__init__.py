@@ -49,6 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     many("--shape", type=_shape, metavar="TOKENSxNxK", help="default: Llama 3's and GPT-3's")
     many("--tokens", type=_count, help="token counts to put in place of each shape's")
     many("--link", choices=LINKS, help="how the played peers are connected; default: all")
+    add("--copy-signals", action="store_true", help="played peers signal with 4-byte copies")
     add("--rounds", type=_count, default=9, help="timings of each variant (default: 9)")
     add("--json", type=Path, metavar="FILE", help="write all rows there")
     add(
@@ -88,8 +89,9 @@ def _measure(arguments: argparse.Namespace) -> report.Results | None:
     distributed = dist.is_initialized() and dist.get_world_size() > 1
     suites = arguments.suite or (_OVERLAP_SUITES if distributed else _SUITES)
     settings = Settings(
-        arguments.shape, arguments.tokens, arguments.link or LINKS, arguments.rounds
-    )
+        arguments.shape, arguments.tokens, arguments.link or LINKS, arguments.rounds,
+        arguments.copy_signals,
+    )  # fmt: skip
     results: report.Results = {
         "device": torch.cuda.get_device_name(device),
         "rows": [],

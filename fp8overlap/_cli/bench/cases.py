@@ -60,6 +60,7 @@ class Settings(NamedTuple):
     tokens: Sequence[int] | None
     links: Sequence[str]
     rounds: int
+    copy_signals: bool = False
 
     def shapes(self, suite: str, multiple: int = 1) -> list[Shape]:
         """The shapes of a suite whose token counts must be multiples of ``multiple``."""

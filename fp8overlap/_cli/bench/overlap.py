@@ -30,7 +30,7 @@ def jobs(suite: str, settings: Settings, notes: list[str]) -> list[Job]:
         "at an assumed 370 GB/s: those figures are modelled, not measured on several GPUs."
     )
     return [
-        functools.partial(_time, suite, shape, link, settings.rounds)
+        functools.partial(_time, suite, shape, link, settings)
         for link in settings.links
         for shape in settings.shapes(suite, WORLD)
     ]
@@ -75,9 +75,9 @@ class Case:
         return functools.partial(self._call, buffer, method=method, fast_accum=True)
 
 
-def _time(suite: str, shape: Shape, link: str, rounds: int) -> list[Row]:
+def _time(suite: str, shape: Shape, link: str, settings: Settings) -> list[Row]:
     case = Case(suite, shape)
-    buffer, transport = played_buffer(link, case.capacity)
+    buffer, transport = played_buffer(link, case.capacity, settings.copy_signals)
     variants: dict[str, timing.Variant] = {
         "gemm": lambda: gemm(case.x, case.weight, fast_accum=True),
         "link": transport.link_alone(case.shard_bytes),
@@ -89,7 +89,7 @@ def _time(suite: str, shape: Shape, link: str, rounds: int) -> list[Row]:
                 variant()
                 case.fill(transport)
                 verify(f"{suite} of {shape} by {method}", variant(), case.expected)
-        timings = timing.race(variants, rounds)
+        timings = timing.race(variants, settings.rounds)
     # The link counts with its fastest reading. Where no bytes move, there is no link.
     fastest = min(timings["link"].readings_us)
     timings["link"] = timings["link"]._replace(readings_us=[0.0 if link == "none" else fastest])

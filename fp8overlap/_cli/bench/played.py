@@ -14,6 +14,7 @@ copies to the peers change, with the link:
 from __future__ import annotations
 
 import functools
+import math
 import os
 import weakref
 from collections.abc import Iterator, Sequence
@@ -41,7 +42,8 @@ WORLD = 8
 RANK = 3
 MODEL_RATE = 370.0
 
-_PCIE_RATE = 50.0
+#: What the planner is told of each link, in GB/s.
+_RATES = {"none": math.inf, "pcie": 50.0, "model": MODEL_RATE}
 _TIMEOUT_S = 5.0
 _REGIONS = ("peers_out", "peers_in", "sink")
 
@@ -60,11 +62,10 @@ def _bytes(region: str, count: int) -> View:
 
 
 class PlayedTransport(Transport):
-    def __init__(self, link: str, capacity: int) -> None:
+    def __init__(self, link: str, capacity: int, copy_signals: bool) -> None:
         device = torch.device("cuda", torch.cuda.current_device())
         require_cuda(device.index)
-        rate = _PCIE_RATE if link == "pcie" else MODEL_RATE
-        topology = Topology(RANK, WORLD, "direct", is_hopper(device), rate, has_one_queue())
+        topology = Topology(RANK, WORLD, "direct", is_hopper(device), _RATES[link], has_one_queue())
         super().__init__(Mesh(Group(), {}, _TIMEOUT_S), device, topology)
         self.name, self.capacity = link, capacity
         #: This rank's heap; what the peers will send, laid out as the heap; and what they receive.
@@ -81,10 +82,13 @@ class PlayedTransport(Transport):
         self.control = control = core.Control(page, RANK, WORLD, _TIMEOUT_S, device.index)
         os.close(page)
         mirrors = [self._mirror(peer) for peer in range(WORLD)]
+        # In one hardware queue, value writes would hold up the GEMMs.
+        writes_signals = not (copy_signals or topology.one_queue)
         self.link = core.Link(
             device.index, control, self._flags.data_ptr(),
             [self._flags.data_ptr() + mirror * core.inbox_bytes for mirror in mirrors],
-            [control.inbox(RANK, mirror) for mirror in mirrors], played=True,
+            [control.inbox(RANK, mirror) for mirror in mirrors],
+            played=True, writes_signals=writes_signals,
         )  # fmt: skip
         self.heap_address = self.heap.data_ptr()
         # The few bytes of scales that Begin's kernel stores on the peers go nowhere.
@@ -156,8 +160,10 @@ class PlayedTransport(Transport):
         return self.variant(Plan("link", schedule, _REGIONS, self.device), tensors)
 
 
-def played_buffer(link: str, capacity: int) -> tuple[UserBuffer, PlayedTransport]:
-    transport = PlayedTransport(link, capacity)
+def played_buffer(
+    link: str, capacity: int, copy_signals: bool = False
+) -> tuple[UserBuffer, PlayedTransport]:
+    transport = PlayedTransport(link, capacity, copy_signals)
     buffer = UserBuffer.__new__(UserBuffer)
     buffer._adopt(transport)
     return buffer, transport
