@@ -183,6 +183,16 @@ def test_with_one_hardware_queue_only_streams_wait_for_an_unfused_gather(world):
                 assert any(isinstance(step, Poll) for step in part.schedule.steps) != one_queue
 
 
+def test_with_one_hardware_queue_auto_scatters_with_the_fused_kernel_if_it_can():
+    def picked(pair, one_queue):
+        case = ReduceScatter("auto", pair, rows=1024, depth=512, width=4096)
+        return set(map(methods_of, plan(case, 8, one_queue=one_queue)))
+
+    assert picked(("tensor", "tensor"), False) == {("reduce-scatter: split",)}
+    assert picked(("tensor", "tensor"), True) == {("reduce-scatter: fused",)}
+    assert picked((None, None), True) == {("reduce-scatter: split",)}
+
+
 def methods_of(part):
     """The planner's choices without their details: chunks and bands may differ by rank."""
     return tuple(choice.partition(",")[0] for choice in part.schedule.choices)

@@ -199,6 +199,11 @@ def scatter_chunks(problem: Problem, wrap: int) -> tuple[float, tuple[int, ...]]
     return min((max(computed, sent), chunks) for computed, sent, chunks in fronts[world])
 
 
+def scatter_lanes(chunks: Sequence[int]) -> int:
+    """On how many streams to run them. With few GEMMs a second costs more than it fills."""
+    return 2 if len(chunks) > 3 else 1
+
+
 def gather_tiling(problem: Problem) -> tuple[float, Tiling]:
     """The fastest tiling when shard s arrives after s sends; and its time."""
     world = problem.topology.world

@@ -74,6 +74,9 @@ class Scatter:
         product = Product(self._weight, None, self._partials)
         obstacle = methods.fused_obstacle(topology, x, [product])
         estimates = costs.scatter_estimates(problem, options.fp8_wire)
+        if topology.one_queue and not obstacle:
+            # Each signal may then hold up the GEMMs queued behind it, so that nothing overlaps.
+            del estimates["split"]
         method = options.method
         if method == "auto" and (not topology.hopper or topology.route == "collective"):
             method = "split"
@@ -91,7 +94,7 @@ class Scatter:
             if method == "split":
                 chunks = costs.scatter_chunks(problem, topology.rank)[1]
             builder.choices.append(f"reduce-scatter: {method}, chunks {chunks}")
-            self._send_chunks(chunks, 1 if method == "split" else world)
+            self._send_chunks(chunks, costs.scatter_lanes(chunks) if method == "split" else world)
 
     def _multiply(self, stream: int, first: int, count: int) -> None:
         span = self.rows_of(first, count)
