@@ -11,6 +11,7 @@ import torch
 import fp8overlap as fo
 from fp8overlap._cli.check.problems import random_matrix
 from fp8overlap._ops import gather, reduce
+from fp8overlap._schedule import costs
 
 #: Relative error against FP64 on the dequantised operands.
 TOLERANCE = 4e-3
@@ -181,21 +182,32 @@ def make_problem(
     return Problem(operation, *tensors)
 
 
+def _forget_plans():
+    gather._plan.cache_clear()
+    reduce._plan.cache_clear()
+
+
+@contextlib.contextmanager
+def _planning_with(patch):
+    _forget_plans()
+    with patch as patched:
+        try:
+            yield patched
+        finally:
+            _forget_plans()
+
+
 @contextlib.contextmanager
 def replanned(module, name, replacement):
     """Plans the block's overlapped operations anew, with a function of the planners replaced."""
-
-    def forget_plans():
-        gather._plan.cache_clear()
-        reduce._plan.cache_clear()
-
-    forget_plans()
-    with mock.patch.object(module, name, side_effect=replacement) as patched:
-        try:
-            yield
-        finally:
-            forget_plans()
+    with _planning_with(mock.patch.object(module, name, side_effect=replacement)) as patched:
+        yield
     assert patched.called
+
+
+def split_gathers(*, poll):
+    """In the block they poll on one stream, or wait on two, whatever their shapes."""
+    return _planning_with(mock.patch.object(costs.Problem, "split_polls", poll))
 
 
 def delay(device, is_late):

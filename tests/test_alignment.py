@@ -14,6 +14,7 @@ from support import (
     poisoned,
     relative_error,
     replanned,
+    split_gathers,
     transports,
     world_buffer,
 )
@@ -129,7 +130,7 @@ def test_three_streams_share_one_workspace(device, world):
     out = poisoned(*problem.expected.shape, device=device)
     with (
         mock.patch.object(costs, "gather_chunks", return_value=(0.0, (1,) * world)),
-        mock.patch.object(costs.Problem, "split_polls", False),
+        split_gathers(poll=False),
         Tally() as tally,
     ):
         with (

@@ -15,7 +15,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from rank_pool import pool
-from support import TOLERANCE
+from support import TOLERANCE, split_gathers
 from workload import CYCLES_A_MS, FEATURES, Call, case_for, check_call, invoke
 
 import fp8overlap as fo
@@ -230,6 +230,11 @@ def trials():
     yield entry("ipc", "call", "kill", fused, False, label="fused-spinning")
     yield entry("ipc", "between calls", "sleep", fused, False, label="fused-spinning")
     yield entry("ipc", "between calls", "raise", scatter, False, label="scatter-spinning")
+    polled = SMALL._replace(method="sequential")
+    yield entry("ipc", "call", "kill", polled, label="polled")
+    yield entry("ipc", "call", "kill", polled, False, label="polled-spinning")
+    for label, call in {"polled": polled, "fused": fused, "scatter": scatter}.items():
+        yield entry("ipc", "call", "sleep", call, False, label=f"{label}-spinning")
 
 
 @pytest.mark.parametrize("trial", list(trials()))
@@ -366,6 +371,16 @@ def test_disagreement(transport, kind):
 )
 def test_disagreement_on_other_gpu_paths(transport, method, yielding):
     pool.run(disagree, transport, "shape", SMALL._replace(method=method), yielding)
+
+
+@gpu
+def test_disagreement_between_a_polling_kernel_and_waiting_streams():
+    pool.run(disagree_on_where_the_flags_are)
+
+
+def disagree_on_where_the_flags_are(me):
+    with split_gathers(poll=False):
+        disagree(me, "ipc", "method", yielding=False)
 
 
 def refuse(me, transport, fault):

@@ -11,6 +11,7 @@ from support import (
     make_problem,
     methods,
     same_bits,
+    split_gathers,
     world_buffer,
 )
 
@@ -70,12 +71,13 @@ def test_three_calls_replay_between_eager_calls_while_a_rank_is_late(device, wor
         return [each.run(buffer, method=name) for each, name in zip(static, chosen, strict=True)]
 
     graphs = []
-    for method in methods(buffer):
-        three_calls(method)
-        buffer.synchronize()
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            results = three_calls(method)
+    for method, poll in [("split", True), *((method, False) for method in methods(buffer))]:
+        with split_gathers(poll=poll):
+            three_calls(method)
+            buffer.synchronize()
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                results = three_calls(method)
         graphs.append((method, graph, results))
 
     # The second round's eager calls grow the buffer under the graphs.

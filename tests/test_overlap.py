@@ -29,6 +29,7 @@ from support import (
     poisoned,
     randn,
     same_bits,
+    split_gathers,
     transports,
     world_buffer,
 )
@@ -228,6 +229,18 @@ def gather_over_links_of_two_speeds(buffer):
 @on_ranks(2, 4)
 def test_a_split_gather_waits_in_either_way(device):
     gather_over_links_of_two_speeds(world_buffer(device))
+
+
+@on_ranks(3)
+def test_a_split_gather_on_two_streams_with_every_scaling(device):
+    buffer = world_buffer(device)
+    with split_gathers(poll=False), Tally() as tally:
+        for seed, pairing in enumerate(PAIRINGS):
+            problem = make_problem(fo.all_gather_gemm, buffer, pairing=pairing, seed=seed)
+            out = poisoned(*problem.expected.shape, device=device)
+            delay(device, buffer.rank == seed % 3)
+            problem.run(buffer, method="split", out=out)
+            tally.close_to(pairing, out, problem.expected)
 
 
 @on_ranks(2)

@@ -178,6 +178,7 @@ int Control::straggler() const {
     for (int reader = 0; reader < world; ++reader) {
       if (reader == sender || !stuck(reader)) continue;
       for (const uint32_t& flag : inbox(reader, sender).ready) missing += !acquire(flag);
+      missing += acquire(inbox(reader, sender).overdue);
     }
     if (missing >= most) culprit = missing > most ? sender : -1, most = missing;
   }

@@ -7,7 +7,7 @@
 namespace fp8overlap {
 
 // Raise this with every change to the page, the schedules or the messages between ranks.
-constexpr int kProtocolVersion = 1;
+constexpr int kProtocolVersion = 2;
 constexpr int kNumChannels = 2;
 constexpr int kNoteBytes = 1024;
 constexpr int kNumCallNames = 64;
@@ -20,6 +20,9 @@ struct alignas(32) Inbox {
   uint32_t ready[kNumChannels];  // The sender's data have arrived.
   uint32_t failed;               // The sender's GPU gave up on a wait.
   uint64_t stamp;                // The call that the sender is in.
+  // Written by the reader, in the page: a kernel has long been polling for the sender. The watchdog
+  // cannot see flags in GPU memory, and names a stalled rank by this.
+  uint32_t overdue;
 };
 
 // A stamp is the count of calls so far (16 bits), a hash of the call (40), and the count of calls

@@ -38,6 +38,14 @@ __device__ inline void give_up(const Peers& peers, Cause cause) {
   __threadfence_system();
 }
 
+// Tells the watchdog whose flag this rank is missing, or that it has come.
+__device__ inline void mark_overdue(const Peers& peers, const uint32_t& flag, bool overdue) {
+  const uintptr_t sender =
+      (reinterpret_cast<uintptr_t>(&flag) - reinterpret_cast<uintptr_t>(peers.inboxes)) /
+      sizeof(Inbox);
+  if (sender < peers.world) store_relaxed(peers.page->inboxes[peers.rank][sender].overdue, overdue);
+}
+
 // False if it gave up.
 __device__ inline bool wait_for(const Peers& peers, const uint32_t& flag) {
   // The page is across PCIe. If every SM read it at each look, they would miss the flag's rise.
@@ -49,12 +57,14 @@ __device__ inline bool wait_for(const Peers& peers, const uint32_t& flag) {
     const uint64_t waited = cuda::ptx::get_sreg_globaltimer() - start;
     if (waited < looks * kLookEveryNs) continue;
     const bool reads_page = looks++ % kLooksPerPageRead == 0;
+    if (reads_page) mark_overdue(peers, flag, true);
     if (load_relaxed(peers.inboxes[peers.rank].failed) || waited > peers.timeout_ns ||
         (reads_page && load_relaxed(peers.page->failed))) {
       give_up(peers, Cause::kStalled);
       return false;
     }
   }
+  if (looks > kLooksPerPageRead) mark_overdue(peers, flag, false);
   return true;
 }
 

@@ -128,7 +128,7 @@ class Gather:
             self._builder.copy(stream, source, target)
 
     def wait(self, stream: int, distances: range) -> None:
-        """Holds a stream until the shards of those steps are in ``whole``."""
+        """Holds a stream until the shards of those steps are in ``whole``. Only MAIN may poll."""
         if not distances:
             return
         if self._topology.route == "direct":
@@ -141,7 +141,7 @@ class Gather:
         else:
             self._builder.add(Await(stream, self._events[distances[-1]]))
 
-    def poll(self, distance: int) -> Flag:
+    def kernel_flag(self, distance: int) -> Flag:
         """The flag on which a kernel can wait for the shard of a step."""
         if self._topology.route == "direct":
             return self._flag(distance)
@@ -256,7 +256,7 @@ def gather_gemm(
         segment = segment_rows if segment_rows and segment_rows % 16 == 0 else rows
         interleaved = segment < rows
         order = tuple(map(topology.sender, range(world)))
-        waits = (None, *map(gather.poll, range(1, world)))
+        waits = (None, *map(gather.kernel_flag, range(1, world)))
         step = Fused(
             MAIN, gather.whole, tuple(products), rows, segment, order, waits, (None,) * world,
             tiling, options.fast_accum, own=shard,

@@ -30,5 +30,5 @@ def total(topology: Topology) -> Schedule:
     distances = range(1, topology.world)
     parts = (_X, *(rows.shards(topology.sender(distance)) for distance in distances))
     out = View.dense("out", 1, WIDTH, Type.FP32)
-    builder.add(Reduce(MAIN, parts, (None, *map(rows.poll, distances)), None, out))
+    builder.add(Reduce(MAIN, parts, (None, *map(rows.kernel_flag, distances)), None, out))
     return builder.finish([out])

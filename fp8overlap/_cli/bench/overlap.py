@@ -29,6 +29,8 @@ def jobs(suite: str, settings: Settings, notes: list[str]) -> list[Job]:
         'One rank of eight, with peers played by pinned host memory. "model" stands in for NVLink '
         "at an assumed 370 GB/s: those figures are modelled, not measured on several GPUs."
     )
+    if settings.copy_signals:
+        notes.append("The played peers signal with 4-byte copies.")
     return [
         functools.partial(_time, suite, shape, link, settings)
         for link in settings.links
