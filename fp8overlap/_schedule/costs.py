@@ -81,7 +81,7 @@ class Problem(NamedTuple):
     @property
     def typical_wrap(self) -> int:
         """Stands in for the rank's own where all ranks must decide alike."""
-        return (self.topology.world - 1) // 2
+        return max(2, (self.topology.world - 1) // 2)
 
     @property
     def split_polls(self) -> bool:
