@@ -209,23 +209,15 @@ void Executor::tune(const Addresses& addresses, cudaStream_t stream, char* trial
 
 void Executor::run(const Addresses& addresses, cudaStream_t stream, Link* link) const {
   const std::shared_lock lock(mutex_);
-  const NvtxRange range(schedule_.name.c_str());
   DeviceGuard guard(device_);
-  if (link) link->enter(stream);
-  try {
-    for (size_t index = 0; index < gemms_.size(); ++index) queue(index, addresses, stream, link);
-  } catch (...) {
-    if (link) link->abandon(stream);
-    throw;
-  }
-  if (link) link->leave(stream);
+  queue_all(addresses, stream, link);
 }
 
 bool Executor::run_unless_captured(const Addresses& addresses, cudaStream_t stream) const {
   const std::shared_lock lock(mutex_);
   DeviceGuard guard(device_);
   if (capture_id(stream)) return false;
-  for (size_t index = 0; index < gemms_.size(); ++index) queue(index, addresses, stream, nullptr);
+  queue_all(addresses, stream, nullptr);
   return true;
 }
 
@@ -234,6 +226,18 @@ void Executor::run_step(size_t index, const Addresses& addresses, cudaStream_t s
   const std::shared_lock lock(mutex_);
   DeviceGuard guard(device_);
   queue(index, addresses, stream, link);
+}
+
+void Executor::queue_all(const Addresses& addresses, cudaStream_t stream, Link* link) const {
+  const NvtxRange range(schedule_.name.c_str());
+  if (link) link->enter(stream);
+  try {
+    for (size_t index = 0; index < gemms_.size(); ++index) queue(index, addresses, stream, link);
+  } catch (...) {
+    if (link) link->abandon(stream);
+    throw;
+  }
+  if (link) link->leave(stream);
 }
 
 void Executor::queue(size_t index, const Addresses& addresses, cudaStream_t stream,

@@ -26,6 +26,7 @@ class Executor {
   std::string algorithm(size_t index) const { return gemms_.at(index).value().describe(); }
 
  private:
+  void queue_all(const Addresses& addresses, cudaStream_t stream, Link* link) const;
   void queue(size_t index, const Addresses& addresses, cudaStream_t stream, Link* link) const;
 
   const steps::Schedule& schedule_;

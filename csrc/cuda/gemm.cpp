@@ -100,7 +100,7 @@ void GemmRunner::tune(const Addresses& addresses, cudaStream_t stream, char* tri
   } else if (!tuning.choice()) {
     MatmulPointers pointers = stage(addresses, stream);
     pointers.out = trial;
-    tuning.measure(*matmul_, pointers, stream);
+    tuning.measure(pointers, stream);
   }
   algorithm_ = tuning.choice();
 }

@@ -144,16 +144,16 @@ uint32_t* Link::own_flag(const steps::Flag& flag) const {
 
 void Link::signal(cudaStream_t stream, int peer, const steps::Flag& flag) const {
   uint32_t* target = own_flag(flag);
-  const uint32_t* one = &peers_.state->one;
   if (flag.place == steps::Place::kPolled) {
     target = &peers_.outboxes[peer]->ready[flag.channel];
   } else if (flag.place == steps::Place::kStreamed) {
     target = &reinterpret_cast<Inbox*>(streamed_[peer])->ready[flag.channel];
-  } else {
-    one = &peers_.page->one;  // A copy within the GPU would need an SM.
   }
   if (options.writes_signals) return write(stream, target);
-  if (options.played && flag.place == steps::Place::kPolled) one = &peers_.page->one;
+  // A copy within the GPU would need an SM.
+  const bool on_this_gpu =
+      flag.place == steps::Place::kLocal || (options.played && flag.place == steps::Place::kPolled);
+  const uint32_t* one = on_this_gpu ? &peers_.page->one : &peers_.state->one;
   check(cudaMemcpyAsync(target, one, sizeof(uint32_t), cudaMemcpyDefault, stream), "signalling");
 }
 

@@ -32,7 +32,7 @@ int64_t next_power_of_two(int64_t value) {
 
 }  // namespace
 
-Tuning::Tuning(const Matmul& matmul, bool tokens_inner) : matmul_(matmul) {
+Tuning::Tuning(Matmul& matmul, bool tokens_inner) : matmul_(matmul) {
   MatmulProblem bucket = matmul.problem;
   for (Matrix* matrix : {&bucket.x, &bucket.weight, &bucket.out}) {
     matrix->col_stride = matrix->column_major();
@@ -59,16 +59,16 @@ const Algorithm* Tuning::choice() const {
   return found == candidates.end() ? favourite : &*found;
 }
 
-void Tuning::measure(Matmul& matmul, const MatmulPointers& pointers, cudaStream_t stream) const {
-  const auto& candidates = matmul.candidates;
-  const int repeats = std::clamp<int>(kFlopsPerTiming / flops_of(matmul.problem), 1, 10);
+void Tuning::measure(const MatmulPointers& pointers, cudaStream_t stream) const {
+  const auto& candidates = matmul_.candidates;
+  const int repeats = std::clamp<int>(kFlopsPerTiming / flops_of(matmul_.problem), 1, 10);
   // The rounds interleave the candidates, since the GPU slows down as it heats up.
   std::deque<Event> marks;
   for (int round = 0; round < kRounds; ++round) {
     for (const Algorithm& candidate : candidates) {
-      matmul.run("tuning", candidate, pointers, stream);
+      matmul_.run("tuning", candidate, pointers, stream);
       marks.emplace_back(cudaEventDefault).record(stream);
-      for (int i = 0; i < repeats; ++i) matmul.run("tuning", candidate, pointers, stream);
+      for (int i = 0; i < repeats; ++i) matmul_.run("tuning", candidate, pointers, stream);
       marks.emplace_back(cudaEventDefault).record(stream);
     }
   }

@@ -8,12 +8,12 @@ namespace fp8overlap {
 
 class Tuning {
  public:
-  Tuning(const Matmul& matmul, bool tokens_inner);
+  Tuning(Matmul& matmul, bool tokens_inner);
 
   // The algorithm to use, or null if the candidates have yet to be timed.
   const Algorithm* choice() const;
   // Times the candidates. They write to `pointers.out`.
-  void measure(Matmul& matmul, const MatmulPointers& pointers, cudaStream_t stream) const;
+  void measure(const MatmulPointers& pointers, cudaStream_t stream) const;
   // Settles on cuBLASLt's favourite instead.
   void skip() const;
 
@@ -22,7 +22,7 @@ class Tuning {
  private:
   void settle(const Algorithm& winner) const;
 
-  const Matmul& matmul_;
+  Matmul& matmul_;
   std::vector<int64_t> bucket_;
 };
 

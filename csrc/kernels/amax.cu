@@ -8,9 +8,6 @@
 namespace fp8overlap {
 namespace {
 
-template <Type kType>
-constexpr int kBlocksPerSm = kType == Type::kFP32 ? 2 : 4;
-
 // Each block leaves its own maximum, so nothing has to be zeroed first.
 template <Type kType>
 __global__ void __launch_bounds__(kTileThreads, kBlocksPerSm<kType>)

@@ -105,7 +105,7 @@ __device__ __forceinline__ void store_transposed(const Patch<kSource>& patch, Sh
 }
 
 template <Type kSource, Type kTarget>
-__global__ void __launch_bounds__(kTileThreads, kSource == Type::kFP32 ? 2 : 4)
+__global__ void __launch_bounds__(kTileThreads, kBlocksPerSm<kSource>)
     cast(const __grid_constant__ CastParams params) {
   __shared__ Shared shared;
   wait_for_previous_kernel();

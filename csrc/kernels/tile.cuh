@@ -7,6 +7,8 @@ namespace fp8overlap {
 
 constexpr int kTileThreads = 256;
 constexpr int kTileWarps = kTileThreads / 32;
+template <Type kType>
+constexpr int kBlocksPerSm = kType == Type::kFP32 ? 2 : 4;
 
 // The first of this thread's eight rows and eight columns within the tile.
 __device__ __forceinline__ int patch_row() { return threadIdx.x / 16 * 8; }
