@@ -34,7 +34,7 @@ from . import backends, failures
 from .failures import describe_error
 from .heaps import shared_file
 from .mesh import LastWords, Mesh
-from .transport import Transport, together
+from .transport import Transport, one_call, together
 
 _POLL_S = 0.0002
 _WATCH_MS = 25
@@ -233,24 +233,18 @@ class CollectiveTransport(Transport):
     ) -> None:
         """Without its exchanges a failed call still runs to its end, which poisons the output."""
         failure: BaseException | None = None
-        with self._queueing:
-            link.enter(stream)
-            try:
-                for index in plan.walk(addresses, self.topology.rank):
-                    step = plan.schedule.steps[index]
-                    if not isinstance(step, steps.Exchange):
-                        plan.program.run_step(index, addresses, stream, link)
-                        continue
-                    try:
-                        with torch.cuda.stream(self._send_stream), self.peer_errors(plan.call):
-                            if not self.control.failed:
-                                self.start(step, scratch, addresses[-2])
-                    except BaseException as error:
-                        self.fail(plan.call, failure := error)
-            except BaseException:
-                link.abandon(stream)
-                raise
-            link.leave(stream)
+        with self._queueing, one_call(link, stream):
+            for index in plan.walk(addresses, self.topology.rank):
+                step = plan.schedule.steps[index]
+                if not isinstance(step, steps.Exchange):
+                    plan.program.run_step(index, addresses, stream, link)
+                    continue
+                try:
+                    with torch.cuda.stream(self._send_stream), self.peer_errors(plan.call):
+                        if not self.control.failed:
+                            self.start(step, scratch, addresses[-2])
+                except BaseException as error:
+                    self.fail(plan.call, failure := error)
         if failure:
             raise failure
 

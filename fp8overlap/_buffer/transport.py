@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 import torch
@@ -58,6 +59,18 @@ def together(mesh: Mesh, action: Callable[[], T]) -> T:
         raise
     exchange(None)
     return result
+
+
+@contextlib.contextmanager
+def one_call(link: core.Link, stream: int) -> Iterator[None]:
+    """Frames a call whose steps are queued one by one."""
+    link.enter(stream)
+    try:
+        yield
+    except BaseException:
+        link.abandon(stream)
+        raise
+    link.leave(stream)
 
 
 def is_capturing(device: torch.device) -> bool:
@@ -144,14 +157,9 @@ class Transport:
         if not _settings.current.debug:
             plan.program.run(addresses, stream, link)
             return
-        link.enter(stream)
-        try:
+        with one_call(link, stream):
             for index in plan.walk(addresses, self.topology.rank):
                 plan.program.run_step(index, addresses, stream, link)
-        except BaseException:
-            link.abandon(stream)
-            raise
-        link.leave(stream)
 
     def _run_on_cpu(self, plan: Plan, addresses: list[int], scratch: torch.Tensor) -> None:
         machine = self.machine(plan, addresses, scratch)

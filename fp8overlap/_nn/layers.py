@@ -16,7 +16,7 @@ from .._ops.overlap import check_method
 from .._ops.quantized import QuantizedTensor, describe_value, quantize, scale_matrix
 from .._schedule.memory import BLOCK
 from . import functional, peers
-from .recipe import DEFAULT_RECIPE, Recipe, check_recipe
+from .recipe import DEFAULT_RECIPE, Recipe, check_recipe, new_history
 
 LayerT = TypeVar("LayerT", bound="_Layer")
 Device = torch.device | str | int | None
@@ -83,7 +83,7 @@ class _Layer(nn.Module):
         if recipe.scaling != "delayed" or self._weight_scaling:
             self.amax_history = None
         elif self.amax_history is None or self.amax_history.shape != shape:
-            self.amax_history = torch.zeros(shape, device=self.weight.device, dtype=torch.float32)
+            self.amax_history = new_history(recipe, self.weight.device)
 
     @torch.no_grad()
     def reset_parameters(self) -> None:

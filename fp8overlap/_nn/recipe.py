@@ -89,3 +89,10 @@ def check_recipe(name: str, recipe: object) -> None:
             f"{name}: recipe is {recipe!r}; it must be a Recipe, as in "
             'fp8overlap.Recipe("tensor"), or Recipe(None) for bf16.'
         )
+
+
+def new_history(recipe: Recipe, device: torch.device | str) -> torch.Tensor | None:
+    """Delayed scaling's amaxes, none of them measured yet; None for any other recipe."""
+    if recipe.scaling != "delayed":
+        return None
+    return torch.zeros(3, recipe.amax_history, device=device, dtype=torch.float32)

@@ -14,7 +14,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 from .._executor.types import WIDE_DTYPES
 from .._nn import functional, peers
-from .._nn.recipe import Recipe
+from .._nn.recipe import Recipe, new_history
 
 #: For each kind of layer, what it accepts as input and what it can return.
 _LAYOUTS = {
@@ -107,7 +107,7 @@ class Siblings:
 
     def __init__(self, parent: nn.Module, layers: Sequence[ShardedLinear]) -> None:
         self.layers = list(layers)
-        self.amax_history = _new_history(layers[0].sharding.recipe, layers[0].mesh)
+        self.amax_history = new_history(layers[0].sharding.recipe, layers[0].mesh.device_type)
         self._inside_parent = False
         self._input: torch.Tensor | None = None
         self._state = (0, False)
@@ -199,14 +199,8 @@ def convert(
     if layer.bias is not None:
         layer.bias = distribute(layer.bias, mesh, Shard(0) if column else Replicate(), source)
     layer.sharding, layer.mesh, layer.ranks = sharding, mesh, peers.identify(mesh)
-    layer.amax_history, layer.siblings = _new_history(sharding.recipe, mesh), None
+    layer.amax_history, layer.siblings = new_history(sharding.recipe, mesh.device_type), None
     return layer
-
-
-def _new_history(recipe: Recipe, mesh: DeviceMesh) -> torch.Tensor | None:
-    if recipe.scaling != "delayed":
-        return None
-    return torch.zeros(3, recipe.amax_history, device=mesh.device_type, dtype=torch.float32)
 
 
 def _run(

@@ -16,7 +16,7 @@ from megatron.core.transformer.utils import ensure_metadata_has_dp_cp_group
 
 from ..._buffer.user_buffer import UserBuffer
 from ..._nn import functional, peers
-from ..._nn.recipe import DEFAULT_RECIPE, Recipe, check_recipe
+from ..._nn.recipe import DEFAULT_RECIPE, Recipe, check_recipe, new_history
 from ..._ops.overlap import check_method
 
 
@@ -63,11 +63,7 @@ class _Overlapped(torch.nn.Module):
         self._buffer = buffer  # Keeps it alive.
         self._peers = _identify(name, self.tp_group, buffer)
         # Not a module buffer, which Megatron's Float16Module would round to 16 bits.
-        self.amax_history: torch.Tensor | None = None
-        if recipe.scaling == "delayed":
-            self.amax_history = torch.zeros(
-                3, recipe.amax_history, dtype=torch.float32, device="cpu"
-            )
+        self.amax_history = new_history(recipe, "cpu")
 
     def _linear(
         self,
