@@ -2,11 +2,13 @@
 
 import contextlib
 import math
+import tempfile
 import time
 from typing import NamedTuple
 from unittest import mock
 
 import torch
+import torch.distributed as dist
 
 import fp8overlap as fo
 from fp8overlap._cli.check.problems import random_matrix
@@ -208,6 +210,21 @@ def replanned(module, name, replacement):
 def split_gathers(*, poll):
     """In the block they poll on one stream, or wait on two, whatever their shapes."""
     return _planning_with(mock.patch.object(costs.Problem, "split_polls", poll))
+
+
+@contextlib.contextmanager
+def shared_folder():
+    with tempfile.TemporaryDirectory() as own:
+        names = [own]
+        dist.broadcast_object_list(names, device=torch.device("cpu"))
+        yield names[0]
+        dist.all_reduce(torch.zeros(1))
+
+
+def of_all_ranks(tensor):
+    everyone = [torch.empty_like(tensor, device="cpu") for _ in range(dist.get_world_size())]
+    dist.all_gather(everyone, tensor.cpu())
+    return everyone
 
 
 def delay(device, is_late):

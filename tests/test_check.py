@@ -40,14 +40,14 @@ def assert_covers(text, world, transport_names):
                 assert re.search(row, text, re.MULTILINE), text
 
 
-def sabotaged(name, spoil, rank=1):
-    """On one rank, ``spoil(out, results so far)`` runs after each call of an operation."""
+def sabotaged(name, spoil):
+    """On rank 1, ``spoil(out, results so far)`` runs after each call of an operation."""
     operation, calls = getattr(sweep, name), []
 
     def spoilt(*arguments, out, **options):
         operation(*arguments, out=out, **options)
         calls.append(out.clone())
-        if int(os.environ["RANK"]) == rank:
+        if int(os.environ["RANK"]) == 1:
             spoil(out, calls)
 
     return mock.patch.object(sweep, name, spoilt)

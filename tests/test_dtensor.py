@@ -5,7 +5,6 @@ import copy
 import functools
 import io
 import runpy
-import tempfile
 from pathlib import Path
 
 import pytest
@@ -13,7 +12,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
-from support import randn, relative_error
+from support import randn, relative_error, shared_folder
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
@@ -121,15 +120,6 @@ def column_calls(run):
     with contextlib.redirect_stderr(io.StringIO()) as printed, fo.debug_alignment():
         run()
     return printed.getvalue().count("] column_parallel_linear")
-
-
-@contextlib.contextmanager
-def shared_folder():
-    with tempfile.TemporaryDirectory() as own:
-        names = [own]
-        dist.broadcast_object_list(names, device=torch.device("cpu"))
-        yield names[0]
-        dist.all_reduce(torch.zeros(1))
 
 
 @pytest.mark.ranks(2)

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from support import relative_error
-from test_dtensor import EXAMPLES, column_calls, gradient_errors, grid, shared_folder, whole
+from support import of_all_ranks, relative_error, shared_folder
+from test_dtensor import EXAMPLES, column_calls, gradient_errors, grid, whole
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
@@ -63,12 +63,6 @@ def assert_matches(model, plain, device, bound):
     errors = gradient_errors(model, plain) | {"logits": error}
     assert all(error <= bound for error in errors.values()), errors
     return errors
-
-
-def of_all_ranks(tensor):
-    everyone = [torch.empty_like(tensor, device="cpu") for _ in range(dist.get_world_size())]
-    dist.all_gather(everyone, tensor.cpu())
-    return everyone
 
 
 def test_importing_the_package_imports_neither_transformers_nor_dtensor():

@@ -1,11 +1,9 @@
 """The Megatron-Core integration against Megatron's own layers, whose code needs a GPU."""
 
-import contextlib
 import functools
 import importlib
 import runpy
 import sys
-import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,7 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from support import randn, relative_error
+from support import of_all_ranks, randn, relative_error, shared_folder
 
 import fp8overlap as fo
 
@@ -312,15 +310,6 @@ def test_the_example_follows_megatrons_loss_for_100_steps():
     assert (ours / theirs - 1).abs().max() <= 0.02
 
 
-@contextlib.contextmanager
-def shared_folder():
-    with tempfile.TemporaryDirectory() as mine:
-        folders = [mine]
-        dist.broadcast_object_list(folders)
-        yield folders[0]
-        dist.barrier()
-
-
 def transfer(source, *targets):
     """Through Megatron's distributed checkpoint, which must hold exactly the targets' entries."""
     checkpointing = importlib.import_module("megatron.core.dist_checkpointing")
@@ -342,9 +331,7 @@ def test_checkpoints_load_both_ways(changes):
         for seed, recipe in enumerate([delayed, None, delayed, fo.Recipe("tensor")])
     )
     example.train(saved, 2)  # Moves the norms and biases too, and fills the histories.
-    mine = torch.stack(histories(saved)).cpu()
-    both = [torch.empty_like(mine) for _ in range(2)]
-    dist.all_gather(both, mine)
+    both = of_all_ranks(torch.stack(histories(saved)))
     assert (both[1] > both[0]).any(), "saving only the first rank's history would pass"
 
     transfer(saved, theirs, resumed, measuring)

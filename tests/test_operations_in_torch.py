@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import randn
+from support import OPERATIONS, randn
 
 import fp8overlap as fo
 
@@ -13,8 +13,7 @@ def test_every_operation_runs_inside_a_compiled_function(device):
 
         def everything(x, weight):
             x, weight = fo.quantize(x + 1), fo.quantize(weight, "row")
-            overlapped = (fo.all_gather_gemm, fo.gemm_reduce_scatter, fo.gemm_all_reduce)
-            return [2 * fo.gemm(x, weight), *(2 * each(x, weight, buffer) for each in overlapped)]
+            return [2 * fo.gemm(x, weight), *(2 * each(x, weight, buffer) for each in OPERATIONS)]
 
         compiled = torch.compile(everything, backend="aot_eager")
         cases = [

@@ -310,7 +310,7 @@ def test_all_reduce_takes_any_row_count_and_gives_all_ranks_the_same_bits(device
 
 
 @on_ranks(4)
-def test_bits_repeat_whichever_rank_is_late(device, world):
+def test_bits_repeat_whichever_rank_is_late(device):
     with Tally() as tally:
         for operation in OPERATIONS:
             problem = make_problem(operation, world_buffer(device), **SMALL)
