@@ -93,7 +93,7 @@ class Link:
         *,
         yielding: bool = False,
         spare_sms: int = 0,
-        played: bool = False,
+        simulated: bool = False,
         writes_signals: bool = False,
     ) -> None: ...
     @property

@@ -8,12 +8,14 @@ the sizes in ``gpu_only``, are deselected without a GPU; ``@pytest.mark.cpu`` te
 
 import inspect
 import json
+import os
 import pickle
 import tempfile
 from pathlib import Path
 
 import pytest
 import torch
+from support import SUPPORT
 
 from fp8overlap.testing import launch
 
@@ -21,6 +23,10 @@ HAS_GPU = torch.cuda.is_available()
 LAUNCH_TIMEOUT_S = 600
 _launches = {}
 
+# The scripts that tests start import the tests' packages too.
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(SUPPORT.parent), os.environ.get("PYTHONPATH")])
+)
 torch.set_num_threads(1)  # The tensors are small, and the cores are shared with the ranks.
 
 
@@ -72,7 +78,7 @@ def _run_launch(key, items):
         cases.append((item.nodeid, item.module.__name__, item.originalname, params))
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "cases").write_bytes(pickle.dumps(cases))
-        worker = Path(__file__).with_name("rank_worker.py")
+        worker = SUPPORT / "rank_worker.py"
         try:
             output = launch(world, worker, folder, env=dict(env), timeout=LAUNCH_TIMEOUT_S).stdout
             trouble = None

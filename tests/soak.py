@@ -10,7 +10,15 @@ import time
 
 import torch
 import torch.distributed as dist
-from workload import METHODS, OPERATIONS, WEIGHT_SCALINGS, Call, Step, run_steps, wrong_steps
+from support.workload import (
+    METHODS,
+    OPERATIONS,
+    WEIGHT_SCALINGS,
+    Call,
+    Step,
+    run_steps,
+    wrong_steps,
+)
 
 import fp8overlap as fo
 from fp8overlap.testing import init_ranks

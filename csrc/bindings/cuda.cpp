@@ -64,15 +64,15 @@ void bind_cuda(py::module_& module) {
   };
   py::class_<Link>(module, "Link")
       .def(py::init([](int device, Control& control, uintptr_t inboxes, const List& polled,
-                       const List& streamed, bool yielding, int spare_sms, bool played,
+                       const List& streamed, bool yielding, int spare_sms, bool simulated,
                        bool writes_signals) {
              return std::make_unique<Link>(
                  device, control, inboxes, polled, streamed,
-                 Link::Options{yielding, spare_sms, played, writes_signals});
+                 Link::Options{yielding, spare_sms, simulated, writes_signals});
            }),
            "device"_a, "control"_a, "inboxes"_a, "polled"_a, "streamed"_a, py::kw_only(),
-           "yielding"_a = false, "spare_sms"_a = 0, "played"_a = false, "writes_signals"_a = false,
-           py::keep_alive<1, 3>())
+           "yielding"_a = false, "spare_sms"_a = 0, "simulated"_a = false,
+           "writes_signals"_a = false, py::keep_alive<1, 3>())
       .def_property_readonly("captured", &Link::captured)
       .def("set_heaps", &Link::set_heaps)
       .def("stream", [](const Link& self,

@@ -90,7 +90,8 @@ class Fields {
     if (kind == "Exchange") return Exchange{};
     if (kind == "Copy") return Copy{f["source"], f["target"]};
     if (kind == "Zero") return Zero{f["target"].operator View()};
-    if (kind == "Remember") return Remember{f["history"], f["observed"].list<View>()};
+    if (kind == "UpdateAmaxHistory")
+      return UpdateAmaxHistory{f["history"], f["observed"].list<View>()};
     if (kind == "Gemm") {
       return Gemm{f["x"],          f["product"],    f["workspace"],   f["staging"],
                   f["fast_accum"], f["accumulate"], f["tokens_inner"]};

@@ -14,9 +14,10 @@
 namespace fp8overlap {
 namespace {
 
-constexpr const char* kStepNames[] = {"Record", "Await",  "Begin",    "Finish", "Push",    "Signal",
-                                      "Wait",   "Poll",   "Exchange", "Copy",   "Zero",    "Gemm",
-                                      "Fused",  "Reduce", "Amax",     "Cast",   "Remember"};
+constexpr const char* kStepNames[] = {
+    "Record",           "Await", "Begin", "Finish", "Push",  "Signal", "Wait", "Poll",
+    "Exchange",         "Copy",  "Zero",  "Gemm",   "Fused", "Reduce", "Amax", "Cast",
+    "UpdateAmaxHistory"};
 static_assert(std::size(kStepNames) == std::variant_size_v<decltype(steps::Step::action)>);
 
 struct NvtxRange {
@@ -166,8 +167,8 @@ struct Visitor {
                 stream);
   }
 
-  void operator()(const steps::Remember& step) const {
-    RememberParams params{in(step.history), {}};
+  void operator()(const steps::UpdateAmaxHistory& step) const {
+    HistoryParams params{in(step.history), {}};
     for (size_t i = 0; i < std::size(params.observed); ++i) {
       params.observed[i] = in(step.observed.at(i)).at<float>(0);
     }

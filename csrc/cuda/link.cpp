@@ -151,8 +151,8 @@ void Link::signal(cudaStream_t stream, int peer, const steps::Flag& flag) const 
   }
   if (options.writes_signals) return write(stream, target);
   // A copy within the GPU would need an SM.
-  const bool on_this_gpu =
-      flag.place == steps::Place::kLocal || (options.played && flag.place == steps::Place::kPolled);
+  const bool on_this_gpu = flag.place == steps::Place::kLocal ||
+                           (options.simulated && flag.place == steps::Place::kPolled);
   const uint32_t* one = on_this_gpu ? &peers_.page->one : &peers_.state->one;
   check(cudaMemcpyAsync(target, one, sizeof(uint32_t), cudaMemcpyDefault, stream), "signalling");
 }

@@ -20,9 +20,9 @@ class Link {
     // which ranks share. The polled flags must then be in the page.
     bool yielding;
     int spare_sms;
-    // The benchmark plays the peers, whose signals then come from this same GPU.
-    bool played;
-    // For played peers: a signal is a value write, not a copy.
+    // The benchmark simulates the peers, whose signals then come from this same GPU.
+    bool simulated;
+    // For simulated peers: a signal is a value write, not a copy.
     bool writes_signals;
   };
 

@@ -128,7 +128,7 @@ struct Cast {
   float headroom;
   View observed;
 };
-struct Remember {
+struct UpdateAmaxHistory {
   View history;
   std::vector<View> observed;
 };
@@ -136,7 +136,7 @@ struct Remember {
 struct Step {
   int stream;
   std::variant<Record, Await, Begin, Finish, Push, Signal, Wait, Poll, Exchange, Copy, Zero, Gemm,
-               Fused, Reduce, Amax, Cast, Remember>
+               Fused, Reduce, Amax, Cast, UpdateAmaxHistory>
       action;
 };
 

@@ -13,8 +13,8 @@ template <Type kType>
 __global__ void __launch_bounds__(kTileThreads, kBlocksPerSm<kType>)
     measure_tensor(const __grid_constant__ AmaxParams params) {
   __shared__ float warps[2][kTileWarps];
-  wait_for_previous_kernel();
-  admit_next_kernel();
+  wait_for_prerequisites();
+  launch_dependents();
   if (params.reset.rows && blockIdx.x + threadIdx.x == 0) *params.reset.at<float>(0) = 0;
   float largest =
       params.history.rows ? largest_of_block(largest_entry(params.history), warps[0]) : 0;
@@ -36,8 +36,8 @@ template <Type kType>
 __global__ void __launch_bounds__(kTileThreads, kBlocksPerSm<kType>)
     measure_lines(const __grid_constant__ AmaxParams params) {
   __shared__ LineMaxima maxima;
-  wait_for_previous_kernel();
-  admit_next_kernel();
+  wait_for_prerequisites();
+  launch_dependents();
   const Matrix& matrix = params.source.data;
   const uint32_t tile_cols = ceil_div(matrix.cols, kBlock);
   const int64_t top = int64_t{blockIdx.x / tile_cols} * kBlock;
@@ -54,9 +54,9 @@ __global__ void __launch_bounds__(kTileThreads, kBlocksPerSm<kType>)
 }
 
 // One warp a row of the history.
-__global__ void remember(const __grid_constant__ RememberParams params) {
-  wait_for_previous_kernel();
-  admit_next_kernel();
+__global__ void remember(const __grid_constant__ HistoryParams params) {
+  wait_for_prerequisites();
+  launch_dependents();
   const float amax = *params.observed[blockIdx.x];
   if (!isfinite(amax)) return;
   float* row = params.history.at<float>(blockIdx.x);
@@ -86,7 +86,7 @@ void launch_amax(const AmaxParams& params, cudaStream_t stream) {
   });
 }
 
-void launch_remember(const RememberParams& params, cudaStream_t stream) {
+void launch_remember(const HistoryParams& params, cudaStream_t stream) {
   launch(remember, "updating an amax history", {dim3(params.history.rows), 32}, stream, params);
 }
 

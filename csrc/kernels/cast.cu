@@ -108,8 +108,8 @@ template <Type kSource, Type kTarget>
 __global__ void __launch_bounds__(kTileThreads, kBlocksPerSm<kSource>)
     cast(const __grid_constant__ CastParams params) {
   __shared__ Shared shared;
-  wait_for_previous_kernel();
-  admit_next_kernel();
+  wait_for_prerequisites();
+  launch_dependents();
   // Backwards: the measuring pass has left the last tiles in L2.
   const uint32_t tile = gridDim.x - 1 - blockIdx.x, tile_cols = params.tile_cols;
   const int64_t top = int64_t{tile / tile_cols} * kBlock, left = int64_t{tile % tile_cols} * kBlock;

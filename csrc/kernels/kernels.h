@@ -90,11 +90,11 @@ struct CastParams {
 };
 void launch_cast(CastParams params, cudaStream_t stream);
 
-struct RememberParams {
+struct HistoryParams {
   Matrix history;
   const float* observed[3];
 };
-void launch_remember(const RememberParams& params, cudaStream_t stream);
+void launch_remember(const HistoryParams& params, cudaStream_t stream);
 
 // Copies up to two operands' scales into dense grids. A grid of more rows than the source has
 // repeats its scales; columns from `num_blocks` on are zero.

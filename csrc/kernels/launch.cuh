@@ -8,7 +8,7 @@
 namespace fp8overlap {
 
 // Every kernel calls this before it touches global memory.
-__device__ __forceinline__ void wait_for_previous_kernel() {
+__device__ __forceinline__ void wait_for_prerequisites() {
 #if __CUDA_ARCH__ >= 900
   cudaGridDependencySynchronize();
 #endif
@@ -16,7 +16,7 @@ __device__ __forceinline__ void wait_for_previous_kernel() {
 
 // The next kernel's blocks then take SMs as they come free. A kernel that waits for a copy must
 // not call this before that wait: copies within one GPU need SMs too.
-__device__ __forceinline__ void admit_next_kernel() {
+__device__ __forceinline__ void launch_dependents() {
 #if __CUDA_ARCH__ == 900  // Some of cuBLAS's Blackwell kernels read their scalars too early.
   cudaTriggerProgrammaticLaunchCompletion();
 #endif

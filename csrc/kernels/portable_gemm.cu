@@ -55,7 +55,7 @@ __device__ __forceinline__ float scale_of(const Operand& operand, int64_t row, i
 template <Type kX, Type kWeight>
 __global__ void __launch_bounds__(kThreads)
     multiply(const __grid_constant__ PortableGemmParams params) {
-  wait_for_previous_kernel();
+  wait_for_prerequisites();
   const Operand &x = params.x, &weight = params.weight;
   const Matrix& out = params.out;
   const int warp = threadIdx.x / 32, group = threadIdx.x % 32 / 4, pair = threadIdx.x % 4 * 2;

@@ -64,7 +64,7 @@ __device__ bool is_last_block(DeviceState& state) {
 }
 
 __global__ void __launch_bounds__(kThreads) begin_call(const __grid_constant__ BeginParams params) {
-  wait_for_previous_kernel();
+  wait_for_prerequisites();
   const Peers& peers = params.peers;
   DeviceState& state = *peers.state;
   const int lane = threadIdx.x;
@@ -77,7 +77,7 @@ __global__ void __launch_bounds__(kThreads) begin_call(const __grid_constant__ B
   // Acknowledgements in the page may have come from the watchdog.
   if (peers.inboxes == peers.page->inboxes[peers.rank])
     failed |= __syncthreads_or(has_failed(peers));
-  admit_next_kernel();
+  launch_dependents();
   for (int i = 0; i < params.num_shares && !failed; ++i) {
     store_share(params, params.shares[i]);
   }
@@ -101,10 +101,10 @@ __global__ void __launch_bounds__(kThreads) begin_call(const __grid_constant__ B
 }
 
 __global__ void __launch_bounds__(kMaxRanks) poll(const __grid_constant__ PollParams params) {
-  wait_for_previous_kernel();
+  wait_for_prerequisites();
   if (const uint32_t* flag = params.flags[threadIdx.x]) wait_for(params.peers, *flag);
   __syncthreads();
-  admit_next_kernel();
+  launch_dependents();
 }
 
 // All bits set is NaN in every type.
@@ -117,7 +117,7 @@ __device__ void poison(const Matrix& out) {
 
 __global__ void __launch_bounds__(kThreads)
     finish_call(const __grid_constant__ FinishParams params) {
-  wait_for_previous_kernel();
+  wait_for_prerequisites();
   const Peers& peers = params.peers;
   const int lane = threadIdx.x;
   const bool has_peer = lane < peers.world && lane != peers.rank;

@@ -115,13 +115,13 @@ struct Batch {
 
 __global__ void __launch_bounds__(kThreads, 1) reduce(const __grid_constant__ ReduceParams params) {
   extern __shared__ float4 kept[];
-  wait_for_previous_kernel();
+  wait_for_prerequisites();
   const Matrix& out = params.out;
   const int num_batches = ceil_div(out.rows * ceil_div(out.cols, 8), gridDim.x * kThreads * kBatch);
   for (int done = 0;;) {
     const int arrived = await_parts(params, done);
     const bool last = arrived == params.num_parts;
-    if (last) admit_next_kernel();
+    if (last) launch_dependents();
     // Batches for which shared memory has no room wait for the last part.
     for (int index = 0; index < (last ? num_batches : params.num_kept); ++index) {
       Batch batch(out, index);

@@ -11,8 +11,8 @@ constexpr int kThreads = 256;
 constexpr int kMaxBlocks = 1024;
 
 __global__ void __launch_bounds__(kThreads) restage(const __grid_constant__ RestageParams params) {
-  wait_for_previous_kernel();
-  admit_next_kernel();
+  wait_for_prerequisites();
+  launch_dependents();
   const auto& [source, grid, num_blocks] = params.jobs[blockIdx.y];
   const int rows_per_scale = source.scaling == Scaling::k128x128 ? kBlock : 1;
   for (int64_t i = blockIdx.x * kThreads + threadIdx.x; i < grid.rows * grid.cols;

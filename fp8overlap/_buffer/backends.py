@@ -21,7 +21,7 @@ import torch.distributed as dist
 
 from .._errors import PeerError
 from . import failures
-from .mesh import Mesh
+from .sockets import Sockets
 
 #: A communicator takes seconds to start, so it gets this long even under a shorter timeout.
 START_S = 60.0
@@ -46,9 +46,9 @@ def _environment(values: dict[str, str]) -> Iterator[None]:
                 os.environ[name] = value
 
 
-def serve_store(mesh: Mesh) -> dist.TCPStore:
+def serve_store(sockets: Sockets) -> dist.TCPStore:
     """A store for the ranks to meet in. Left to itself it would listen on every interface."""
-    listener = socket.create_server((mesh.own_address(), 0))
+    listener = socket.create_server((sockets.own_address(), 0))
     address, port = listener.getsockname()
     return dist.TCPStore(
         address, port, None, True, datetime.timedelta(seconds=START_S),
@@ -56,10 +56,10 @@ def serve_store(mesh: Mesh) -> dist.TCPStore:
     )  # fmt: skip
 
 
-def create(mesh: Mesh, address: str, port: int, on_gpu: bool) -> Any:
+def create(sockets: Sockets, address: str, port: int, on_gpu: bool) -> Any:
     """NCCL or Gloo, over the store at that address. The buffer's own timeout runs out first."""
     store = dist.TCPStore(address, port, None, False, datetime.timedelta(seconds=START_S))
-    limit = datetime.timedelta(seconds=mesh.timeout + START_S)
+    limit = datetime.timedelta(seconds=sockets.timeout + START_S)
     options: Any
     if on_gpu:
         if not dist.is_nccl_available():
@@ -67,16 +67,16 @@ def create(mesh: Mesh, address: str, port: int, on_gpu: bool) -> Any:
         options = dist.ProcessGroupNCCL.Options()
         options._timeout = limit
         with _environment(_NCCL_SETTINGS):
-            return dist.ProcessGroupNCCL(store, mesh.rank, mesh.world, options)
+            return dist.ProcessGroupNCCL(store, sockets.rank, sockets.world, options)
     gloo: Any = dist.ProcessGroupGloo
     if "GLOO_SOCKET_IFNAME" in os.environ:
-        return gloo(store, mesh.rank, mesh.world, limit)
+        return gloo(store, sockets.rank, sockets.world, limit)
     options = gloo._Options()
-    options._timeout, options._devices = limit, [gloo.create_device(hostname=mesh.own_address())]
-    return gloo(store, mesh.rank, mesh.world, options)
+    options._timeout, options._devices = limit, [gloo.create_device(hostname=sockets.own_address())]
+    return gloo(store, sockets.rank, sockets.world, options)
 
 
-def run_watched(mesh: Mesh, action: Callable[[], None]) -> None:
+def run_watched(sockets: Sockets, action: Callable[[], None]) -> None:
     """Runs an action that blocks until all ranks do, and abandons it if one of them will not.
 
     No backend can be interrupted while it connects, so the action gets a thread of its own.
@@ -91,11 +91,11 @@ def run_watched(mesh: Mesh, action: Callable[[], None]) -> None:
         else:
             outcome.set_result(None)
 
-    limit_s = max(mesh.timeout, START_S)
+    limit_s = max(sockets.timeout, START_S)
     deadline = time.monotonic() + limit_s
     threading.Thread(target=run, name="fp8overlap-connect", daemon=True).start()
     while not wait([outcome], _POLL_S).done:
-        answers = mesh.peek("UserBuffer")
+        answers = sockets.peek("UserBuffer")
         if errors := [answer["error"] for answer in answers.values() if answer["error"]]:
             raise PeerError(errors[0])
         if time.monotonic() > deadline:

@@ -1,7 +1,7 @@
 """The transport across hosts: torch.distributed, on a communicator of the buffer's own.
 
 A collective whose ranks disagree may hang or return garbage, so the ranks compare each call over
-the mesh first. That keeps their hosts in step; it does not wait for any GPU.
+the sockets first. That keeps their hosts in step; it does not wait for any GPU.
 
 The ranks share no control page. A thread of each hears the peers' last words, fails its own page,
 passes the word on, and only then aborts NCCL: aborted kernels send garbage, and a peer must have
@@ -33,7 +33,7 @@ from .._schedule.topology import Topology
 from . import backends, failures
 from .failures import describe_error
 from .heaps import shared_file
-from .mesh import LastWords, Mesh
+from .sockets import LastWords, Sockets
 from .transport import Transport, one_call, together
 
 _POLL_S = 0.0002
@@ -47,8 +47,8 @@ _MAX_UNANSWERED = 32
 class CollectiveTransport(Transport):
     name = "collective"
 
-    def __init__(self, mesh: Mesh, device: torch.device, topology: Topology) -> None:
-        super().__init__(mesh, device, topology)
+    def __init__(self, sockets: Sockets, device: torch.device, topology: Topology) -> None:
+        super().__init__(sockets, device, topology)
         self._backend: Any = None
         self._store: dist.TCPStore | None = None
         self._gathering, self._swapping = AllgatherOptions(), AllToAllOptions()
@@ -67,12 +67,12 @@ class CollectiveTransport(Transport):
         self._watcher = threading.Thread(target=self._watch, name="fp8overlap-watch", daemon=True)
 
     def open(self) -> None:
-        mesh = self.mesh
-        together(mesh, self._open_locally)
+        sockets = self.sockets
+        together(sockets, self._open_locally)
         place = {"address": self._store.host, "port": self._store.port} if self._store else {}
-        answers = mesh.exchange(place, "UserBuffer")
+        answers = sockets.exchange(place, "UserBuffer")
         place = place or answers[0]
-        together(mesh, lambda: backends.run_watched(mesh, lambda: self._connect(**place)))
+        together(sockets, lambda: backends.run_watched(sockets, lambda: self._connect(**place)))
         self.control.watch({})
         self._watcher.start()
 
@@ -81,25 +81,27 @@ class CollectiveTransport(Transport):
         index = self.device.index if self.device.type == "cuda" else -1
         page = shared_file(core.Control.num_bytes)
         try:
-            self.control = control = core.Control(page, 0, 1, self.mesh.timeout, index)
+            self.control = control = core.Control(page, 0, 1, self.sockets.timeout, index)
         finally:
             os.close(page)
         if index >= 0:
             inbox = control.inbox(0, 0)
             self.link = core.Link(index, control, inbox, [inbox], [inbox])
             self._send_stream = torch.cuda.ExternalStream(self.link.stream(steps.SEND), self.device)
-            self._trial = torch.empty(2, self.mesh.world, 16, dtype=torch.uint8, device=self.device)
-        if not self.mesh.rank:
-            self._store = backends.serve_store(self.mesh)
+            self._trial = torch.empty(
+                2, self.sockets.world, 16, dtype=torch.uint8, device=self.device
+            )
+        if not self.sockets.rank:
+            self._store = backends.serve_store(self.sockets)
 
     def _connect(self, address: Any, port: Any) -> None:
         on_gpu = self.device.type == "cuda"
-        self._backend = backends.create(self.mesh, address, port, on_gpu)
+        self._backend = backends.create(self.sockets, address, port, on_gpu)
         if on_gpu:
             # NCCL connects on the first use of each pattern, and blocks the host meanwhile.
             source, target = self._trial
             with torch.cuda.device(self.device), torch.cuda.stream(self._send_stream):
-                for distance in range(self.mesh.world):
+                for distance in range(self.sockets.world):
                     self._exchange(distance, source[0], target[0] if distance else target.view(-1))
 
     def commit(self) -> None:
@@ -112,8 +114,8 @@ class CollectiveTransport(Transport):
         while not control.failed:
             if self._closing.wait(_WATCH_MS / 1000):
                 return
-            self._heed(self.mesh.departed())
-        if self._committed:  # Until then the mesh is needed, to fall back.
+            self._heed(self.sockets.departed())
+        if self._committed:  # Until then the sockets are needed, to fall back.
             self.explain()
         if self.link is not None:
             if self._committed:
@@ -142,18 +144,20 @@ class CollectiveTransport(Transport):
             elif failures.lead(control.count_of(0), words.completed) > 0:
                 lost.append(peer)
         if lost:
-            control.fail(core.Cause.RAISED, 0, str(self.mesh.departure(control.call_of(0), lost)))
+            control.fail(
+                core.Cause.RAISED, 0, str(self.sockets.departure(control.call_of(0), lost))
+            )
 
     def _linger(self) -> dict[int, LastWords]:
         deadline = time.monotonic() + _LINGER_S
-        departed = self.mesh.departed()
-        while len(departed) < len(self.mesh.peers) and time.monotonic() < deadline:
-            departed = self.mesh.departed(_WATCH_MS)
+        departed = self.sockets.departed()
+        while len(departed) < len(self.sockets.peers) and time.monotonic() < deadline:
+            departed = self.sockets.departed(_WATCH_MS)
         return departed
 
     def explain(self) -> str:
         """Also tells the peers. After a stall the ranks compare notes, to name the last one."""
-        control, mesh = self.control, self.mesh
+        control, sockets = self.control, self.sockets
         with self._explaining:
             if self._explanation:
                 return self._explanation
@@ -162,29 +166,29 @@ class CollectiveTransport(Transport):
                 call, progress = control.call_of(0), [control.count_of(0), len(self.started)]
                 text = failures.stalled(call, [], control.timeout)
                 if self._committed:
-                    mesh.leave(LastWords(text, failed=True, progress=progress))
+                    sockets.leave(LastWords(text, failed=True, progress=progress))
                     text = failures.stalled(call, self._stragglers(progress), control.timeout)
             elif self._committed:
-                mesh.leave(LastWords(text, failed=True))
+                sockets.leave(LastWords(text, failed=True))
             self._explanation = failures.with_aftermath(text)
             return self._explanation
 
     def _stragglers(self, progress: list[int]) -> list[int]:
         """The peers that stay silent, or else the ranks that have got less far than the rest."""
-        mesh, departed = self.mesh, self._linger()
-        if silent := [peer for peer in mesh.peers if peer not in departed]:
+        sockets, departed = self.sockets, self._linger()
+        if silent := [peer for peer in sockets.peers if peer not in departed]:
             return silent
         reached = {peer: words.progress for peer, words in departed.items() if words.progress}
         leads = {
             rank: (failures.lead(count, progress[0]), exchanges)
-            for rank, (count, exchanges) in {**reached, mesh.rank: progress}.items()
+            for rank, (count, exchanges) in {**reached, sockets.rank: progress}.items()
         }
         last = [rank for rank in sorted(leads) if leads[rank] == min(leads.values())]
         return last if len(last) < len(leads) else []
 
     def refuse(self, name: str, error: BaseException) -> None:
         self._refused.append((name, describe_error(error)))
-        self.mesh.broadcast({"refused": describe_error(error)})
+        self.sockets.broadcast({"refused": describe_error(error)})
         try:
             self._compare_refusals(keep=_MAX_UNANSWERED)
         except PeerError as failure:
@@ -193,21 +197,23 @@ class CollectiveTransport(Transport):
     def _compare_refusals(self, keep: int) -> None:
         while len(self._refused) > keep:
             name, error = self._refused.popleft()
-            for answer in self.mesh.collect(name, self.raise_if_failed).values():
+            for answer in self.sockets.collect(name, self.raise_if_failed).values():
                 if "call" in answer:
-                    raise PeerError(failures.refused(answer["call"], self.mesh.rank, error))
+                    raise PeerError(failures.refused(answer["call"], self.sockets.rank, error))
 
     def agree(self, plan: Plan) -> None:
         if not self._committed:
             return
-        mesh = self.mesh
-        mesh.broadcast({"call": plan.call})
+        sockets = self.sockets
+        sockets.broadcast({"call": plan.call})
         self._compare_refusals(keep=0)
-        for peer, answer in mesh.collect(plan.call, self.raise_if_failed).items():
+        for peer, answer in sockets.collect(plan.call, self.raise_if_failed).items():
             if "refused" in answer:
                 raise PeerError(failures.refused(plan.call, peer, answer["refused"]))
             if answer["call"] != plan.call:
-                raise PeerError(failures.disagreement({mesh.rank: plan.call, peer: answer["call"]}))
+                raise PeerError(
+                    failures.disagreement({sockets.rank: plan.call, peer: answer["call"]})
+                )
 
     def start(self, step: steps.Exchange, scratch: torch.Tensor, address: int) -> Any:
         """Starts an exchange within the scratch memory, whose region is at ``address``."""
@@ -255,11 +261,13 @@ class CollectiveTransport(Transport):
             yield
         except RuntimeError as error:
             deadline = time.monotonic() + _LINGER_S
-            while not (departed := self.mesh.departed(_WATCH_MS)) and time.monotonic() < deadline:
+            while (
+                not (departed := self.sockets.departed(_WATCH_MS)) and time.monotonic() < deadline
+            ):
                 self.raise_if_failed()
             self.raise_if_failed()
             if departed:
-                raise self.mesh.departure(call, departed) from error
+                raise self.sockets.departure(call, departed) from error
             raise
 
     def machine(self, plan: Plan, addresses: list[int], scratch: torch.Tensor) -> cpu.Machine:

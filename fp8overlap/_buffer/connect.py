@@ -9,14 +9,14 @@ import torch
 from .._errors import PeerError
 from .._executor.plan import Plan
 from .._native import core, is_hopper
-from .._schedule import link_test
+from .._schedule import probe
 from .._schedule.topology import Route, Topology
 from .._settings import has_one_queue
 from .collective import CollectiveTransport
 from .failures import describe_error
 from .groups import Group, Record
-from .mesh import LastWords, Mesh
 from .shared import SharedTransport
+from .sockets import LastWords, Sockets
 from .transport import Transport, UnavailableError, together
 
 TRANSPORTS = ("auto", "ipc", "host", "collective")
@@ -45,38 +45,38 @@ def describe_rank(device: torch.device, transport: str, capacity: int) -> Record
 
 
 def connect(group: Group, device: torch.device, record: Record, timeout: float) -> Transport:
-    mesh = Mesh(group, record, timeout)
+    sockets = Sockets(group, record, timeout)
     transport = None
     try:
-        _compare(mesh, record)
-        transport = _first_that_works(mesh, device, record["transport"])
-        capacity = max(each["capacity"] for each in mesh.records)
+        _compare(sockets, record)
+        transport = _first_that_works(sockets, device, record["transport"])
+        capacity = max(each["capacity"] for each in sockets.records)
         transport.check_size(capacity, f"UserBuffer: capacity={capacity}")
         transport.reserve(capacity, "UserBuffer")
     except BaseException as error:
-        mine = f"UserBuffer: rank {mesh.rank} raised during set-up: {describe_error(error)}"
-        mesh.leave(LastWords(str(error) if isinstance(error, PeerError) else mine, failed=True))
+        mine = f"UserBuffer: rank {sockets.rank} raised during set-up: {describe_error(error)}"
+        sockets.leave(LastWords(str(error) if isinstance(error, PeerError) else mine, failed=True))
         if transport:
             transport.release()
-        mesh.close()
+        sockets.close()
         raise
     return transport
 
 
-def _compare(mesh: Mesh, mine: Record) -> None:
-    for peer, record in enumerate(mesh.records):
+def _compare(sockets: Sockets, mine: Record) -> None:
+    for peer, record in enumerate(sockets.records):
         for field in ("protocol", "device", "transport"):
             if record[field] != mine[field]:
                 raise PeerError(
                     f"UserBuffer: the ranks disagree: {field} is {mine[field]!r} on rank "
-                    f"{mesh.rank} and {record[field]!r} on rank {peer}. Use the same arguments and "
+                    f"{sockets.rank} and {record[field]!r} on rank {peer}. Use the same arguments and "
                     "the same release of fp8overlap on all ranks."
                 )
 
 
-def _first_that_works(mesh: Mesh, device: torch.device, wanted: str) -> Transport:
+def _first_that_works(sockets: Sockets, device: torch.device, wanted: str) -> Transport:
     candidates = [wanted]
-    if wanted == "auto" and not mesh.one_host:
+    if wanted == "auto" and not sockets.one_host:
         candidates = ["collective"]
     elif wanted == "auto":
         candidates = (
@@ -85,12 +85,12 @@ def _first_that_works(mesh: Mesh, device: torch.device, wanted: str) -> Transpor
     reasons, peers_fault = [], False
     for name in candidates:
         try:
-            transport = _open(name, mesh, device)
+            transport = _open(name, sockets, device)
         except UnavailableError as error:
             reasons.append(f'transport "{name}" cannot serve ({error})')
             peers_fault = error.peers_fault
             continue
-        if reasons and mesh.rank == 0:
+        if reasons and sockets.rank == 0:
             text = f'UserBuffer: {"; ".join(reasons)}. All ranks use "{name}", which is slower.'
             try:
                 warnings.warn(text, RuntimeWarning, stacklevel=4)
@@ -103,27 +103,27 @@ def _first_that_works(mesh: Mesh, device: torch.device, wanted: str) -> Transpor
     raise kind(f"UserBuffer: {'; '.join(reasons)}. {remedy}")
 
 
-def _open(name: str, mesh: Mesh, device: torch.device) -> Transport:
-    if name != "collective" and not mesh.one_host:
+def _open(name: str, sockets: Sockets, device: torch.device) -> Transport:
+    if name != "collective" and not sockets.one_host:
         raise UnavailableError("the group spans several hosts")
     route: Route = "direct"
-    rate = _NVLINK_RATE if all(each["nvlink"] for each in mesh.records) else _PCIE_RATE
+    rate = _NVLINK_RATE if all(each["nvlink"] for each in sockets.records) else _PCIE_RATE
     if name == "collective":
-        route, rate = "collective", rate if mesh.one_host else _NETWORK_RATE
+        route, rate = "collective", rate if sockets.one_host else _NETWORK_RATE
     elif name == "host" and device.type == "cuda":
         route, rate = "staged", _PCIE_RATE
-    hopper = all(each["hopper"] for each in mesh.records)
-    one_queue = any(each["one_queue"] for each in mesh.records)
-    topology = Topology(mesh.rank, mesh.world, route, hopper, rate, one_queue)
+    hopper = all(each["hopper"] for each in sockets.records)
+    one_queue = any(each["one_queue"] for each in sockets.records)
+    topology = Topology(sockets.rank, sockets.world, route, hopper, rate, one_queue)
     transport: Transport
     if name == "collective":
-        transport = CollectiveTransport(mesh, device, topology)
+        transport = CollectiveTransport(sockets, device, topology)
     else:
-        transport = SharedTransport(name, mesh, device, topology)
+        transport = SharedTransport(name, sockets, device, topology)
     try:
         transport.open()
-        transport.control.timeout = min(mesh.timeout + _LINK_TEST_EXTRA_S, _LINK_TEST_S)
-        together(mesh, lambda: _test_link(transport))
+        transport.control.timeout = min(sockets.timeout + _LINK_TEST_EXTRA_S, _LINK_TEST_S)
+        together(sockets, lambda: _test_link(transport))
         transport.commit()
     except BaseException:
         transport.release()
@@ -141,11 +141,11 @@ def _test_link(transport: Transport) -> None:
 
 def _prove_link(transport: Transport) -> None:
     topology, device = transport.topology, transport.device
-    rows = torch.arange(topology.world * link_test.WIDTH, dtype=torch.float32, device="cpu")
+    rows = torch.arange(topology.world * probe.WIDTH, dtype=torch.float32, device="cpu")
     rows = rows.view(topology.world, -1) + 1
-    trials = [(link_test.gather, rows)]
+    trials = [(probe.gather, rows)]
     if topology.route != "collective":
-        trials.append((link_test.total, rows.sum(0, keepdim=True)))
+        trials.append((probe.total, rows.sum(0, keepdim=True)))
     for planner, expected in trials:
         plan = Plan("link test", planner(topology), ("x", "out"), device, call=planner.__name__)
         tensors = rows[topology.rank].to(device), torch.zeros_like(expected, device=device)

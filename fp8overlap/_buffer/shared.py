@@ -17,14 +17,14 @@ from .._schedule.topology import Topology
 from .failures import describe_error, disagreement
 from .groups import Record
 from .heaps import HEADER_BYTES, DeviceHeap, Heap, HostHeap, shared_file
-from .mesh import Mesh, close_descriptors
+from .sockets import Sockets, close_descriptors
 from .transport import Transport, UnavailableError, is_capturing, together
 
 #: A heap grows by at least this factor, so that slowly rising token counts grow it rarely.
 _GROWTH = 1.25
 #: A copy within one GPU runs on SMs, so kernels that wait for such a copy leave some free.
 _SPARE_SMS = 4
-_MESH_FIRST_S = 2.0
+_SOCKETS_FIRST_S = 2.0
 
 
 class SharedTransport(Transport):
@@ -32,19 +32,23 @@ class SharedTransport(Transport):
     #: this off to run, slowly, exactly what ranks with a GPU each run.
     yield_shared_gpu = True
 
-    def __init__(self, name: str, mesh: Mesh, device: torch.device, topology: Topology) -> None:
-        super().__init__(mesh, device, topology)
+    def __init__(
+        self, name: str, sockets: Sockets, device: torch.device, topology: Topology
+    ) -> None:
+        super().__init__(sockets, device, topology)
         self.name = name
-        self.heaps = [0] * mesh.world
+        self.heaps = [0] * sockets.world
         self._size = 0
 
     def open(self) -> None:
-        mesh = self.mesh
-        fd = together(mesh, lambda: shared_file(core.Control.num_bytes) if not mesh.rank else None)
-        answers = mesh.exchange({}, "UserBuffer", fd)
+        sockets = self.sockets
+        fd = together(
+            sockets, lambda: shared_file(core.Control.num_bytes) if not sockets.rank else None
+        )
+        answers = sockets.exchange({}, "UserBuffer", fd)
         page = answers[0]["fd"] if fd is None else fd
         try:
-            together(mesh, lambda: self._open_locally(page))
+            together(sockets, lambda: self._open_locally(page))
         finally:
             os.close(page)
         try:
@@ -53,35 +57,35 @@ class SharedTransport(Transport):
             cause = failure.__cause__
             raise UnavailableError(str(failure), peers_fault=not cause) from cause
         if self.device.type == "cuda":
-            together(mesh, self._open_link)
-        self.control.watch({peer: each.fileno() for peer, each in mesh.incoming.items()})
+            together(sockets, self._open_link)
+        self.control.watch({peer: each.fileno() for peer, each in sockets.incoming.items()})
 
     def _open_locally(self, page: int) -> None:
-        mesh, device = self.mesh, self.device
+        sockets, device = self.sockets, self.device
         index = device.index if device.type == "cuda" else -1
-        self.control = core.Control(page, mesh.rank, mesh.world, mesh.timeout, index)
+        self.control = core.Control(page, sockets.rank, sockets.world, sockets.timeout, index)
         self._heap: Heap
         if self.name == "host":
-            self._heap = HostHeap(device, mesh.world)
+            self._heap = HostHeap(device, sockets.world)
             return
         visible = range(torch.cuda.device_count())
         ordinals = {str(torch.cuda.get_device_properties(i).uuid): i for i in visible}
-        for peer, record in enumerate(mesh.records):
+        for peer, record in enumerate(sockets.records):
             other = ordinals.get(record["gpu"], index)
             if other != index and not torch.cuda.can_device_access_peer(index, other):
                 raise RuntimeError(f"cuda:{index} has no peer access to rank {peer}'s cuda:{other}")
-        limit_bytes = min(record["memory"] for record in mesh.records)
-        self._heap = DeviceHeap(device, mesh.world, limit_bytes)
+        limit_bytes = min(record["memory"] for record in sockets.records)
+        self._heap = DeviceHeap(device, sockets.world, limit_bytes)
 
     def _open_link(self) -> None:
-        mesh, control = self.mesh, self.control
-        shared = len({record["gpu"] for record in mesh.records}) < mesh.world
+        sockets, control = self.sockets, self.control
+        shared = len({record["gpu"] for record in sockets.records}) < sockets.world
         yielding = shared and self.yield_shared_gpu
-        ranks = range(mesh.world)
-        streamed = [control.inbox(rank, mesh.rank) for rank in ranks]
-        polled, inbox = streamed, control.inbox(mesh.rank, 0)
+        ranks = range(sockets.world)
+        streamed = [control.inbox(rank, sockets.rank) for rank in ranks]
+        polled, inbox = streamed, control.inbox(sockets.rank, 0)
         if self.name == "ipc" and not yielding:
-            polled = [heap - HEADER_BYTES + mesh.rank * core.inbox_bytes for heap in self.heaps]
+            polled = [heap - HEADER_BYTES + sockets.rank * core.inbox_bytes for heap in self.heaps]
             inbox = self.heap_address - HEADER_BYTES
         self.link = core.Link(
             self.device.index, control, inbox, polled, streamed,
@@ -105,9 +109,9 @@ class SharedTransport(Transport):
             self.drain()
             self.raise_if_failed()
             self.control.announce(signature)
-        # The mesh sees which rank is missing from a growth, so it gets to time out first.
+        # The sockets show which rank is missing from a growth, so they get to time out first.
         timeout = self.control.timeout
-        self.control.timeout = timeout + _MESH_FIRST_S
+        self.control.timeout = timeout + _SOCKETS_FIRST_S
         try:
             self._grow(num_bytes, call, self.raise_if_failed)
         except _GrowthError as failure:
@@ -118,7 +122,7 @@ class SharedTransport(Transport):
             self.control.timeout = timeout
 
     def _grow(self, num_bytes: int, call: str, check: Callable[[], None] | None = None) -> None:
-        mesh, heap, old = self.mesh, self._heap, self._size
+        sockets, heap, old = self.sockets, self._heap, self._size
         ample = min(int(old * _GROWTH), heap.limit_bytes - heap.granule_bytes)
         new = round_up(max(num_bytes + HEADER_BYTES, ample), heap.granule_bytes)
 
@@ -130,17 +134,17 @@ class SharedTransport(Transport):
             except (RuntimeError, OSError, MemoryError) as error:
                 fd, failure = None, error
             if fd is not None:
-                answers[mesh.rank] = {"fd": fd}
-            mesh.broadcast({"call": call, "error": failure and describe_error(failure)}, fd)
-            theirs = mesh.collect(call, check)
+                answers[sockets.rank] = {"fd": fd}
+            sockets.broadcast({"call": call, "error": failure and describe_error(failure)}, fd)
+            theirs = sockets.collect(call, check)
             answers.update(theirs)
             if failure:
                 raise _GrowthError(
-                    f"rank {mesh.rank} raised {describe_error(failure)}"
+                    f"rank {sockets.rank} raised {describe_error(failure)}"
                 ) from failure
             for peer, answer in sorted(theirs.items()):
                 if answer["call"] != call:
-                    raise PeerError(disagreement({mesh.rank: call, peer: answer["call"]}))
+                    raise PeerError(disagreement({sockets.rank: call, peer: answer["call"]}))
                 if answer["error"]:
                     raise _GrowthError(f"rank {peer} raised {answer['error']}")
 
@@ -156,7 +160,7 @@ class SharedTransport(Transport):
         finally:
             close_descriptors(parts)
         self._size, self.capacity = new, new - HEADER_BYTES
-        self.heap_address = self.heaps[mesh.rank]
+        self.heap_address = self.heaps[sockets.rank]
         if self.link:
             self.link.set_heaps(self.heaps)
 

@@ -18,7 +18,7 @@ from .._schedule import steps
 from .._schedule.topology import Topology
 from . import failures
 from .failures import describe_error
-from .mesh import LastWords, Mesh
+from .sockets import LastWords, Sockets
 
 T = TypeVar("T")
 
@@ -37,17 +37,17 @@ class UnavailableError(RuntimeError):
         self.peers_fault = peers_fault
 
 
-def together(mesh: Mesh, action: Callable[[], T]) -> T:
+def together(sockets: Sockets, action: Callable[[], T]) -> T:
     """Runs a step of a transport's set-up. If it fails on any rank, all give the transport up."""
-    deadline = time.monotonic() + mesh.timeout
+    deadline = time.monotonic() + sockets.timeout
 
     def exchange(error: Exception | None) -> None:
         own = error is not None and not isinstance(error, PeerError)
-        text = f"rank {mesh.rank} raised {describe_error(error)}" if error and own else error
+        text = f"rank {sockets.rank} raised {describe_error(error)}" if error and own else error
         mine = {"error": text and str(text), "own": own}
-        mesh.broadcast(mine)
-        limit_s = max(deadline - time.monotonic(), min(_SKEW_S, mesh.timeout))
-        answers = [mine, *mesh.collect("UserBuffer", limit_s=limit_s).values()]
+        sockets.broadcast(mine)
+        limit_s = max(deadline - time.monotonic(), min(_SKEW_S, sockets.timeout))
+        answers = [mine, *sockets.collect("UserBuffer", limit_s=limit_s).values()]
         if failed := [answer for answer in answers if answer["error"]]:
             first_cause = max(failed, key=lambda answer: bool(answer["own"]))
             raise UnavailableError(str(first_cause["error"]), peers_fault=not own) from error
@@ -90,8 +90,8 @@ class Transport:
     capacity = 0
     heap_address = 0
 
-    def __init__(self, mesh: Mesh, device: torch.device, topology: Topology) -> None:
-        self.mesh, self.device, self.topology = mesh, device, topology
+    def __init__(self, sockets: Sockets, device: torch.device, topology: Topology) -> None:
+        self.sockets, self.device, self.topology = sockets, device, topology
         self._reported = False
 
     def open(self) -> None:
@@ -99,7 +99,7 @@ class Transport:
 
     def commit(self) -> None:
         """Ends the set-up: the link is proven on all ranks."""
-        self.control.timeout = self.mesh.timeout
+        self.control.timeout = self.sockets.timeout
 
     def reserve(self, num_bytes: int, call: str, signature: int = 0) -> None:
         """Grows the heap, together with all ranks, if it is too small."""
@@ -176,7 +176,7 @@ class Transport:
         if isinstance(error, PeerError):
             text = str(error)
         else:
-            text = f"{call}: rank {self.mesh.rank} raised {describe_error(error)}"
+            text = f"{call}: rank {self.sockets.rank} raised {describe_error(error)}"
         self.control.fail(core.Cause.RAISED, self.control.rank, text)
         self._reported = True
 
@@ -232,14 +232,14 @@ class Transport:
         finally:
             self.control.leave(reason)
             if self.control.failed:
-                self.mesh.leave(LastWords(self.explain(), failed=True))
+                self.sockets.leave(LastWords(self.explain(), failed=True))
             else:
                 completed = self.control.count_of(self.control.rank) if drained else None
-                self.mesh.leave(LastWords(reason.rstrip("."), completed=completed))
+                self.sockets.leave(LastWords(reason.rstrip("."), completed=completed))
             try:
                 self.release()
             finally:
-                self.mesh.close()
+                self.sockets.close()
 
     def release(self) -> None:
         """Frees what ``open`` took, however far it got."""

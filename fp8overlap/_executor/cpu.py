@@ -180,7 +180,7 @@ class Machine:
         scaled = (values * inverse).clamp(-largest, largest) + values * 0
         self.tensor(data).copy_(scaled)
 
-    def run_remember(self, step: steps.Remember) -> None:
+    def run_updateamaxhistory(self, step: steps.UpdateAmaxHistory) -> None:
         for row, view in zip(self.tensor(step.history), step.observed, strict=True):
             amax = self.tensor(view).flatten()
             if amax.isfinite().all():

@@ -16,13 +16,13 @@ from .steps import (
     Poll,
     Product,
     Reduce,
-    Remember,
     Step,
+    UpdateAmaxHistory,
     Wait,
     Zero,
 )
 
-LocalStep = Wait | Poll | Copy | Zero | Gemm | Fused | Reduce | Amax | Cast | Remember
+LocalStep = Wait | Poll | Copy | Zero | Gemm | Fused | Reduce | Amax | Cast | UpdateAmaxHistory
 
 
 class Effect(NamedTuple):
@@ -68,7 +68,7 @@ def effects(step: LocalStep) -> list[Effect]:
             return [Effect(reads=reads, writes=[step.partials, step.reset, *raised])]
         case Cast():
             return [_cast(step)]
-        case Remember():
+        case UpdateAmaxHistory():
             return [Effect(reads=[step.history, *step.observed], writes=[step.history])]
 
 

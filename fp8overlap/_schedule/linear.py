@@ -21,7 +21,7 @@ from .builder import Builder, in_slot
 from .gather import Gather, gather_gemm
 from .memory import BLOCK, SCRATCH, Operand, Scales, Type, View, round_up, scale_grid
 from .scatter import Scatter, gemm_all_reduce
-from .steps import MAIN, Cast, Product, Reduce, Remember, Schedule, Target
+from .steps import MAIN, Cast, Product, Reduce, Schedule, Target, UpdateAmaxHistory
 from .topology import Options, Topology
 
 PAD = 16
@@ -212,7 +212,7 @@ class _Backward:
             self._keep_tokens()
         if self.layer.history:
             history = View.dense("history", 3, self.layer.history, Type.FP32)
-            self.builder.add(Remember(MAIN, history, (_stat(1), _stat(2), self.observed)))
+            self.builder.add(UpdateAmaxHistory(MAIN, history, (_stat(1), _stat(2), self.observed)))
         outputs = [grad.out for grad in self.given.wants_weights if grad]
         if self.given.wants_input:
             outputs.append(self.grad_x)

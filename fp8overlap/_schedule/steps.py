@@ -261,7 +261,7 @@ class Cast(NamedTuple):
     observed: View | None = None
 
 
-class Remember(NamedTuple):
+class UpdateAmaxHistory(NamedTuple):
     """Shifts each row of ``history`` on by one and puts its ``observed`` first, if it is finite."""
 
     stream: int
@@ -286,7 +286,7 @@ Step = (
     | Reduce
     | Amax
     | Cast
-    | Remember
+    | UpdateAmaxHistory
 )
 
 

@@ -1,7 +1,7 @@
 // The fused kernel: a persistent FP8 GEMM that waits for each shard just before it loads its rows,
 // and signals each shard of its output as soon as that is complete.
 //
-// A cluster of two blocks takes a tile of 256 rows by kWidth columns, and shares the weight's rows
+// A cluster of two blocks takes a tile of 256 rows by kTileN columns, and shares the weight's rows
 // by multicast. In each block, two warpgroups multiply 64 rows each, and the first warpgroup has
 // the supporting roles of fused_load.cuh. Only waits for a peer can last, and those are bounded;
 // every other wait is for a warp of the same cluster.
@@ -12,18 +12,18 @@
 
 namespace fp8overlap::sm90 {
 
-template <int kWidth, Mode kMode>
-class Multiplier {
+template <int kTileN, Mode kMode>
+class Mainloop {
  public:
-  __device__ __forceinline__ Multiplier(const FusedParams& params, SharedMemory shared, int warp)
+  __device__ __forceinline__ Mainloop(const FusedParams& params, SharedMemory shared, int warp)
       : params_(params), shared_(shared), warp_(warp) {}
 
   __device__ __forceinline__ void run() {
-    TileWriter<kWidth> writer(params_, shared_, warp_);
+    Epilogue<kTileN> writer(params_, shared_, warp_);
     for (TileCursor cursor;; ++cursor.count) {
       code_ = cursor.await(barriers());
       if (code_ == kNoTile) break;
-      float sums[kWidth / 2];
+      float sums[kTileN / 2];
       if (params_.x_type == Type::kE5M2) {
         multiply<Type::kE5M2, Type::kE4M3>(sums);
       } else if (params_.weight_type == Type::kE5M2) {
@@ -41,8 +41,8 @@ class Multiplier {
 
  private:
   // Promotion needs a second set of sums. For the widest tile only half a set fits the registers.
-  static constexpr int kPartWidth = kWidth == 256 ? 128 : kWidth;
-  static constexpr int kRowUnits = kTileDepth / 16;  // A row's bytes, as a descriptor counts them.
+  static constexpr int kPartN = kTileN == 256 ? 128 : kTileN;
+  static constexpr int kRowUnits = kTileK / 16;  // A row's bytes, as a descriptor counts them.
 
   __device__ __forceinline__ Barriers& barriers() const { return shared_.barriers(); }
   __device__ __forceinline__ int row() const { return warp_ * kWarpRows + threadIdx.x % 32 / 4; }
@@ -59,7 +59,7 @@ class Multiplier {
 
   // Runs while the tile's first product does. The scales have arrived, since its stage has.
   __device__ __forceinline__ void look_ahead() {
-    tile_ = Tile(params_, code_, kWidth);
+    tile_ = Tile(params_, code_, kTileN);
     if constexpr (kMode != Mode::kBlock) {
       row_scales_ = {__ldcg(tile_.row_scale(params_, row())),
                      __ldcg(tile_.row_scale(params_, row() + 8))};
@@ -76,20 +76,20 @@ class Multiplier {
   template <Type kX, Type kWeight, int kCount>
   __device__ __forceinline__ void start(float (&sums)[kCount], int first_col, bool keep) const {
     const uint64_t stage =
-        matrix_descriptor(shared_address(shared_.stage(params_, kWidth, stage_.index)));
+        matrix_descriptor(shared_address(shared_.stage(params_, kTileN, stage_.index)));
     const uint64_t x = stage + warp_ / 4 * 64 * kRowUnits;
-    const uint64_t weight = stage + (kTileRows + first_col) * kRowUnits;
+    const uint64_t weight = stage + (kTileM + first_col) * kRowUnits;
     wgmma_fence();
 #pragma unroll
-    for (int k = 0; k < kTileDepth / 32; ++k) {
+    for (int k = 0; k < kTileK / 32; ++k) {
       wgmma<kX, kWeight>(sums, x + 2 * k, weight + 2 * k, keep || k);
     }
     wgmma_commit();
   }
 
   template <Type kX, Type kWeight>
-  __device__ __forceinline__ void multiply(float (&sums)[kWidth / 2]) {
-    const int report_at = min(2, params_.depth_steps - 1);
+  __device__ __forceinline__ void multiply(float (&sums)[kTileN / 2]) {
+    const int report_at = min(2, params_.k_steps - 1);
     if constexpr (kMode != Mode::kFast) {
 #pragma unroll
       for (float& sum : sums) sum = 0;
@@ -109,7 +109,7 @@ class Multiplier {
       }
       if (step == report_at) report_stored();
       stage_.advance(params_.num_stages);
-    } while (++step < params_.depth_steps);
+    } while (++step < params_.k_steps);
     if constexpr (kMode == Mode::kFast) {
       wgmma_wait<0>();
       pin(sums);
@@ -119,30 +119,30 @@ class Multiplier {
 
   // Multiplies one stage afresh and adds it in FP32. The other warpgroup multiplies meanwhile.
   template <Type kX, Type kWeight>
-  __device__ __forceinline__ void promote(float (&sums)[kWidth / 2], bool starts_tile) {
-    constexpr int kRun = scale_run(kWidth);
+  __device__ __forceinline__ void promote(float (&sums)[kTileN / 2], bool starts_tile) {
+    constexpr int kRun = scale_run(kTileN);
     const StageScales& scales = shared_.scales(stage_.index);
 #pragma unroll
-    for (int first = 0; first < kWidth; first += kPartWidth) {
-      float part[kPartWidth / 2];
+    for (int first = 0; first < kTileN; first += kPartN) {
+      float part[kPartN / 2];
       start<kX, kWeight>(part, first, false);
       if (first == 0 && starts_tile) look_ahead();
-      float2 factors[kPartWidth / kRun];
+      float2 factors[kPartN / kRun];
       if constexpr (kMode == Mode::kBlock) {
 #pragma unroll
-        for (int run = 0; run < kPartWidth / kRun; ++run) {
+        for (int run = 0; run < kPartN / kRun; ++run) {
           const float col_scale = scales.cols[first / kRun + run];
           factors[run] = {scales.rows[row()] * col_scale, scales.rows[row() + 8] * col_scale};
         }
       }
       wgmma_wait<0>();
       pin(part);
-      if (first + kPartWidth == kWidth) {
+      if (first + kPartN == kTileN) {
         __syncwarp();
         hand_back(stage_.index);
       }
 #pragma unroll
-      for (int i = 0; i < kPartWidth / 2; ++i) {
+      for (int i = 0; i < kPartN / 2; ++i) {
         if constexpr (kMode == Mode::kBlock) {
           const float2 factor = factors[2 * i / kRun];
           sums[first / 2 + i] += part[i] * (i & 2 ? factor.y : factor.x);
@@ -174,11 +174,11 @@ __device__ __forceinline__ void set_up(const FusedParams& params, Barriers& barr
   const int index = threadIdx.x;
   if (index < kMaxStages) {
     ptx::mbarrier_init(&barriers.loaded[index], mode == Mode::kBlock ? 1 + 32 : 1);
-    ptx::mbarrier_init(&barriers.consumed[index], kClusterSize * kMultiplyingWarps);
+    ptx::mbarrier_init(&barriers.consumed[index], kClusterSize * kConsumerWarps);
   }
   if (index < kRingLength) {
     ptx::mbarrier_init(&barriers.claimed[index], 1);
-    ptx::mbarrier_init(&barriers.stored[index], uint32_t{kMultiplyingWarps});
+    ptx::mbarrier_init(&barriers.stored[index], uint32_t{kConsumerWarps});
     if (index == 0) ptx::mbarrier_init(&barriers.running_out, 1), barriers.num_signalled = 0;
     ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);
   }
@@ -189,29 +189,29 @@ __device__ __forceinline__ void set_up(const FusedParams& params, Barriers& barr
   }
 }
 
-template <int kWidth, Mode kMode>
+template <int kTileN, Mode kMode>
 __global__ void __cluster_dims__(kClusterSize, 1, 1) __launch_bounds__(kThreads, 1)
     fused_gemm(const __grid_constant__ FusedParams params) {
   extern __shared__ __align__(1024) char memory[];
   const SharedMemory shared{memory};
   set_up(params, shared.barriers(), kMode);
   cluster_sync();
-  wait_for_previous_kernel();
+  wait_for_prerequisites();
   // The shuffle tells the compiler that the value is the same across the warp.
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   if (warp < 4) {
     give_registers<40>();
     const bool first_lane = threadIdx.x % 32 == 0;
-    if (warp == 0 && first_lane) load_tiles<kWidth>(params, shared);
-    if (warp == 1 && kMode == Mode::kBlock) load_scales<kWidth>(params, shared);
-    if (warp == 2 && first_lane && params.has_signals) signal_shards<kWidth>(params, shared);
+    if (warp == 0 && first_lane) load_tiles<kTileN>(params, shared);
+    if (warp == 1 && kMode == Mode::kBlock) load_scales<kTileN>(params, shared);
+    if (warp == 2 && first_lane && params.has_signals) signal_shards<kTileN>(params, shared);
     if (warp == 3 && first_lane && blockIdx.x % kClusterSize == 0) {
       claim_tiles(params, shared.barriers());
     }
     __syncwarp();
   } else {
     take_registers<232>();
-    Multiplier<kWidth, kMode>(params, shared, warp - 4).run();
+    Mainloop<kTileN, kMode>(params, shared, warp - 4).run();
   }
   cluster_sync();  // A block's shared memory must outlive its partner's arrivals there.
 }

@@ -35,9 +35,8 @@ void describe_operands(const FusedProblem& problem, FusedParams& params) {
   const int width = problem.width;
   params.has_own = problem.own.data.data;
   params.has_wire = problem.wire.data.data;
-  params.x_map = tensor_map(problem.x.data, kTileRows, kTileDepth);
-  params.own_map =
-      params.has_own ? tensor_map(problem.own.data, kTileRows, kTileDepth) : params.x_map;
+  params.x_map = tensor_map(problem.x.data, kTileM, kTileK);
+  params.own_map = params.has_own ? tensor_map(problem.own.data, kTileM, kTileK) : params.x_map;
   if (params.has_wire) {
     params.wire_map =
         tensor_map(problem.wire.data, kWarpRows, kBlock, problem.order.size(), problem.wire_stride);
@@ -51,7 +50,7 @@ void describe_operands(const FusedProblem& problem, FusedParams& params) {
   FusedParams::Weight* next = params.weights;
   for (const auto& [weight, bias, out] : problem.products) {
     params.col_tiles += ceil_div(out.cols, width);
-    *next = {tensor_map(weight.data, width / kClusterSize, kTileDepth),
+    *next = {tensor_map(weight.data, width / kClusterSize, kTileK),
              {},
              weight.scales,
              out,
@@ -71,8 +70,8 @@ void describe_shards(const FusedProblem& problem, FusedParams& params) {
   params.total_rows = problem.x.data.rows;
   params.shard_rows = problem.shard_rows;
   params.segment_rows = problem.segment_rows;
-  params.row_tiles_per_shard = ceil_div(problem.shard_rows, kTileRows);
-  params.depth_steps = ceil_div(problem.x.data.cols, kTileDepth);
+  params.row_tiles_per_shard = ceil_div(problem.shard_rows, kTileM);
+  params.k_steps = ceil_div(problem.x.data.cols, kTileK);
   for (int position = 0; position < params.num_shards; ++position) {
     params.order[position] = problem.order[position];
     params.waits[position] = problem.waits[position];
@@ -94,7 +93,7 @@ int lay_out_shared_memory(const FusedProblem& problem, Mode mode, FusedParams& p
     const int scales = mode == Mode::kBlock ? params.num_stages * sizeof(StageScales) : 0;
     params.stages_offset = round_up(sizeof(Barriers) + scales, kSwizzleAlignment);
     return params.stages_offset + params.num_stages * stage_bytes(width) +
-           kMultiplyingWarps * params.chunks_per_warp * chunk_bytes(width);
+           kConsumerWarps * params.chunks_per_warp * chunk_bytes(width);
   };
   params.num_stages = kMaxStages;
   params.chunks_per_warp = std::min(2, width / chunk_cols(width));

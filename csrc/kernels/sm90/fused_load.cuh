@@ -43,13 +43,13 @@ __device__ __forceinline__ void await_shard(const FusedParams& params, const Til
 }
 
 // One thread. Each block loads its own rows of x, and half of the weight's for both blocks.
-template <int kWidth>
+template <int kTileN>
 __device__ __forceinline__ void load_tiles(const FusedParams& params, SharedMemory shared) {
-  constexpr int kHalf = kWidth / kClusterSize;
+  constexpr int kHalf = kTileN / kClusterSize;
   constexpr uint16_t kBothBlocks = 0b11;
   Barriers& barriers = shared.barriers();
   const int block = blockIdx.x % kClusterSize;
-  const int claim_at = max(0, params.depth_steps - kClaimLeadSteps);
+  const int claim_at = max(0, params.k_steps - kClaimLeadSteps);
   StageCursor stage;
   uint32_t seen = 0;
   for (TileCursor cursor;; ++cursor.count) {
@@ -58,32 +58,32 @@ __device__ __forceinline__ void load_tiles(const FusedParams& params, SharedMemo
     }
     expect_bytes(barriers.claimed[cursor.slot()], sizeof(uint64_t));
     const uint64_t code = cursor.await(barriers);
-    if (code == kNoTile) return admit_next_kernel();
-    const Tile tile(params, code, kWidth);
+    if (code == kNoTile) return launch_dependents();
+    const Tile tile(params, code, kTileN);
     await_shard(params, tile, seen);
     const bool own = tile.is_own(params);
     const CUtensorMap* x_map = own ? &params.own_map : &params.x_map;
     const int top = tile.top + (own ? 0 : tile.shard * params.shard_rows);
-    for (int step = 0; step < params.depth_steps; ++step, stage.advance(params.num_stages)) {
+    for (int step = 0; step < params.k_steps; ++step, stage.advance(params.num_stages)) {
       if (step == claim_at && block == 0) ptx::mbarrier_arrive(&barriers.running_out);
       wait_barrier(barriers.consumed[stage.index], stage.parity ^ 1);
       uint64_t& loaded = barriers.loaded[stage.index];
-      char* x = shared.stage(params, kWidth, stage.index);
-      expect_bytes(loaded, stage_bytes(kWidth));
+      char* x = shared.stage(params, kTileN, stage.index);
+      expect_bytes(loaded, stage_bytes(kTileN));
       ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, x, x_map,
-                                {step * kTileDepth, top}, &loaded);
-      ptx::cp_async_bulk_tensor(
-          ptx::space_cluster, ptx::space_global, x + (kTileRows + block * kHalf) * kTileDepth,
-          &params.weights[tile.weight].map, {step * kTileDepth, tile.left + block * kHalf}, &loaded,
-          kBothBlocks);
+                                {step * kTileK, top}, &loaded);
+      ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global,
+                                x + (kTileM + block * kHalf) * kTileK,
+                                &params.weights[tile.weight].map,
+                                {step * kTileK, tile.left + block * kHalf}, &loaded, kBothBlocks);
     }
   }
 }
 
 // One warp. The scales may have any strides, so they come by plain asynchronous copies.
-template <int kWidth>
+template <int kTileN>
 __device__ __forceinline__ void load_scales(const FusedParams& params, SharedMemory shared) {
-  constexpr int kRun = scale_run(kWidth);
+  constexpr int kRun = scale_run(kTileN);
   Barriers& barriers = shared.barriers();
   const int lane = threadIdx.x % 32;
   StageCursor stage;
@@ -91,24 +91,24 @@ __device__ __forceinline__ void load_scales(const FusedParams& params, SharedMem
   for (TileCursor cursor;; ++cursor.count) {
     const uint64_t code = cursor.await(barriers);
     if (code == kNoTile) return;
-    const Tile tile(params, code, kWidth);
+    const Tile tile(params, code, kTileN);
     if (lane == 0) await_shard(params, tile, seen);
     __syncwarp();
     const FusedParams::Weight& weight = params.weights[tile.weight];
     const int64_t row_step = (tile.is_own(params) ? params.own_scales : params.x_scales).col_stride;
     const float* col = weight.scales.at(min(tile.left + lane * kRun, int(weight.out.cols) - 1));
-    const float* rows[kTileRows / 32];
+    const float* rows[kTileM / 32];
 #pragma unroll
-    for (int i = 0; i < kTileRows / 32; ++i) rows[i] = tile.row_scale(params, 32 * i + lane);
-    for (int step = 0; step < params.depth_steps; ++step, stage.advance(params.num_stages)) {
+    for (int i = 0; i < kTileM / 32; ++i) rows[i] = tile.row_scale(params, 32 * i + lane);
+    for (int step = 0; step < params.k_steps; ++step, stage.advance(params.num_stages)) {
       wait_barrier(barriers.consumed[stage.index], stage.parity ^ 1);
       StageScales& scales = shared.scales(stage.index);
 #pragma unroll
-      for (int i = 0; i < kTileRows / 32; ++i) {
+      for (int i = 0; i < kTileM / 32; ++i) {
         copy_float_async(&scales.rows[32 * i + lane], rows[i]);
         rows[i] += row_step;
       }
-      if (lane < kWidth / kRun) copy_float_async(&scales.cols[lane], col);
+      if (lane < kTileN / kRun) copy_float_async(&scales.cols[lane], col);
       col += weight.scales.col_stride;
       ptx::cp_async_mbarrier_arrive_noinc(&barriers.loaded[stage.index]);
     }
@@ -116,14 +116,14 @@ __device__ __forceinline__ void load_scales(const FusedParams& params, SharedMem
 }
 
 // One thread. It takes the fences, which would stall the multiplying warps.
-template <int kWidth>
+template <int kTileN>
 __device__ __forceinline__ void signal_shards(const FusedParams& params, SharedMemory shared) {
   Barriers& barriers = shared.barriers();
   const uint32_t last_of_shard = params.row_tiles_per_shard * params.col_tiles - 1;
   for (TileCursor cursor;; ++cursor.count) {
     const uint64_t code = cursor.await(barriers);
     if (code == kNoTile) return;
-    const Tile tile(params, code, kWidth);
+    const Tile tile(params, code, kTileN);
     wait_barrier(barriers.stored[cursor.slot()], cursor.parity());
     if (uint32_t* flag = params.signals[tile.position]; flag && tile.exists) {
       ptx::fence_proxy_async();

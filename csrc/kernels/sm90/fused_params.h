@@ -8,14 +8,14 @@
 
 namespace fp8overlap::sm90 {
 
-constexpr int kTileRows = 128;
-constexpr int kTileDepth = 128;  // One stage, in FP8 values.
+constexpr int kTileM = 128;
+constexpr int kTileK = 128;  // One stage, in FP8 values.
 constexpr int kClusterSize = 2;
 constexpr int kMaxWeights = 4;
 constexpr int kMaxStages = 8;
-constexpr int kMultiplyingWarps = 8;
-constexpr int kWarpRows = kTileRows / kMultiplyingWarps;
-constexpr int kThreads = 128 + 32 * kMultiplyingWarps;
+constexpr int kConsumerWarps = 8;
+constexpr int kWarpRows = kTileM / kConsumerWarps;
+constexpr int kThreads = 128 + 32 * kConsumerWarps;
 // The stages keep a cluster's warps within kMaxStages + 2 tiles of each other, and the signalling
 // warp within kMaxSignalLag more. So a ring of this length needs no handshake of its own.
 constexpr int kRingLength = 16;
@@ -27,10 +27,10 @@ enum class Mode { kFast, kPromoted, kBlock };
 // The output leaves through shared memory in chunks of this many columns.
 FO_ANYWHERE constexpr int chunk_cols(int width) { return width % 64 ? 32 : 64; }
 FO_ANYWHERE constexpr int chunk_bytes(int width) { return kWarpRows * chunk_cols(width) * 2; }
-FO_ANYWHERE constexpr int stage_bytes(int width) { return (kTileRows + width) * kTileDepth; }
+FO_ANYWHERE constexpr int stage_bytes(int width) { return (kTileM + width) * kTileK; }
 
 struct StageScales {
-  float rows[kTileRows];
+  float rows[kTileM];
   float cols[8];  // One for each run of columns that cannot straddle a block.
 };
 
@@ -64,7 +64,7 @@ struct FusedParams {
   int band_ends[kMaxRanks];  // In pairs of row tiles.
   uint8_t order[kMaxRanks];
   int num_shards, total_rows, shard_rows, segment_rows, row_tiles_per_shard;
-  int col_tiles, num_tiles, depth_steps;
+  int col_tiles, num_tiles, k_steps;
   int num_stages, stages_offset, chunks_per_warp;
   Type x_type, weight_type;
   bool has_own, has_wire, has_signals;

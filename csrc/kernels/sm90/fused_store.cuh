@@ -10,15 +10,15 @@
 
 namespace fp8overlap::sm90 {
 
-template <int kWidth>
-class TileWriter {
+template <int kTileN>
+class Epilogue {
  public:
-  using Sums = float[kWidth / 2];
+  using Sums = float[kTileN / 2];
 
-  __device__ __forceinline__ TileWriter(const FusedParams& params, SharedMemory shared, int warp)
+  __device__ __forceinline__ Epilogue(const FusedParams& params, SharedMemory shared, int warp)
       : params_(params),
-        chunks_(shared.stage(params, kWidth, params.num_stages) +
-                warp * params.chunks_per_warp * chunk_bytes(kWidth)),
+        chunks_(shared.stage(params, kTileN, params.num_stages) +
+                warp * params.chunks_per_warp * chunk_bytes(kTileN)),
         warp_top_(warp * kWarpRows) {}
 
   // Applies tensor and row scales. `row_scales` are those of the lane's two rows of x.
@@ -28,14 +28,14 @@ class TileWriter {
     if (weight.scales.scaling == Scaling::kTensor) {
       const float upper = row_scales.x * tensor_scale, lower = row_scales.y * tensor_scale;
 #pragma unroll
-      for (int i = 0; i < kWidth / 2; ++i) sums[i] *= i & 2 ? lower : upper;
+      for (int i = 0; i < kTileN / 2; ++i) sums[i] *= i & 2 ? lower : upper;
       return;
     }
     const int64_t stride = weight.scales.row_stride;
     const int remaining = cols_left(tile);
     const float* at = weight.scales.data + first_col(tile) * stride;
 #pragma unroll
-    for (int j = 0; j < kWidth / 8; ++j, at += 8 * stride) {
+    for (int j = 0; j < kTileN / 8; ++j, at += 8 * stride) {
       const float first = 8 * j < remaining ? *at : 0, second = 8 * j < remaining ? at[stride] : 0;
       sums[4 * j] *= row_scales.x * first, sums[4 * j + 1] *= row_scales.x * second;
       sums[4 * j + 2] *= row_scales.y * first, sums[4 * j + 3] *= row_scales.y * second;
@@ -46,7 +46,7 @@ class TileWriter {
   __device__ __forceinline__ void write(const Tile& tile, Sums& sums) {
     const FusedParams::Weight& weight = params_.weights[tile.weight];
     if (!tile.exists || tile.top + warp_top_ >= params_.shard_rows) return;
-    if constexpr (kWidth % kBlock == 0) {
+    if constexpr (kTileN % kBlock == 0) {
       if (params_.has_wire && params_.signals[tile.position]) return write_fp8(tile, sums);
     }
     with_wide_type(weight.out.type, [&](auto type) {
@@ -60,8 +60,8 @@ class TileWriter {
   }
 
  private:
-  static constexpr int kChunkCols = chunk_cols(kWidth);
-  static constexpr int kNumChunks = kWidth / kChunkCols;
+  static constexpr int kChunkCols = chunk_cols(kTileN);
+  static constexpr int kNumChunks = kTileN / kChunkCols;
 
   __device__ __forceinline__ static int lane() { return threadIdx.x % 32; }
   __device__ __forceinline__ static int first_col(const Tile& tile) {
@@ -86,7 +86,7 @@ class TileWriter {
         params_.weights[tile.weight].bias + int64_t{first_col(tile)} * size_of(kType);
     const int remaining = cols_left(tile);
 #pragma unroll
-    for (int j = 0; j < kWidth / 8; ++j) {
+    for (int j = 0; j < kTileN / 8; ++j) {
       const float2 pair =
           8 * j < remaining ? load_pair<kType>(bias + 8 * j * size_of(kType)) : float2{};
       sums[4 * j] += pair.x, sums[4 * j + 1] += pair.y;
@@ -105,7 +105,7 @@ class TileWriter {
     }
     __syncwarp();
     turn_ ^= 1;
-    return chunks_ + (whole ? chunk : turn_) * chunk_bytes(kWidth);
+    return chunks_ + (whole ? chunk : turn_) * chunk_bytes(kTileN);
   }
 
   // TMA leaves out whatever lies past the segment's rows or the output's columns.
@@ -148,7 +148,7 @@ class TileWriter {
       if (row >= params_.segment_rows) continue;
       float2* at = out.at<float2>(int64_t{where.y} * params_.segment_rows + row, first_col(tile));
 #pragma unroll
-      for (int j = 0; j < kWidth / 8; ++j) {
+      for (int j = 0; j < kTileN / 8; ++j) {
         if (8 * j < cols_left(tile))
           at[4 * j] = {sums[4 * j + 2 * half], sums[4 * j + 2 * half + 1]};
       }
@@ -160,7 +160,7 @@ class TileWriter {
     const int2 where = place(tile);
     const Scales& scales = params_.wire_scales;
 #pragma unroll
-    for (int chunk = 0; chunk < kWidth / kBlock; ++chunk) {
+    for (int chunk = 0; chunk < kTileN / kBlock; ++chunk) {
       const int left = tile.left + chunk * kBlock;
       char* room = acquire(chunk);
 #pragma unroll

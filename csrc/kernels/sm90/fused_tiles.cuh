@@ -39,7 +39,7 @@ struct Tile {
     const int row_tile = static_cast<int>(code) * kClusterSize + blockIdx.x % kClusterSize;
     const int col_tile = code >> 32;
     position = row_tile / params.row_tiles_per_shard;
-    top = (row_tile - position * params.row_tiles_per_shard) * kTileRows;
+    top = (row_tile - position * params.row_tiles_per_shard) * kTileM;
     exists = position < params.num_shards;
     if (!exists) position = params.num_shards - 1;
     shard = params.order[position];

@@ -1,6 +1,6 @@
 """Times GEMMs, overlapped operations and layers against their baselines.
 
-As a single process it times one rank of eight, whose peers are played by pinned host memory.
+As a single process it times one rank of eight, whose peers are simulated by pinned host memory.
 Under torchrun it times the real ranks.
 """
 
@@ -19,8 +19,8 @@ from tqdm import tqdm
 
 from ...testing import init_ranks
 from . import gemm, layer, overlap, ranks, report
-from .cases import Job, Row, Settings
-from .played import LINKS
+from .cases import Job, Row, Selection
+from .simulated import LINKS
 
 _SUITES = ("gemm", "all_gather", "reduce_scatter", "layer")
 _OVERLAP_SUITES = ("all_gather", "reduce_scatter")
@@ -48,8 +48,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     many("--suite", choices=_SUITES, help="default: all; under torchrun, the two that overlap")
     many("--shape", type=_shape, metavar="TOKENSxNxK", help="default: Llama 3's and GPT-3's")
     many("--tokens", type=_count, help="token counts to put in place of each shape's")
-    many("--link", choices=LINKS, help="how the played peers are connected; default: all")
-    add("--copy-signals", action="store_true", help="played peers signal with 4-byte copies")
+    many("--link", choices=LINKS, help="how the simulated peers are connected; default: all")
+    add("--copy-signals", action="store_true", help="simulated peers signal with 4-byte copies")
     add("--rounds", type=_count, default=9, help="timings of each variant (default: 9)")
     add("--json", type=Path, metavar="FILE", help="write all rows there")
     add(
@@ -88,7 +88,7 @@ def _measure(arguments: argparse.Namespace) -> report.Results | None:
     device = init_ranks()
     distributed = dist.is_initialized() and dist.get_world_size() > 1
     suites = arguments.suite or (_OVERLAP_SUITES if distributed else _SUITES)
-    settings = Settings(
+    selection = Selection(
         arguments.shape, arguments.tokens, arguments.link or LINKS, arguments.rounds,
         arguments.copy_signals,
     )  # fmt: skip
@@ -102,11 +102,11 @@ def _measure(arguments: argparse.Namespace) -> report.Results | None:
         if distributed and suite not in _OVERLAP_SUITES:
             raise ValueError(f"the {suite} suite times one GPU. Run it without torchrun.")
         if distributed:
-            jobs += ranks.jobs(suite, settings, results["notes"])
+            jobs += ranks.jobs(suite, selection, results["notes"])
         elif suite in _OVERLAP_SUITES:
-            jobs += overlap.jobs(suite, settings, results["notes"])
+            jobs += overlap.jobs(suite, selection, results["notes"])
         else:
-            jobs += {"gemm": gemm, "layer": layer}[suite].jobs(settings, results["notes"])
+            jobs += {"gemm": gemm, "layer": layer}[suite].jobs(selection, results["notes"])
     reports = not distributed or dist.get_rank() == 0
     for job in tqdm(jobs, desc="bench", disable=None if reports else True, leave=False):
         rows: list[Row] = job()

@@ -55,7 +55,7 @@ class Row(_Required, total=False):
 Job = Callable[[], list[Row]]
 
 
-class Settings(NamedTuple):
+class Selection(NamedTuple):
     given_shapes: Sequence[Shape] | None
     tokens: Sequence[int] | None
     links: Sequence[str]

@@ -14,21 +14,21 @@ from ..._ops.quantized import QuantizedTensor
 from ..._schedule import costs, steps
 from ..._schedule.memory import round_up
 from . import timing
-from .cases import Job, Row, Settings, Shape, operands, verify
-from .played import WORLD, PlayedTransport, played_buffer
+from .cases import Job, Row, Selection, Shape, operands, verify
+from .simulated import WORLD, SimulatedTransport, simulated_buffer
 
 #: Whether a suite has block scales, and whether it accumulates fast.
 _MODES = {"gemm": (False, True), "gemm_promoted": (False, False), "gemm_block": (True, False)}
 
 
-def jobs(settings: Settings, notes: list[str]) -> list[Job]:
+def jobs(selection: Selection, notes: list[str]) -> list[Job]:
     hopper = torch.cuda.get_device_capability() == (9, 0)
     if not hopper:
         notes.append("The fused kernel and torch's block scales need Hopper, and are left out.")
     return [
-        functools.partial(_time, suite, shape, settings.rounds)
+        functools.partial(_time, suite, shape, selection.rounds)
         for suite, (block, _) in _MODES.items()
-        for shape in settings.shapes("gemm", WORLD)
+        for shape in selection.shapes("gemm", WORLD)
         if hopper or not block
     ]
 
@@ -47,7 +47,7 @@ def scaled_mm(
 
 
 def kernel_alone(
-    transport: PlayedTransport,
+    transport: SimulatedTransport,
     x: QuantizedTensor,
     weight: QuantizedTensor,
     out: torch.Tensor,
@@ -79,7 +79,7 @@ def _time(suite: str, shape: Shape, rounds: int) -> list[Row]:
         "scaled_mm": scaled_mm(x, weight, fast_accum),
         "gemm": lambda: gemm(x, weight, fast_accum=fast_accum),
     }
-    buffer, transport = played_buffer("none", 16)
+    buffer, transport = simulated_buffer("none", 16)
     with buffer:
         if transport.topology.hopper:
             out = torch.full_like(expected, torch.nan, dtype=torch.bfloat16)

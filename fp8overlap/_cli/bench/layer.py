@@ -18,23 +18,23 @@ from ..._schedule.builder import Builder
 from ..._schedule.memory import Operand, Type, View
 from ..._schedule.topology import Topology
 from . import timing
-from .cases import Job, Row, Settings, Shape, normal
-from .played import WORLD, played_buffer
+from .cases import Job, Row, Selection, Shape, normal
+from .simulated import WORLD, simulated_buffer
 
 _RECIPES = ("tensor", "delayed", "row", "block")
 _CAST_SHAPE = (8192, 8192)
 
 
-def jobs(settings: Settings, notes: list[str]) -> list[Job]:
+def jobs(selection: Selection, notes: list[str]) -> list[Job]:
     with_torchao = importlib.util.find_spec("torchao") is not None
     if not with_torchao:
         notes.append("torchao is not installed, so the layer suite lacks that baseline.")
     notes.append('The MLP block is one rank of eight on the "model" link: modelled, not measured.')
-    rounds = settings.rounds
+    rounds = selection.rounds
     return [
-        *(functools.partial(_layer, s, rounds, with_torchao) for s in settings.shapes("layer")),
+        *(functools.partial(_layer, s, rounds, with_torchao) for s in selection.shapes("layer")),
         functools.partial(_casts, rounds),
-        *(functools.partial(_mlp, shape, rounds) for shape in settings.shapes("mlp", WORLD)),
+        *(functools.partial(_mlp, shape, rounds) for shape in selection.shapes("mlp", WORLD)),
     ]
 
 
@@ -118,7 +118,7 @@ class _Gate(nn.Module):
 def _mlp(shape: Shape, rounds: int) -> list[Row]:
     tokens, width, depth = shape
     # Backward holds a 16-bit gather and a reduce-scatter at once.
-    buffer, transport = played_buffer("model", 4 * tokens * depth + (1 << 20))
+    buffer, transport = simulated_buffer("model", 4 * tokens * depth + (1 << 20))
     # The calls lay the heap out differently, so it gets bytes that are ordinary numbers as FP8,
     # as bf16 and as FP32. Zeros or NaNs would multiply faster.
     pairs = transport.heap.view(-1, 2)

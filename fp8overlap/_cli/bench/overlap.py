@@ -1,4 +1,4 @@
-"""The ``all_gather`` and ``reduce_scatter`` suites, as one rank of eight with played peers."""
+"""The ``all_gather`` and ``reduce_scatter`` suites, as one rank of eight with simulated peers."""
 
 from __future__ import annotations
 
@@ -17,24 +17,24 @@ from ..._ops.reduce import gemm_reduce_scatter
 from ..._schedule.builder import ALIGNMENT_BYTES
 from ..._schedule.memory import round_up
 from . import timing
-from .cases import Job, Row, Settings, Shape, normal, operands, verify
-from .played import RANK, WORLD, PlayedTransport, played_buffer
+from .cases import Job, Row, Selection, Shape, normal, operands, verify
+from .simulated import RANK, WORLD, SimulatedTransport, simulated_buffer
 
 _METHODS = ("per_shard", "sequential", "split", "fused", "auto")
 _NAN_BYTE = 0xFF
 
 
-def jobs(suite: str, settings: Settings, notes: list[str]) -> list[Job]:
+def jobs(suite: str, selection: Selection, notes: list[str]) -> list[Job]:
     notes.append(
-        'One rank of eight, with peers played by pinned host memory. "model" stands in for NVLink '
-        "at an assumed 370 GB/s: those figures are modelled, not measured on several GPUs."
+        'One rank of eight, with peers simulated by pinned host memory. "model" stands in for '
+        "NVLink at an assumed 370 GB/s: those figures are modelled, not measured on several GPUs."
     )
-    if settings.copy_signals:
-        notes.append("The played peers signal with 4-byte copies.")
+    if selection.copy_signals:
+        notes.append("The simulated peers signal with 4-byte copies.")
     return [
-        functools.partial(_time, suite, shape, link, settings)
-        for link in settings.links
-        for shape in settings.shapes(suite, WORLD)
+        functools.partial(_time, suite, shape, link, selection)
+        for link in selection.links
+        for shape in selection.shapes(suite, WORLD)
     ]
 
 
@@ -63,7 +63,7 @@ class Case:
         self._scales_start = round_up(WORLD * self._slot_bytes, ALIGNMENT_BYTES)
         self.capacity = self._scales_start + (WORLD + 1) * ALIGNMENT_BYTES + 4 * shape[0]
 
-    def fill(self, transport: PlayedTransport) -> None:
+    def fill(self, transport: SimulatedTransport) -> None:
         """Lays the heap out as the planners do: the shards' slots, then their scales."""
         heap = transport.heap
         slots = heap[: WORLD * self._slot_bytes].view(WORLD, -1)
@@ -77,9 +77,9 @@ class Case:
         return functools.partial(self._call, buffer, method=method, fast_accum=True)
 
 
-def _time(suite: str, shape: Shape, link: str, settings: Settings) -> list[Row]:
+def _time(suite: str, shape: Shape, link: str, selection: Selection) -> list[Row]:
     case = Case(suite, shape)
-    buffer, transport = played_buffer(link, case.capacity, settings.copy_signals)
+    buffer, transport = simulated_buffer(link, case.capacity, selection.copy_signals)
     variants: dict[str, timing.Variant] = {
         "gemm": lambda: gemm(case.x, case.weight, fast_accum=True),
         "link": transport.link_alone(case.shard_bytes),
@@ -91,7 +91,7 @@ def _time(suite: str, shape: Shape, link: str, settings: Settings) -> list[Row]:
                 variant()
                 case.fill(transport)
                 verify(f"{suite} of {shape} by {method}", variant(), case.expected)
-        timings = timing.race(variants, settings.rounds)
+        timings = timing.race(variants, selection.rounds)
     # The link counts with its fastest reading. Where no bytes move, there is no link.
     fastest = min(timings["link"].readings_us)
     timings["link"] = timings["link"]._replace(readings_us=[0.0 if link == "none" else fastest])

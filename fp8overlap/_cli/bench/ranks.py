@@ -17,7 +17,7 @@ from ..._ops.quantized import QuantizedTensor
 from ..._ops.reduce import gemm_reduce_scatter
 from ..._schedule.methods import METHODS
 from . import timing
-from .cases import Job, Row, Settings, Shape, operands, verify
+from .cases import Job, Row, Selection, Shape, operands, verify
 from .gemm import scaled_mm
 
 Call = Callable[[], torch.Tensor]
@@ -25,15 +25,15 @@ Call = Callable[[], torch.Tensor]
 SHARED_GPU_NOTE = "The ranks share a GPU and take turns on it: these timings mean nothing."
 
 
-def jobs(suite: str, settings: Settings, notes: list[str]) -> list[Job]:
+def jobs(suite: str, selection: Selection, notes: list[str]) -> list[Job]:
     gpus: list[str | None] = [None] * dist.get_world_size()
     mine = torch.cuda.get_device_properties(torch.cuda.current_device())
     dist.all_gather_object(gpus, str(mine.uuid))
     if len(set(gpus)) < len(gpus):
         notes.append(SHARED_GPU_NOTE)
         os.environ.setdefault("TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES", "1")
-    shapes = settings.shapes(suite, len(gpus))
-    return [functools.partial(_time, suite, shape, settings.rounds, notes) for shape in shapes]
+    shapes = selection.shapes(suite, len(gpus))
+    return [functools.partial(_time, suite, shape, selection.rounds, notes) for shape in shapes]
 
 
 def _gather_baselines(

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from ..._buffer.connect import TRANSPORTS
 from ..._schedule.methods import METHODS
 from . import report
-from .problems import OPERATIONS, SCALINGS, Shape
 from .ranks import join
+from .samples import OPERATIONS, SCALINGS, Shape
 from .sweep import WIRE_DTYPES, Sweep
 
 _ALL = "all"

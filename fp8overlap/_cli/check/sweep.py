@@ -18,8 +18,8 @@ from ..._errors import PeerError
 from ..._ops.gather import all_gather_gemm
 from ..._ops.gemm import gemm
 from ..._ops.reduce import gemm_all_reduce, gemm_reduce_scatter
-from .problems import ALL_REDUCE, GATHER, GEMM, SCATTER, Problem, Shape, make_problem
 from .ranks import Ranks
+from .samples import ALL_REDUCE, GATHER, GEMM, SCATTER, Sample, Shape, make_sample
 
 WIRE_DTYPES = {"bf16": None, "e4m3": torch.float8_e4m3fn}
 #: Stands for a choice that an operation does not have.
@@ -85,12 +85,12 @@ class Sweep:
             with contextlib.ExitStack() as stack:
                 buffers, obstacles = self._open_buffers(ranks, stack)
                 findings.transports = {name: each.transport for name, each in buffers.items()}
-                for case, problems in self._bursts(ranks):
+                for case, samples in self._bursts(ranks):
                     doing = case
                     if case.transport in obstacles:
                         findings.left_out[case] = obstacles[case.transport]
                     else:
-                        _measure(case, problems, buffers.get(case.transport), findings)
+                        _measure(case, samples, buffers.get(case.transport), findings)
         except Exception:  # Closing the buffers has released the peers.
             findings.exception = f"in or after {doing}:\n{traceback.format_exc()}"
         return findings
@@ -113,12 +113,12 @@ class Sweep:
                 buffers[name] = stack.enter_context(buffer)
         return buffers, obstacles
 
-    def _bursts(self, ranks: Ranks) -> Iterator[tuple[Case, list[Problem]]]:
+    def _bursts(self, ranks: Ranks) -> Iterator[tuple[Case, list[Sample]]]:
         for data in itertools.product(self.operations, self.shapes, self.scalings):
             for first in range(0, self.iterations, _BURST):
                 iterations = range(first, min(first + _BURST, self.iterations))
-                problems = [make_problem(*data, iteration, ranks) for iteration in iterations]
-                yield from ((case, problems) for case in self._cases(*data))
+                samples = [make_sample(*data, iteration, ranks) for iteration in iterations]
+                yield from ((case, samples) for case in self._cases(*data))
 
     def _cases(self, operation: str, shape: Shape, scaling: str) -> list[Case]:
         if operation == GEMM:
@@ -128,8 +128,8 @@ class Sweep:
         return [Case(operation, shape, scaling, fast, *others) for *others, fast in choices]
 
 
-def _call(case: Case, problem: Problem, buffer: UserBuffer | None) -> torch.Tensor:
-    x, weight, bias, expected = problem
+def _call(case: Case, sample: Sample, buffer: UserBuffer | None) -> torch.Tensor:
+    x, weight, bias, expected = sample
     out = torch.full_like(expected, torch.nan, dtype=torch.bfloat16)
     options: dict[str, Any] = {"bias": bias, "out": out, "fast_accum": case.fast_accum}
     if buffer is None:
@@ -145,16 +145,16 @@ def _call(case: Case, problem: Problem, buffer: UserBuffer | None) -> torch.Tens
 
 
 def _measure(
-    case: Case, problems: list[Problem], buffer: UserBuffer | None, findings: Findings
+    case: Case, samples: list[Sample], buffer: UserBuffer | None, findings: Findings
 ) -> None:
     try:
-        results = torch.stack([_call(case, problem, buffer) for problem in problems])
+        results = torch.stack([_call(case, sample, buffer) for sample in samples])
     except ValueError as error:
         if f'method="{case.method}" cannot serve' not in str(error):
             raise
         findings.left_out[case] = str(error)
         return
-    expected = torch.stack([problem.expected for problem in problems])
+    expected = torch.stack([sample.expected for sample in samples])
     errors = (results.double() - expected).norm(dim=(1, 2)) / expected.norm(dim=(1, 2))
     if buffer is not None:
         buffer.synchronize()

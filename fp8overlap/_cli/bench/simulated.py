@@ -1,0 +1,172 @@
+"""One rank of eight on one GPU, with its peers simulated by pinned host memory.
+
+Processes that share a GPU take turns on it, so their timings say nothing about overlap. Here one
+rank runs its public calls with all their steps, and its peers mirror it: what it signals to rank
+r - s comes back as the signal of rank r + s. So the peers are never faster than it is. Only the
+copies to the peers change, with the link:
+
+    none   they are left out; the shards are in place
+    pcie   each goes to pinned memory, while the incoming shard comes from there
+    model  the shards are in place, and each copy is a PCIe copy that lasts as long as the shard
+           would take at 370 GB/s: a model of NVLink, not a measurement
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+import weakref
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from ..._buffer.groups import Group
+from ..._buffer.heaps import shared_file
+from ..._buffer.sockets import Sockets
+from ..._buffer.transport import Transport
+from ..._buffer.user_buffer import UserBuffer
+from ..._executor.plan import Plan
+from ..._native import core, is_hopper, require_cuda
+from ..._schedule import steps
+from ..._schedule.builder import Builder
+from ..._schedule.memory import HEAP, Type, View
+from ..._schedule.steps import MAIN, PULL, SEND, Await, Copy, Place, Record
+from ..._schedule.topology import Topology
+from ..._settings import has_one_queue
+from . import timing
+
+LINKS = ("none", "pcie", "model")
+WORLD = 8
+#: A rank in the middle, whose shards wrap around, which costs ``split`` a GEMM.
+RANK = 3
+MODEL_RATE = 370.0
+
+#: What the planner is told of each link, in GB/s.
+_RATES = {"none": math.inf, "pcie": 50.0, "model": MODEL_RATE}
+_TIMEOUT_S = 5.0
+_REGIONS = ("peers_out", "peers_in", "sink")
+
+
+@functools.cache
+def _pcie_rate() -> float:
+    """GB/s of a long copy from the host."""
+    host = torch.zeros(128 << 20, dtype=torch.uint8, pin_memory=True)
+    gpu = host.cuda()
+    timings = timing.race({"copy": lambda: gpu.copy_(host, non_blocking=True)}, rounds=3, calls=1)
+    return len(host) / min(timings["copy"].readings_us) / 1e3
+
+
+def _bytes(region: str, count: int) -> View:
+    return View.dense(region, 1, count, Type.E4M3)
+
+
+class SimulatedTransport(Transport):
+    def __init__(self, link: str, capacity: int, copy_signals: bool) -> None:
+        device = torch.device("cuda", torch.cuda.current_device())
+        require_cuda(device.index)
+        topology = Topology(RANK, WORLD, "direct", is_hopper(device), _RATES[link], has_one_queue())
+        super().__init__(Sockets(Group(), {}, _TIMEOUT_S), device, topology)
+        self.name, self.capacity = link, capacity
+        #: This rank's heap; what the peers will send, laid out as the heap; and what they receive.
+        self.heap = torch.zeros(capacity, dtype=torch.uint8, device=device)
+        self.peers_out = torch.zeros(capacity, dtype=torch.uint8, pin_memory=True)
+        self.peers_in = torch.empty(capacity, dtype=torch.uint8, pin_memory=True)
+        self._sink = torch.empty_like(self.heap)
+        self._flags = torch.zeros(4096, dtype=torch.uint8, device=device)
+        self._simulated: weakref.WeakKeyDictionary[Plan, Plan] = weakref.WeakKeyDictionary()
+        self._extra = [each.data_ptr() for each in (self.peers_out, self.peers_in, self._sink)]
+        torch.cuda.synchronize()
+
+        page = shared_file(core.Control.num_bytes)
+        self.control = control = core.Control(page, RANK, WORLD, _TIMEOUT_S, device.index)
+        os.close(page)
+        mirrors = [self._mirror(peer) for peer in range(WORLD)]
+        # In one hardware queue, value writes would hold up the GEMMs.
+        writes_signals = not (copy_signals or topology.one_queue)
+        self.link = core.Link(
+            device.index, control, self._flags.data_ptr(),
+            [self._flags.data_ptr() + mirror * core.inbox_bytes for mirror in mirrors],
+            [control.inbox(RANK, mirror) for mirror in mirrors],
+            simulated=True, writes_signals=writes_signals,
+        )  # fmt: skip
+        self.heap_address = self.heap.data_ptr()
+        # The few bytes of scales that Begin's kernel stores on the peers go nowhere.
+        sink = self._sink.data_ptr()
+        self.link.set_heaps([self.heap_address if peer == RANK else sink for peer in range(WORLD)])
+
+    @staticmethod
+    def _mirror(peer: int) -> int:
+        return (2 * RANK - peer) % WORLD
+
+    def check_size(self, num_bytes: int, what: str) -> None:
+        raise ValueError(f"{what} needs {num_bytes} bytes; the simulated heap has {self.capacity}.")
+
+    def refuse(self, name: str, error: BaseException) -> None:
+        """The peers refuse it too."""
+
+    def _simulate(self, push: steps.Push, slot_bytes: int, event: int) -> Iterator[steps.Step]:
+        if self.name == "model":
+            size = max(16, int(push.source.num_bytes * _pcie_rate() / MODEL_RATE) // 256 * 256)
+            yield Copy(SEND, _bytes("peers_out", size), _bytes("sink", size))
+        elif self.name == "pcie":
+            shift = (self._mirror(push.peer) - RANK) * slot_bytes
+            slot = push.target._replace(offset=push.target.offset + shift)
+            yield from (Record(SEND, event), Await(PULL, event))
+            yield Copy(PULL, slot._replace(region="peers_out"), slot)
+            yield Copy(SEND, push.source, slot._replace(region="peers_in"))
+            yield from (Record(PULL, event), Await(SEND, event))
+
+    def _rewritten(self, plan: Plan) -> Plan:
+        original = plan.schedule.steps
+        event = sum(isinstance(step, Record) for step in original)
+        # The slots start the heap, so where this rank first writes gives their size.
+        first = next((step.target for step in original if isinstance(step, steps.Push)), None)
+        slot_bytes = first.offset // RANK if first else 0
+        simulated: list[steps.Step] = []
+        for step in original:
+            simulated += (
+                self._simulate(step, slot_bytes, event) if isinstance(step, steps.Push) else [step]
+            )
+        schedule = plan.schedule._replace(steps=tuple(simulated))
+        return Plan(plan.name, schedule, (*plan.regions[:-2], *_REGIONS), self.device)
+
+    def queue(
+        self, link: core.Link, plan: Plan, addresses: list[int], scratch: torch.Tensor, stream: int
+    ) -> None:
+        if plan not in self._simulated:
+            self._simulated[plan] = self._rewritten(plan)
+        simulated, addresses = (
+            self._simulated[plan],
+            [*addresses[:-2], *self._extra, *addresses[-2:]],
+        )
+        simulated.prepare(addresses, stream)
+        super().queue(link, simulated, addresses, scratch, stream)
+
+    def variant(self, plan: Plan, tensors: Sequence[torch.Tensor]) -> timing.Variant:
+        """A plan that no public call runs."""
+        return lambda: self.run(plan, *self.stage(plan, tensors))
+
+    def link_alone(self, shard_bytes: int) -> timing.Variant:
+        """The seven copies, each followed by a flag, and nothing else."""
+        builder = Builder(self.topology)
+        builder.follow(SEND, MAIN)
+        slot = _bytes(HEAP, shard_bytes)._replace(offset=RANK * shard_bytes)
+        flag = steps.Signal(SEND, RANK, steps.Flag(Place.LOCAL, 0, 0))
+        for peer in map(self.topology.receiver, range(1, WORLD)):
+            push = steps.Push(SEND, peer, _bytes("sink", shard_bytes), slot)
+            for step in (*self._simulate(push, shard_bytes, event=2), flag):
+                builder.add(step)
+        builder.join([SEND])
+        schedule = builder.finish()
+        tensors = (self.peers_out, self.peers_in, self._sink)
+        return self.variant(Plan("link", schedule, _REGIONS, self.device), tensors)
+
+
+def simulated_buffer(
+    link: str, capacity: int, copy_signals: bool = False
+) -> tuple[UserBuffer, SimulatedTransport]:
+    transport = SimulatedTransport(link, capacity, copy_signals)
+    buffer = UserBuffer.__new__(UserBuffer)
+    buffer._adopt(transport)
+    return buffer, transport

@@ -1,0 +1,120 @@
+"""The benchmark: its arithmetic and its errors anywhere, its suites on a GPU."""
+
+import json
+
+import pytest
+import torch
+from support.operations import FAST_TOLERANCE, relative_error
+
+from fp8overlap._cli import main
+from fp8overlap._cli.bench import overlap, ranks, simulated
+from fp8overlap.testing import launch
+
+METHODS = {"per_shard", "sequential", "split", "fused", "auto"}
+
+
+def rows_of(suite, link, shape, /, **times):
+    return [
+        {"suite": suite, "shape": shape, "link": link, "variant": name, "us": us}
+        for name, us in times.items()
+    ]
+
+
+@pytest.fixture
+def earlier_run(tmp_path):
+    rows = rows_of("all_gather", "model", [8, 16, 16], gemm=100, link=50, split=125, auto=100)
+    rows += rows_of("all_gather", "model", [8, 32, 16], gemm=10, link=90, split=200, auto=100)
+    rows += rows_of("gemm", "none", [8, 16, 16], scaled_mm=30, gemm=20)
+    path = tmp_path / "run.json"
+    path.write_text(json.dumps({"device": "some GPU", "rows": rows}))
+    return path
+
+
+def last_cells(output, title):
+    return next(line for line in output.splitlines() if line.startswith(title)).split()[-2:]
+
+
+def test_the_score_is_the_longer_of_gemm_and_link_over_the_time(earlier_run, capsys):
+    assert main(["bench", "--from-json", str(earlier_run)]) == 0
+    output = capsys.readouterr().out
+    assert last_cells(output, "score") == ["0.600", "0.949"]  # sqrt(0.8 * 0.45), sqrt(1 * 0.9)
+    assert last_cells(output, "speed against scaled_mm") == ["1.000", "1.500"]
+
+
+def test_an_earlier_run_can_be_plotted(earlier_run, tmp_path):
+    plot = tmp_path / "plot.png"
+    assert main(["bench", "--from-json", str(earlier_run), "--plot", str(plot)]) == 0
+    assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("content", ["", "[]", '{"device": "x"}', '{"device": "x", "rows": [{}]}'])
+def test_another_file_is_refused(content, tmp_path, capsys):
+    path = tmp_path / "other.json"
+    path.write_text(content)
+    assert main(["bench", "--from-json", str(path)]) == 2
+    assert "other.json" in capsys.readouterr().err
+
+
+def test_a_missing_folder_is_refused_before_anything_is_timed(tmp_path, capsys):
+    assert main(["bench", "--json", str(tmp_path / "nowhere" / "run.json")]) == 2
+    assert "nowhere" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("shape", ["8x16", "8x17x16", "0x16x16", "axbxc"])
+def test_a_bad_shape_is_refused(shape, capsys):
+    with pytest.raises(SystemExit):
+        main(["bench", "--shape", shape])
+    assert shape in capsys.readouterr().err
+
+
+@pytest.mark.cpu
+def test_without_a_gpu_it_says_so(capsys):
+    assert main(["bench"]) == 2
+    assert "needs a GPU" in capsys.readouterr().err
+
+
+@pytest.mark.gpu
+def test_the_suites_write_their_rows(tmp_path):
+    path = tmp_path / "run.json"
+    flags = "--suite gemm all_gather reduce_scatter --shape 1024x512x512 --rounds 1"
+    assert main(["bench", *flags.split(), "--json", str(path)]) == 0
+    variants = {}
+    for row in json.loads(path.read_text())["rows"]:
+        assert row["shape"] == [1024, 512, 512]
+        variants.setdefault((row["suite"], row["link"]), set()).add(row["variant"])
+    for suite in ("gemm", "gemm_promoted", "gemm_block"):
+        assert variants[suite, "none"] == {"scaled_mm", "gemm", "kernel"}
+    for suite in ("all_gather", "reduce_scatter"):
+        for link in simulated.LINKS:
+            assert variants[suite, link] == {"gemm", "link", *METHODS}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("copy_signals", [False, True])
+@pytest.mark.parametrize("method", ["fused", "split", "sequential"])
+@pytest.mark.parametrize("suite", ["all_gather", "reduce_scatter"])
+def test_kernels_wait_for_shards_that_cross_pcie(suite, method, copy_signals):
+    """The heap is all NaN before each call, and a shard takes far longer than a tile."""
+    case = overlap.Case(suite, (4096, 1024, 2048))
+    buffer, transport = simulated.simulated_buffer("pcie", case.capacity, copy_signals)
+    with buffer:
+        results = []
+        for _ in range(10):
+            case.fill(transport)
+            results.append(case.variant(buffer, method)())
+        assert relative_error(results[0], case.expected.double()) <= FAST_TOLERANCE
+        assert all(torch.equal(result, results[0]) for result in results)
+        # The poison is real: if the shards do not come, it shows.
+        case.fill(transport)
+        transport.peers_out.fill_(0xFF)
+        assert case.variant(buffer, method)().isnan().any()
+
+
+@pytest.mark.gpu
+def test_real_ranks_are_timed_against_nccl_and_async_tp():
+    flags = ["-m", "fp8overlap", "bench", "--shape", "512x512x512", "--rounds", "1"]
+    output = launch(2, *flags, timeout=120).stdout
+    headers = [line.split() for line in output.splitlines() if line.startswith("us;")]
+    assert len(headers) == 2, output
+    assert all({"nccl", "async_tp", "split", "auto"} <= set(line) for line in headers), output
+    assert (ranks.SHARED_GPU_NOTE in output) == (torch.cuda.device_count() < 2)

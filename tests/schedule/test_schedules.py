@@ -1,0 +1,215 @@
+"""Every schedule that the planners make goes through the protocol checker.
+
+Each family's variants are all proved on three ranks, and a seeded sample of them on each other
+size up to 16. A call that passes alone passes between any other calls; real sequences run too.
+"""
+
+import itertools
+import random
+
+import pytest
+from support.schedules import (
+    METHODS,
+    PAIRS,
+    RECIPES,
+    ROUTES,
+    AllGather,
+    AllReduce,
+    Backward,
+    Forward,
+    Layer,
+    LinkTest,
+    ReduceScatter,
+    plan,
+)
+
+from fp8overlap._schedule import checker
+from fp8overlap._schedule.memory import Type
+from fp8overlap._schedule.rules import ProtocolError
+from fp8overlap._schedule.steps import Poll
+
+pytestmark = pytest.mark.cpu
+
+BOTH = (False, True)
+#: Large enough for the time model to merge chunks and bands, and to prefer each method somewhere.
+LARGE = ((256, 1024, 1024), (512, 8192, 8192), (4096, 4096, 1024), (2048, 1024, 8192))
+LINK_RATES = (370.0, 25.0)
+
+
+def variants(record, **choices):
+    combinations = itertools.product(*choices.values())
+    return [record(**dict(zip(choices, values, strict=True))) for values in combinations]
+
+
+def reshaped(cases, *shapes):
+    return [case._replace(**shape) for case in cases for shape in shapes]
+
+
+def layers(sequence_parallel):
+    common = {"sequence_parallel": [sequence_parallel], "recipe": RECIPES, "method": METHODS}
+    columns = variants(Layer, kind=["column"], **common)
+    rows = variants(Layer, kind=["row"], **common)
+    odd = {"rows": 5, "depth": 185, "fp8_wire": True}
+    cases = [
+        *reshaped(columns, {"segment_rows": 16}, {"rows": 0}, {**odd, "widths": (200, 24, 300)}),
+        *reshaped(rows, {"segment_rows": 16}, {"rows": 0}, {**odd, "widths": (200,)}),
+    ]
+    frozen = [case for case in cases if case.recipe[0] and not case.recipe[1] and case.segment_rows]
+    return cases + reshaped(frozen, {"prequantized": True})
+
+
+def backwards(cases):
+    wanted = [
+        {"wants_weights": ("return", None, "accumulate"), "wants_bias": True},
+        {"wants_weights": ("accumulate",), "wants_input": False},
+        {"wants_weights": (None,)},
+    ]
+    bias_only = {"wants_weights": (None,), "wants_input": False, "wants_bias": True}
+    summing = [case for case in cases if case.kind == "row" and case.sequence_parallel]
+    return reshaped(map(Backward, cases), *wanted) + reshaped(map(Backward, summing), bias_only)
+
+
+def large(method, pair):
+    for rows, depth, width in LARGE:
+        yield AllGather(method, pair, rows, depth, (width,))
+        yield ReduceScatter(method, pair, rows, depth, width, fp8_wire=rows > 512)
+        yield AllReduce(method, pair, 4 * rows + 1, depth, width)
+
+
+FAMILIES = {
+    "all_gather": reshaped(
+        variants(AllGather, method=METHODS, pair=PAIRS, return_gathered=BOTH),
+        {"segment_rows": 16, "num_lanes": 3},
+        {"rows": 3, "depth": 192, "widths": (16, 144, 48), "gap": 16},
+        {"rows": 1, "num_lanes": 1},
+        {"rows": 0},
+    )
+    + reshaped(
+        variants(AllGather, method=METHODS, pair=PAIRS[::3]),
+        {"depth": 0},
+        {"widths": (16, 0)},
+        {"widths": (16,) * 5},
+        {"out_type": Type.FP16},
+    ),
+    "reduce_scatter": reshaped(
+        variants(ReduceScatter, method=METHODS, pair=PAIRS, fp8_wire=BOTH),
+        {},
+        {"rows": 3, "depth": 192, "width": 200, "gap": 16},
+        {"rows": 0},
+        {"depth": 0},
+        {"out_type": Type.FP16},
+    ),
+    "all_reduce": reshaped(
+        variants(AllReduce, method=METHODS, pair=PAIRS[1::2] + PAIRS[:1], fp8_wire=BOTH),
+        {"rows": 48},
+        {"rows": 4, "out_type": Type.FP16},
+        {"rows": 17, "depth": 192, "width": 200, "gap": 16},
+        {"rows": 1},
+        {"rows": 0},
+        {"width": 0},
+        {"rows": 2050, "width": 512},
+    ),
+    "forward": variants(Forward, layer=layers(True) + layers(False), save_input=BOTH),
+    "backward_sharded": backwards(layers(True)),
+    "backward_replicated": backwards(layers(False)),
+    "large": [case for m in METHODS[:3] for pair in PAIRS[1::4] for case in large(m, pair)],
+    "link_test": variants(LinkTest, polled=BOTH),
+}
+
+
+def planned(case, world, route, hopper, link_rate):
+    """The ranks' parts, or None where the fused method is asked for and cannot serve."""
+    try:
+        return plan(case, world, route, hopper, link_rate)
+    except ValueError as error:
+        if 'method="fused" cannot serve' not in str(error):
+            raise
+        return None
+
+
+def prove(cases, calls, *machine):
+    try:
+        checker.check(calls, machine[1])
+    except ProtocolError as error:
+        pytest.fail(f"{cases} on (world, route, hopper, link rate) = {machine}: {error}")
+
+
+def sample(rng, families, *machine):
+    """A case that can be planned, and its plan."""
+    while True:
+        case = rng.choice(FAMILIES[rng.choice(families)])
+        if call := planned(case, *machine):
+            return case, call
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_variant_follows_the_protocol(family, route):
+    rng, proved = random.Random(family + route), 0
+    for case in FAMILIES[family]:
+        machine = (3, route, "fused" in repr(case) or rng.random() < 0.5, rng.choice(LINK_RATES))
+        if call := planned(case, *machine):
+            prove(case, [call], *machine)
+            proved += 1
+    assert proved >= 0.8 * len(FAMILIES[family])
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("world", range(1, 17))
+def test_every_size_of_group_follows_the_protocol(world, route):
+    rng = random.Random(f"{world}{route}")
+    for family in list(FAMILIES) * max(1, 16 // world):
+        machine = (world, route, rng.random() < 0.7, rng.choice(LINK_RATES))
+        case, call = sample(rng, [family], *machine)
+        prove(case, [call], *machine)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("world", range(1, 17))
+def test_mixed_calls_back_to_back_follow_the_protocol(world, route):
+    rng = random.Random(f"{route}{world}")
+    machine = (world, route, world % 3 > 0, LINK_RATES[world % 2])
+    drawn = [sample(rng, list(FAMILIES), *machine) for _ in range(max(4, 64 // world))]
+    prove(*zip(*drawn, strict=True), *machine)
+
+
+@pytest.mark.parametrize("world", [2, 3, 8])
+def test_with_one_hardware_queue_only_streams_wait_for_an_unfused_gather(world):
+    for case in [AllGather("sequential"), AllGather("split"), Backward(Layer("column"))]:
+        for one_queue in BOTH:
+            call = plan(case, world, link_rate=1.0, one_queue=one_queue)
+            checker.check([call, call], "direct")
+            for part in call:
+                assert any(isinstance(step, Poll) for step in part.schedule.steps) != one_queue
+
+
+def test_with_one_hardware_queue_auto_scatters_with_the_fused_kernel_if_it_can():
+    def picked(pair, one_queue):
+        case = ReduceScatter("auto", pair, rows=1024, depth=512, width=4096)
+        return set(map(methods_of, plan(case, 8, one_queue=one_queue)))
+
+    assert picked(("tensor", "tensor"), False) == {("reduce-scatter: split",)}
+    assert picked(("tensor", "tensor"), True) == {("reduce-scatter: fused",)}
+    assert picked((None, None), True) == {("reduce-scatter: split",)}
+
+
+def methods_of(part):
+    """The planner's choices without their details: chunks and bands may differ by rank."""
+    return tuple(choice.partition(",")[0] for choice in part.schedule.choices)
+
+
+def test_auto_picks_the_same_method_on_all_ranks():
+    small = [AllGather("auto"), ReduceScatter("auto"), AllReduce("auto", rows=5)]
+    cases = [*small, *large("auto", PAIRS[1]), *large("auto", PAIRS[0])]
+    cases += [AllGather("auto", PAIRS[0], 1, 8192, (8192,))]
+    cases += [ReduceScatter("auto", PAIRS[0], 1, 8192, 8192)]
+    cases += [Backward(Layer(kind, method="auto", rows=1024)) for kind in ("column", "row")]
+    machines = [("direct", True, 370.0), ("staged", True, 25.0), ("collective", False, 25.0)]
+    picked = set()
+    for case, world, machine in itertools.product(cases, (2, 5, 8), machines):
+        methods = set(map(methods_of, plan(case, world, *machine)))
+        assert len(methods) == 1, (case, world, machine)
+        picked.update(*methods)
+    # The cases reach every decision.
+    names = itertools.product(("all-gather", "reduce-scatter"), ("fused", "split", "sequential"))
+    assert picked == {"all-reduce: one step", *map(": ".join, names)}
