@@ -38,7 +38,8 @@ pybind11_add_module(_C NO_EXTRAS
   csrc/bindings/control.cpp
   csrc/bindings/module.cpp
   csrc/bindings/program.cpp
-  csrc/bindings/steps.cpp)
+  csrc/bindings/steps.cpp
+  csrc/bindings/tensors.cpp)
 target_link_libraries(_C PRIVATE core)
 # Keeps the static CUDA runtime's symbols apart from those of the runtime that torch loads.
 target_link_options(_C PRIVATE LINKER:--exclude-libs,ALL)

@@ -5,15 +5,29 @@ import enum
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
+from torch import Tensor
+
 from ._schedule.memory import View
 from ._schedule.steps import Step
 
 protocol_version: int
 inbox_bytes: int
+#: How many ranks, channels, stores, outputs and fused weights the native steps take.
+limits: dict[str, int]
 #: The toolkit of the build, as in 13000; 0 for a build without CUDA.
 cuda_version: int
 #: The GPU architectures of the build, as in ["89", "90a"].
 architectures: list[str]
+
+def layouts(tensors: dict[str, Tensor], /) -> bytes | None:
+    """All that a prepared call may depend on of those tensors; None if one has no strided memory.
+
+    That is each one's name, class, device, type, sizes and strides; and whether it is aligned,
+    negated, without memory or larger than its storage.
+    """
+
+def anonymous_file() -> int:
+    """A descriptor from memfd_create."""
 
 def load_driver() -> int:
     """Opens libcuda.so.1, binds its symbols, checks its version and returns it, as in 13000."""
@@ -111,18 +125,20 @@ class Program:
         self,
         name: str,
         steps: Sequence[Step],
-        regions: Sequence[str],
         inputs: Sequence[View],
         outputs: Sequence[View],
-        device: int,
+        gpu: int | None,
         /,
     ) -> None: ...
+    @property
+    def regions(self) -> tuple[str, ...]:
+        """The scratch, the heap, and all others that the steps name."""
+    def bind(self, tensors: dict[str, Tensor], /) -> list[int]: ...
     def check(self, addresses: Sequence[int], /) -> None: ...
     def algorithm(self, index: int, /) -> str: ...
     def prepare(self, stream: int, autotune: bool, excluded: Sequence[int], /) -> int: ...
     def tune(self, addresses: Sequence[int], stream: int, trial: int, /) -> None: ...
-    def run(self, addresses: Sequence[int], stream: int, link: Link | None = None) -> None: ...
-    def run_unless_captured(self, addresses: Sequence[int], stream: int, /) -> bool: ...
+    def run(self, addresses: Sequence[int], stream: int, link: Link | None, /) -> None: ...
     def run_step(
-        self, index: int, addresses: Sequence[int], stream: int, link: Link | None = None
+        self, index: int, addresses: Sequence[int], stream: int, link: Link | None, /
     ) -> None: ...

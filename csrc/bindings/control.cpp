@@ -1,5 +1,8 @@
 #include "host/control.h"
 
+#include <sys/syscall.h>
+#include <unistd.h>
+
 #include "bindings/bindings.h"
 
 namespace fp8overlap {
@@ -14,6 +17,15 @@ py::object lenient(const std::string& text) {
 
 void bind_control(py::module_& module) {
   module.attr("inbox_bytes") = sizeof(Inbox);
+
+  // os.memfd_create is missing from Pythons that were built against an old C library, as conda's.
+  module.def("anonymous_file", [] {
+    constexpr int kCloseOnExec = 1;
+    const int fd = syscall(SYS_memfd_create, "fp8overlap", kCloseOnExec);
+    if (fd >= 0) return fd;
+    PyErr_SetFromErrno(PyExc_OSError);
+    throw py::error_already_set();
+  });
 
   py::class_<HostMapping>(module, "HostMapping")
       .def(py::init<int, int64_t, int>(), WithoutGil())

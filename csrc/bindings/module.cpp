@@ -13,7 +13,11 @@ PYBIND11_MODULE(_C, module) {
     }
   });
   module.attr("protocol_version") = kProtocolVersion;
+  module.attr("limits") = py::dict(py::arg("ranks") = kMaxRanks, py::arg("channels") = kNumChannels,
+                                   py::arg("stores") = kMaxStores, py::arg("outputs") = kMaxOutputs,
+                                   py::arg("fused_weights") = kMaxFusedWeights);
   bind_control(module);
+  bind_tensors(module);
 #ifdef FO_WITH_CUDA
   bind_cuda(module);
 #else

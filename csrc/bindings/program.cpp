@@ -11,6 +11,7 @@ namespace {
 // A schedule in native form. On the CPU it serves the alignment check alone.
 struct Program {
   steps::Schedule schedule;
+  py::tuple regions;
 #ifdef FO_WITH_CUDA
   std::unique_ptr<Executor> executor;
 #endif
@@ -20,7 +21,6 @@ struct Program {
 cudaStream_t as_stream(uintptr_t handle) { return reinterpret_cast<cudaStream_t>(handle); }
 
 void bind_executor(py::class_<Program>& program) {
-  using namespace py::literals;
   program
       .def(
           "prepare",
@@ -40,19 +40,12 @@ void bind_executor(py::class_<Program>& program) {
             check_schedule(self.schedule, addresses);
             self.executor->run(addresses, as_stream(stream), link);
           },
-          "addresses"_a, "stream"_a, "link"_a = nullptr, WithoutGil())
-      .def(
-          "run_unless_captured",
-          [](Program& self, const Addresses& addresses, uintptr_t stream) {
-            check_schedule(self.schedule, addresses);
-            return self.executor->run_unless_captured(addresses, as_stream(stream));
-          },
           WithoutGil())
       .def(
           "run_step",
           [](Program& self, size_t index, const Addresses& addresses, uintptr_t stream,
              Link* link) { self.executor->run_step(index, addresses, as_stream(stream), link); },
-          "index"_a, "addresses"_a, "stream"_a, "link"_a = nullptr, WithoutGil());
+          WithoutGil());
 }
 #endif
 
@@ -61,15 +54,19 @@ void bind_executor(py::class_<Program>& program) {
 void bind_program(py::module_& module) {
   py::class_<Program> program(module, "Program");
   program
-      .def(py::init([](std::string name, py::object steps, std::vector<std::string> regions,
-                       py::object inputs, py::object outputs, [[maybe_unused]] int device) {
+      .def(py::init([](std::string name, py::object steps, py::object inputs, py::object outputs,
+                       [[maybe_unused]] std::optional<int> gpu) {
         auto self = std::make_unique<Program>();
-        self->schedule = read_schedule(std::move(name), steps, std::move(regions), inputs, outputs);
+        self->schedule = read_schedule(std::move(name), steps, inputs, outputs);
+        self->regions = py::tuple(py::cast(self->schedule.regions));
 #ifdef FO_WITH_CUDA
-        if (device >= 0) self->executor = std::make_unique<Executor>(self->schedule, device);
+        if (gpu) self->executor = std::make_unique<Executor>(self->schedule, *gpu);
 #endif
         return self;
       }))
+      .def_readonly("regions", &Program::regions)
+      .def("bind", [](const Program& self,
+                      const py::dict& tensors) { return addresses_of(self.regions, tensors); })
       .def("check", [](const Program& self,
                        const Addresses& addresses) { check_schedule(self.schedule, addresses); })
       .def("algorithm", []([[maybe_unused]] const Program& self, [[maybe_unused]] size_t index) {

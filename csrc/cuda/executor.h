@@ -21,12 +21,10 @@ class Executor {
 
   // `link` is null for a schedule that stays on the caller's stream.
   void run(const Addresses& addresses, cudaStream_t stream, Link* link) const;
-  bool run_unless_captured(const Addresses& addresses, cudaStream_t stream) const;
   void run_step(size_t index, const Addresses& addresses, cudaStream_t stream, Link* link) const;
   std::string algorithm(size_t index) const { return gemms_.at(index).value().describe(); }
 
  private:
-  void queue_all(const Addresses& addresses, cudaStream_t stream, Link* link) const;
   void queue(size_t index, const Addresses& addresses, cudaStream_t stream, Link* link) const;
 
   const steps::Schedule& schedule_;

@@ -1,10 +1,11 @@
 #include "cuda/gemm.h"
 
+#include "cuda/context.h"
 #include "cuda/runtime.h"
 #include "cuda/tuning.h"
 #include "host/alignment.h"
 #include "host/text.h"
-#include "kernels/kernels.h"
+#include "kernels/gemm_helpers.h"
 
 namespace fp8overlap {
 namespace {
@@ -30,8 +31,8 @@ Matrix grid_for(Scaling scaling, const Matrix& matrix) {
 }
 
 bool lies_as(const Scales& scales, Scaling scaling, const Matrix& grid, int64_t num_blocks) {
-  return scales.scaling == scaling && !scales.shard_rows && is_aligned(scales.data) &&
-         grid.cols == num_blocks && (grid.rows == 1 || scales.row_stride == grid.row_stride) &&
+  return scales.scaling == scaling && is_aligned(scales.data) && grid.cols == num_blocks &&
+         (grid.rows == 1 || scales.row_stride == grid.row_stride) &&
          (grid.cols == 1 || scales.col_stride == grid.col_stride);
 }
 
@@ -50,12 +51,12 @@ GemmRunner::GemmRunner(std::string_view call, const steps::Gemm& step, int devic
 void GemmRunner::find_matmul(int device, const GemmPolicy& policy) {
   const Scales &x_scales = step_.x.scales, &weight_scales = step_.product.weight.scales;
   const bool fp8 = x_scales.scaling != Scaling::kNone;
-  MatmulProblem problem{step_.x.data.shape,
-                        step_.product.weight.data.shape,
-                        step_.product.out.shape,
+  MatmulProblem problem{step_.x.data,
+                        step_.product.weight.data,
+                        step_.product.out,
                         x_scales.scaling,
                         weight_scales.scaling,
-                        step_.workspace.shape.cols,
+                        step_.workspace.cols,
                         device,
                         step_.fast_accum && fp8 && !x_scales.blockwise(),
                         false,
@@ -63,8 +64,9 @@ void GemmRunner::find_matmul(int device, const GemmPolicy& policy) {
                         policy.excluded};
   if (x_scales.blockwise()) {
     problem.x.rows = problem.out.rows = problem.x.rows / kScaleRun * kScaleRun;
-  } else if (fp8 && (x_scales.shard_rows || x_scales.scaling != weight_scales.scaling)) {
-    problem.x_scaling = problem.weight_scaling = Scaling::kRow;  // It takes both or neither.
+  } else if (fp8 && x_scales.scaling != weight_scales.scaling) {
+    // cuBLASLt needs row scales on both operands or on neither.
+    problem.x_scaling = problem.weight_scaling = Scaling::kRow;
   }
   const bool offered =
       problem.x_scaling <= Scaling::kTensor || current_device_info().capability == 90;
@@ -76,7 +78,7 @@ void GemmRunner::find_matmul(int device, const GemmPolicy& policy) {
   if (problem.has_bias) matmul_ = Matmul::cached(problem);
   if (!matmul_ || matmul_->candidates.empty()) {
     problem.has_bias = false;
-    problem.accumulate |= static_cast<bool>(step_.product.bias);  // Onto the bias.
+    problem.accumulate |= static_cast<bool>(step_.product.bias);  // The output starts as the bias.
     matmul_ = Matmul::cached(problem);
   }
   if (!matmul_->candidates.empty()) return;
@@ -98,19 +100,19 @@ void GemmRunner::tune(const Addresses& addresses, cudaStream_t stream, char* tri
   if (!trial) {
     tuning.skip();
   } else if (!tuning.choice()) {
-    MatmulPointers pointers = stage(addresses, stream);
+    MatmulPointers pointers = stage(Binding(addresses)(step_), stream);
     pointers.out = trial;
     tuning.measure(pointers, stream);
   }
   algorithm_ = tuning.choice();
 }
 
-// Resolves the pointers, and queues the copy of those scales that cuBLASLt cannot read in place.
-MatmulPointers GemmRunner::stage(const Addresses& addresses, cudaStream_t stream) const {
+// Collects the pointers, and queues the copy of those scales that cuBLASLt cannot read in place.
+MatmulPointers GemmRunner::stage(const steps::Gemm& step, cudaStream_t stream) const {
   const MatmulProblem& problem = matmul_->problem;
-  const Operand x = step_.x.in(addresses), weight = step_.product.weight.in(addresses);
+  const Operand &x = step.x, &weight = step.product.weight;
   RestageParams restage;
-  char* room = step_.staging.in(addresses).data;
+  char* room = step.staging.data;
   const auto readable = [&](const Scales& scales, Scaling scaling, const Matrix& matrix) {
     if (scaling == Scaling::kNone) return scales.data;
     Matrix grid = grid_for(scaling, matrix);
@@ -123,41 +125,44 @@ MatmulPointers GemmRunner::stage(const Addresses& addresses, cudaStream_t stream
   };
   const MatmulPointers pointers{x.data.data,
                                 weight.data.data,
-                                step_.product.out.in(addresses).data,
-                                step_.product.bias.in(addresses).data,
-                                step_.workspace.in(addresses).data,
+                                step.product.out.data,
+                                step.product.bias.data,
+                                step.workspace.data,
                                 readable(x.scales, problem.x_scaling, problem.x),
                                 readable(weight.scales, problem.weight_scaling, problem.weight)};
   launch_restage(restage, stream);
   return pointers;
 }
 
-void GemmRunner::run(const Addresses& addresses, cudaStream_t stream) const {
-  const Matrix out = step_.product.out.in(addresses);
-  const char* bias = step_.product.bias.in(addresses).data;
+void GemmRunner::run(const steps::Gemm& step, cudaStream_t stream) const {
+  const Matrix out = step.product.out;
+  const char* bias = step.product.bias.data;
   const int64_t rows = matmul_ ? matmul_->problem.out.rows : 0;
   if (matmul_) {
     if (bias && !matmul_->problem.has_bias) {
-      ReduceParams fill;
-      fill.bias = bias;
+      steps::Reduce fill;
+      fill.bias = step.product.bias;
       fill.out = out.take_rows(0, rows);
-      if (step_.accumulate) fill.add({fill.out, {}});
-      launch_reduce(fill, 0, stream);
+      if (step.accumulate) fill.parts = {{fill.out, {}}}, fill.waits.resize(1);
+      fill.queue({stream, nullptr, nullptr, false});
     }
     // Another thread may have prepared this plan again and not yet tuned it.
     const Algorithm& algorithm = algorithm_ ? *algorithm_ : matmul_->candidates.front();
-    matmul_->run(call_, algorithm, stage(addresses, stream), stream);
+    matmul_->run(call_, algorithm, stage(step, stream), stream);
   }
   if (rows < out.rows) {
-    launch_portable_gemm({step_.x.in(addresses), step_.product.weight.in(addresses), bias, out,
-                          rows, step_.accumulate},
-                         stream);
+    launch_portable_gemm({step.x, step.product.weight, bias, out, rows, step_.accumulate}, stream);
   }
+}
+
+void steps::Gemm::queue(const Context& context) const {
+  if (!context.gemm) throw std::logic_error("a GEMM was queued before it was prepared");
+  context.gemm->run(*this, context.stream);
 }
 
 std::string GemmRunner::describe() const {
   if (!algorithm_) return "portable";
-  const int64_t rest = step_.product.out.shape.rows - matmul_->problem.out.rows;
+  const int64_t rest = step_.product.out.rows - matmul_->problem.out.rows;
   return algorithm_->describe() + (rest ? text(", and portable for ", rest, " rows") : "");
 }
 

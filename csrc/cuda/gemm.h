@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/matmul.h"
+#include "host/binding.h"
 #include "host/steps.h"
 
 namespace fp8overlap {
@@ -21,12 +22,13 @@ class GemmRunner {
   int64_t trial_bytes() const;
   // Without memory for a trial, takes cuBLASLt's favourite.
   void tune(const Addresses& addresses, cudaStream_t stream, char* trial);
-  void run(const Addresses& addresses, cudaStream_t stream) const;
+  // `step` is the constructor's, bound.
+  void run(const steps::Gemm& step, cudaStream_t stream) const;
   std::string describe() const;
 
  private:
   void find_matmul(int device, const GemmPolicy& policy);
-  MatmulPointers stage(const Addresses& addresses, cudaStream_t stream) const;
+  MatmulPointers stage(const steps::Gemm& step, cudaStream_t stream) const;
 
   std::string_view call_;
   const steps::Gemm& step_;

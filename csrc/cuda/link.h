@@ -34,10 +34,13 @@ class Link {
   ~Link() { close(); }
   void close();
 
-  void set_heaps(std::vector<uintptr_t> heaps) { heaps_ = std::move(heaps); }
-  int64_t distance_to_heap(int peer) const {
-    return heaps_.empty() ? 0 : heaps_[peer] - heaps_[peers_.rank];
+  void set_heaps(const std::vector<uintptr_t>& heaps) {
+    for (size_t rank = 0; rank < heaps.size(); ++rank) {
+      heap_distances_.at(rank) = heaps[rank] - heaps[peers_.rank];
+    }
   }
+  // The bytes from this rank's heap to each rank's.
+  const int64_t* heap_distances() const { return heap_distances_.data(); }
 
   // Around each call: they order it after the previous one, whichever stream that was on.
   void enter(cudaStream_t stream);
@@ -71,7 +74,8 @@ class Link {
   int pid_;
   Control& control_;
   Peers peers_;
-  std::vector<uintptr_t> streamed_, heaps_;
+  std::vector<uintptr_t> streamed_;
+  std::array<int64_t, kMaxRanks> heap_distances_{};
   std::array<cudaStream_t, 4> streams_{};
   std::deque<Event> events_;
   std::unique_ptr<std::array<Mark, 2>> marks_;

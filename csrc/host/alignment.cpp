@@ -67,34 +67,36 @@ void check_schedule(const steps::Schedule& schedule, const Addresses& addresses)
     throw std::logic_error(
         text(call, ": ", addresses.size(), " addresses for ", schedule.regions.size(), " regions"));
   }
-  const auto check = [&](const steps::View& view, std::string_view features) {
-    if (view) check_matrix(call, schedule.regions[view.region], features, view.in(addresses));
+  const Binding bound(addresses);
+  const auto check = [&](const Matrix& matrix, std::string_view features) {
+    check_matrix(call, schedule.regions[matrix.region], features, bound(matrix));
   };
-  const auto check_product = [&](const steps::Product& product) {
-    check(product.weight.data, "in_features");
-    check(product.out, "out_features");
-  };
-  for (const auto& input : schedule.inputs) check(input, "in_features");
-  for (const auto& output : schedule.outputs) {
+  for (const Matrix& input : schedule.inputs) check(input, "in_features");
+  for (const Matrix& output : schedule.outputs) {
     check(output, "out_features");
-    const auto check_apart = [&](const steps::View& other) {
-      if (&other == &output || !overlap(other.in(addresses), output.in(addresses))) return;
+    const auto check_apart = [&](const Matrix& other) {
+      if (&other == &output || !overlap(bound(other), bound(output))) return;
       throw std::invalid_argument(text(call, ": ", schedule.regions[output.region], " overlaps ",
                                        schedule.regions[other.region],
                                        " in memory. Give each output memory of its own."));
     };
-    for (const auto& other : schedule.inputs) check_apart(other);
-    for (const auto& other : schedule.outputs) check_apart(other);
+    for (const Matrix& other : schedule.inputs) check_apart(other);
+    for (const Matrix& other : schedule.outputs) check_apart(other);
   }
   for (const auto& step : schedule.steps) {
-    if (const auto* gemm = std::get_if<steps::Gemm>(&step.action)) {
+    if (const auto* gemm = std::get_if<steps::Gemm>(&step)) {
       check(gemm->x.data, "in_features");
-      check_product(gemm->product);
-      check_workspace(call, gemm->workspace.in(addresses).data);
-    } else if (const auto* fused = std::get_if<steps::Fused>(&step.action)) {
-      check(fused->x.data, "in_features");
-      check(fused->own.data, "in_features");
-      for (const auto& product : fused->products) check_product(product);
+      check(gemm->product.weight.data, "in_features");
+      check(gemm->product.out, "out_features");
+      check_workspace(call, bound(gemm->workspace).data);
+    } else if (const auto* fused = std::get_if<steps::FusedGemm>(&step)) {
+      for (const Operand& weight : fused->weights) check(weight.data, "in_features");
+      for (const steps::Shard& shard : fused->shards) {
+        check(shard.source.data, "in_features");
+        // An FP8 destination's rows are padded to 16 bytes by the planner.
+        if (shard.scales) continue;
+        for (const auto& destination : shard.destinations) check(destination.first, "out_features");
+      }
     }
   }
 }

@@ -4,6 +4,7 @@
 #include <stdexcept>
 #include <string_view>
 
+#include "host/binding.h"
 #include "host/steps.h"
 
 namespace fp8overlap {

@@ -1,4 +1,4 @@
-// Matrices as kernels and launchers see them: plain structs with resolved addresses.
+// Matrices as kernels and launchers see them.
 #pragma once
 
 #include <cstdint>
@@ -25,7 +25,12 @@ FO_ANYWHERE constexpr bool is_fp8(Type type) { return size_of(type) == 1; }
 FO_ANYWHERE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 FO_ANYWHERE constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
-// Strides are in elements. A matrix that is absent has no data.
+// The region of a matrix that a step does without.
+constexpr int16_t kAbsent = -1;
+// OWN and EVERY of _schedule/memory.py.
+constexpr int16_t kOwnRank = -1, kEveryRank = -2;
+
+// Strides are in elements. Until it is bound (binding.h), `data` is an offset into `region`.
 struct Matrix {
   char* data = nullptr;
   int64_t rows = 0;
@@ -33,7 +38,10 @@ struct Matrix {
   int64_t row_stride = 0;
   int64_t col_stride = 1;
   Type type = Type::kFP32;
+  int16_t region = kAbsent;
+  int16_t rank = kOwnRank;
 
+  FO_ANYWHERE explicit operator bool() const { return region != kAbsent; }
   FO_ANYWHERE bool empty() const { return rows == 0 || cols == 0; }
   FO_ANYWHERE bool column_major() const { return col_stride != 1; }
   FO_ANYWHERE int64_t leading() const { return column_major() ? col_stride : row_stride; }
@@ -46,33 +54,24 @@ struct Matrix {
     return reinterpret_cast<T*>(data + (row * row_stride + col * col_stride) * size_of(type));
   }
   FO_ANYWHERE Matrix take_rows(int64_t start, int64_t count) const {
-    return {at<char>(start), count, cols, row_stride, col_stride, type};
+    return {at<char>(start), count, cols, row_stride, col_stride, type, region, rank};
   }
 };
 
-// The scales of a matrix. A gathered matrix has a grid for every shard_rows rows.
 struct Scales {
   float* data = nullptr;
   int64_t row_stride = 0;
   int64_t col_stride = 0;
-  int64_t shard_rows = 0;
-  int64_t shard_stride = 0;
   Scaling scaling = Scaling::kNone;
+  int16_t region = kAbsent;
 
   FO_ANYWHERE bool blockwise() const { return scaling >= Scaling::k1x128; }
 
   // The scale of the elements in `row` and in column block `block`.
   FO_ANYWHERE float* at(int64_t row, int64_t block = 0) const {
-    float* grid = data;
-    if (shard_rows) {
-      // Row counts fit 32 bits, whose division is far cheaper.
-      const uint32_t shard = static_cast<uint32_t>(row) / static_cast<uint32_t>(shard_rows);
-      grid += shard * shard_stride;
-      row -= shard * shard_rows;
-    }
-    if (scaling == Scaling::kTensor) return grid;
+    if (scaling == Scaling::kTensor) return data;
     if (scaling == Scaling::k128x128) row /= kBlock;
-    return grid + row * row_stride + (blockwise() ? block * col_stride : 0);
+    return data + row * row_stride + (blockwise() ? block * col_stride : 0);
   }
 };
 

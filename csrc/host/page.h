@@ -7,8 +7,8 @@
 namespace fp8overlap {
 
 // Raise this with every change to the page, the schedules or the messages between ranks.
-constexpr int kProtocolVersion = 2;
-constexpr int kNumChannels = 2;
+constexpr int kProtocolVersion = 3;
+constexpr int kNumChannels = 8;
 constexpr int kNoteBytes = 1024;
 constexpr int kNumCallNames = 64;
 

@@ -1,151 +1,91 @@
-// The steps of _schedule/steps.py, which explains them. They name memory by region and offset.
+// The steps of _schedule/steps.py, which explains them. Fields have the same names, and None
+// becomes an absent matrix or flag. Each step's `queue` is defined beside its kernel.
 #pragma once
 
-#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
 
+#include "host/fields.h"
 #include "host/matrix.h"
 
 namespace fp8overlap {
 
-// Where each region starts in one call. The last two are the scratch memory and the heap.
-using Addresses = std::vector<uintptr_t>;
+class Context;
+
+// _schedule/steps.py has the same limits, and its builder holds schedules to them.
+constexpr int kMaxStores = 8;
+constexpr int kMaxOutputs = 20;
+constexpr int kMaxFusedWeights = 4;
 
 namespace steps {
 
-struct View {
-  int region = -1;  // Negative if the view is absent.
-  int64_t offset = 0;
-  Matrix shape;
-
-  explicit operator bool() const { return region >= 0; }
-  Matrix in(const Addresses& addresses) const {
-    Matrix matrix = shape;
-    if (*this) matrix.data = reinterpret_cast<char*>(addresses[region] + offset);
-    return matrix;
-  }
-};
-
-struct Operand {
-  View data;
-  View grid;
-  Scales scales;
-
-  explicit operator bool() const { return static_cast<bool>(data); }
-  fp8overlap::Operand in(const Addresses& addresses) const {
-    fp8overlap::Operand operand{data.in(addresses), scales};
-    operand.scales.data = reinterpret_cast<float*>(grid.in(addresses).data);
-    return operand;
-  }
-};
-
-enum class Place { kPolled, kStreamed, kLocal };
+enum class Place { kAbsent = -1, kPolled, kStreamed, kLocal };
 
 struct Flag {
-  Place place;
-  int channel;
-  int index;
-};
-using MaybeFlags = std::vector<std::optional<Flag>>;
+  Place place = Place::kAbsent;
+  int channel = 0;
+  int index = 0;
 
-struct Share {
-  View source, target;
-};
-struct Product {
-  Operand weight;
-  View bias, out;
-};
-struct Target {
-  Operand operand;
-  View bounds;
-  bool given = false;
+  explicit operator bool() const { return place != Place::kAbsent; }
 };
 
-struct Record {
-  int event;
-};
-struct Await {
-  int event;
-};
-struct Begin {
-  std::vector<Share> shares;
-  bool announce;
-};
-struct Finish {
-  std::vector<View> outputs;
-};
-struct Push {
-  int peer;
-  View source, target;
-};
-struct Signal {
-  int peer;
-  Flag flag;
-};
-struct Wait {
-  std::vector<Flag> flags;
-};
-struct Poll {
-  std::vector<Flag> flags;
-};
-struct Exchange {};  // Run by torch.distributed, from Python.
-struct Copy {
-  View source, target;
-};
-struct Zero {
-  View target;
-};
-struct Gemm {
-  Operand x;
-  Product product;
-  View workspace, staging;
-  bool fast_accum, accumulate, tokens_inner;
-};
-struct Fused {
-  Operand x, own, wire;
-  std::vector<Product> products;
-  int64_t shard_rows, segment_rows, wire_stride;
-  std::vector<int> order, bands;
-  MaybeFlags waits, signals;
-  int width;
-  bool fast_accum;
-};
-struct Reduce {
-  std::vector<Operand> parts;
-  MaybeFlags waits;
-  View bias, out;
-};
-struct Amax {
-  Operand source;
-  View partials, by_row, by_col, history, reset;
-};
-struct Cast {
-  Operand source;
-  Target straight, transposed;
-  bool power_of_two;
-  float headroom;
-  View observed;
-};
-struct UpdateAmaxHistory {
-  View history;
-  std::vector<View> observed;
-};
+template <typename T>
+using List = std::vector<T>;
 
-struct Step {
-  int stream;
-  std::variant<Record, Await, Begin, Finish, Push, Signal, Wait, Poll, Exchange, Copy, Zero, Gemm,
-               Fused, Reduce, Amax, Cast, UpdateAmaxHistory>
-      action;
-};
+// clang-format off
+#define FO_PART(Name, list) struct Name { FO_FIELDS(list) }
+#define FO_STEP(Name, list)                      \
+  struct Name {                                  \
+    static constexpr const char* kName = #Name;  \
+    FO_FIELDS((int, stream) list)                \
+    void queue(const Context& context) const;    \
+  }
 
+FO_PART(Segments, (Matrix, first)(int64_t, repeats)(int64_t, period));
+FO_PART(Store, (Matrix, source)(Matrix, target));
+FO_PART(Move, (Segments, source)(Segments, target));
+FO_PART(Product, (Operand, weight)(Matrix, bias)(Matrix, out));
+FO_PART(Shard, (Operand, source)(List<Segments>, destinations)(Matrix, scales)(Flag, wait)
+               (Flag, signal));
+FO_PART(Tiling, (int, tile_n)(List<int>, bands));
+FO_PART(AmaxJob, (Operand, source)(Matrix, partials)(Matrix, by_row)(Matrix, by_col));
+FO_PART(Target, (Operand, operand)(Matrix, bounds)(bool, given));
+FO_PART(CastJob, (Operand, source)(Target, rowwise)(Target, columnwise));
+
+FO_STEP(RecordEvent, (int, event));
+FO_STEP(WaitEvent, (int, event));
+FO_STEP(Begin, (List<Store>, stores)(Flag, announce));
+FO_STEP(Share, (List<Store>, stores)(Flag, announce));
+FO_STEP(Finish, (List<Matrix>, outputs)(int, num_channels));
+FO_STEP(Copy, (Matrix, source)(Matrix, target));
+FO_STEP(Signal, (int, peer)(Flag, flag));
+FO_STEP(StreamWaitFlag, (List<Flag>, flags));
+FO_STEP(KernelWaitFlag, (List<Flag>, flags));
+FO_STEP(Exchange, (int, distance)(Matrix, source)(Matrix, target));
+FO_STEP(Zero, (Matrix, target));
+FO_STEP(Repack, (List<Move>, moves)(bool, accumulate));
+FO_STEP(Gemm, (Operand, x)(Product, product)(Matrix, workspace)(Matrix, staging)(bool, fast_accum)
+              (bool, accumulate)(bool, tokens_inner));
+FO_STEP(FusedGemm, (List<Shard>, shards)(List<Operand>, weights)(List<Matrix>, biases)
+                   (Tiling, tiling)(bool, fast_accum));
+FO_STEP(Reduce, (List<Operand>, parts)(List<Flag>, waits)(Matrix, bias)(Matrix, out));
+FO_STEP(Amax, (List<AmaxJob>, jobs)(Matrix, history)(Matrix, reset));
+FO_STEP(Cast, (List<CastJob>, jobs)(bool, power_of_two)(float, headroom)(Matrix, observed));
+FO_STEP(UpdateAmaxHistory, (Matrix, history)(List<Matrix>, observed));
+// clang-format on
+
+using Step = std::variant<RecordEvent, WaitEvent, Begin, Share, Finish, Copy, Signal,
+                          StreamWaitFlag, KernelWaitFlag, Exchange, Zero, Repack, Gemm, FusedGemm,
+                          Reduce, Amax, Cast, UpdateAmaxHistory>;
+
+// Its matrices are unbound: each holds an offset into its region.
 struct Schedule {
   std::string name;
   std::vector<std::string> regions;
   std::vector<Step> steps;
   // The caller's own matrices.
-  std::vector<View> inputs, outputs;
+  std::vector<Matrix> inputs, outputs;
 };
 
 }  // namespace steps

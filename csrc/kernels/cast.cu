@@ -1,13 +1,28 @@
-// Casts a matrix to FP8, straight and transposed in one pass, in any scaling. A block takes one
+// Casts a matrix to FP8, rowwise and columnwise in one pass, in any scaling. A block takes one
 // tile. Its first 128 threads each find the scale of one row, the others that of one column.
 #include <algorithm>
 
-#include "kernels/kernels.h"
+#include "cuda/context.h"
 #include "kernels/launch.cuh"
 #include "kernels/tile.cuh"
 
 namespace fp8overlap {
 namespace {
+
+constexpr int kMaxJobs = 4;
+
+struct Job {
+  Operand source;
+  steps::Target targets[2];  // Rowwise, then columnwise.
+  uint32_t tile_cols, num_tiles;
+};
+
+struct CastParams {
+  Job jobs[kMaxJobs];  // By blockIdx.y.
+  float* observed;
+  float headroom;
+  bool power_of_two;
+};
 
 struct Shared {
   union {
@@ -30,13 +45,13 @@ template <Type kTarget>
 __device__ __forceinline__ float settle_scale(const CastParams& params, const Shared& shared,
                                               Magnitudes magnitudes, int64_t top, int64_t left) {
   const int side = threadIdx.x / kBlock, line = threadIdx.x % kBlock;
-  const CastParams::Target& target = params.targets[side];
+  const steps::Target& target = params.jobs[blockIdx.y].targets[side];
   const Matrix& matrix = target.operand.data;
   const Scales& scales = target.operand.scales;
   const int64_t row = (side ? left : top) + line, block = (side ? top : left) / kBlock;
   const bool whole = scales.scaling == Scaling::kTensor;
   const bool inside = row < matrix.rows && (!scales.blockwise() || block * kBlock < matrix.cols);
-  if (!target.wanted || !(whole || inside)) return 0;
+  if (!matrix || !(whole || inside)) return 0;
   float* at = scales.at(row, block);
   if (target.given) return __frcp_rn(*at);
 
@@ -60,8 +75,8 @@ __device__ __noinline__ void scatter_bytes(char* at, uint2 bytes, int64_t count)
 }
 
 template <Type kSource, Type kTarget>
-__device__ __forceinline__ void store_straight(const Patch<kSource>& patch, const Shared& shared,
-                                               const Matrix& out, int64_t top, int64_t left) {
+__device__ __forceinline__ void store_rowwise(const Patch<kSource>& patch, const Shared& shared,
+                                              const Matrix& out, int64_t top, int64_t left) {
   const int64_t first_row = top + patch_row(), col = left + patch_col();
   const bool in_vectors =
       (reinterpret_cast<uintptr_t>(out.data) | out.row_stride) % 8 == 0 && col + 8 <= out.cols;
@@ -79,9 +94,9 @@ __device__ __forceinline__ void store_straight(const Patch<kSource>& patch, cons
   }
 }
 
-// The rows of a transposed target are whole 16-byte vectors.
+// The rows of a columnwise target are whole 16-byte vectors.
 template <Type kSource, Type kTarget>
-__device__ __forceinline__ void store_transposed(const Patch<kSource>& patch, Shared& shared,
+__device__ __forceinline__ void store_columnwise(const Patch<kSource>& patch, Shared& shared,
                                                  const Matrix& out, int64_t top, int64_t left) {
 #pragma unroll
   for (int col = 0; col < 8; ++col) {
@@ -110,12 +125,14 @@ __global__ void __launch_bounds__(kTileThreads, kBlocksPerSm<kSource>)
   __shared__ Shared shared;
   wait_for_prerequisites();
   launch_dependents();
+  const Job& job = params.jobs[blockIdx.y];
+  if (blockIdx.x >= job.num_tiles) return;
   // Backwards: the measuring pass has left the last tiles in L2.
-  const uint32_t tile = gridDim.x - 1 - blockIdx.x, tile_cols = params.tile_cols;
+  const uint32_t tile = job.num_tiles - 1 - blockIdx.x, tile_cols = job.tile_cols;
   const int64_t top = int64_t{tile / tile_cols} * kBlock, left = int64_t{tile % tile_cols} * kBlock;
-  Patch<kSource> patch(params.source, top, left);
+  Patch<kSource> patch(job.source, top, left);
 
-  const CastParams::Target& any = params.targets[!params.targets[0].wanted];
+  const steps::Target& any = job.targets[!job.targets[0].operand.data];
   const Scaling measured = any.given ? Scaling::kNone : any.operand.scales.scaling;
   Magnitudes magnitudes;
   if (measured == Scaling::kTensor) {
@@ -132,30 +149,48 @@ __global__ void __launch_bounds__(kTileThreads, kBlocksPerSm<kSource>)
   shared.inverses[threadIdx.x / kBlock][threadIdx.x % kBlock] =
       settle_scale<kTarget>(params, shared, magnitudes, top, left);
   __syncthreads();
-  if (params.targets[0].wanted) {
+  if (job.targets[0].operand.data) {
     patch.forget_values();
-    store_straight<kSource, kTarget>(patch, shared, params.targets[0].operand.data, top, left);
+    store_rowwise<kSource, kTarget>(patch, shared, job.targets[0].operand.data, top, left);
   }
-  if (params.targets[1].wanted) {
+  if (job.targets[1].operand.data) {
     patch.forget_values();
-    store_transposed<kSource, kTarget>(patch, shared, params.targets[1].operand.data, top, left);
+    store_columnwise<kSource, kTarget>(patch, shared, job.targets[1].operand.data, top, left);
   }
+}
+
+Type target_type(const steps::CastJob& job) {
+  return (job.rowwise.operand.data ? job.rowwise : job.columnwise).operand.data.type;
+}
+
+Job tiled(const steps::CastJob& job) {
+  const Matrix &rowwise = job.rowwise.operand.data, &columnwise = job.columnwise.operand.data;
+  // Even an empty matrix has scales to write.
+  const uint32_t tile_rows =
+      ceil_div(std::max({rowwise.rows, columnwise.cols, int64_t{1}}), kBlock);
+  const uint32_t tile_cols =
+      ceil_div(std::max({rowwise.cols, columnwise.rows, int64_t{1}}), kBlock);
+  return {job.source, {job.rowwise, job.columnwise}, tile_cols, tile_rows * tile_cols};
 }
 
 }  // namespace
 
-void launch_cast(CastParams params, cudaStream_t stream) {
-  const Matrix &straight = params.targets[0].operand.data,
-               &transposed = params.targets[1].operand.data;
-  // Even an empty matrix has scales to write.
-  const int64_t rows = std::max({straight.rows, transposed.cols, int64_t{1}});
-  const int64_t cols = std::max({straight.cols, transposed.rows, int64_t{1}});
-  params.tile_cols = ceil_div(cols, kBlock);
-  const Grid grid{dim3(ceil_div(rows, kBlock) * params.tile_cols), kTileThreads};
-  const bool e4m3 = (params.targets[0].wanted ? straight : transposed).type == Type::kE4M3;
-  with_type(params.source.data.type, [&](auto source) {
-    launch(e4m3 ? cast<source(), Type::kE4M3> : cast<source(), Type::kE5M2>, "casting to FP8", grid,
-           stream, params);
+void steps::Cast::queue(const Context& context) const {
+  const auto alike = [](const CastJob& a, const CastJob& b) {
+    return a.source.data.type == b.source.data.type && target_type(a) == target_type(b);
+  };
+  in_batches<kMaxJobs>(jobs, alike, [&](const CastJob* batch, unsigned count) {
+    CastParams params{{}, reinterpret_cast<float*>(observed.data), headroom, power_of_two};
+    dim3 blocks(0, count);
+    for (unsigned i = 0; i < count; ++i) {
+      params.jobs[i] = tiled(batch[i]);
+      blocks.x = std::max(blocks.x, params.jobs[i].num_tiles);
+    }
+    const bool e4m3 = target_type(*batch) == Type::kE4M3;
+    with_type(batch->source.data.type, [&](auto source) {
+      launch(e4m3 ? cast<source(), Type::kE4M3> : cast<source(), Type::kE5M2>, "casting to FP8",
+             {blocks, kTileThreads}, context.stream, params);
+    });
   });
 }
 

@@ -2,7 +2,7 @@
 // lacks: row and block scales outside Hopper, the last one to three rows of a block-scaled GEMM,
 // and problems for which no algorithm is on offer. A warp computes 32 x 32 outputs from operands
 // that it reads straight from global memory.
-#include "kernels/kernels.h"
+#include "kernels/gemm_helpers.h"
 #include "kernels/launch.cuh"
 #include "kernels/numbers.cuh"
 

@@ -1,22 +1,24 @@
-// The protocol's own kernels: Begin, Poll and Finish. In a call's first and last, lane p of the
-// first warp deals with peer p.
+// The steps that do nothing but the protocol: Begin, Share, KernelWaitFlag and Finish.
 #include <algorithm>
 
-#include "kernels/flags.cuh"
-#include "kernels/kernels.h"
+#include "cuda/context.h"
 #include "kernels/launch.cuh"
+#include "kernels/protocol.cuh"
 
 namespace fp8overlap {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kMaxShareBlocks = 64;
+constexpr int kMaxStoreBlocks = 64;
 
-__device__ bool has_failed(const Peers& peers) {
-  const int lane = threadIdx.x;
-  if (lane < peers.world) return load_relaxed(peers.inboxes[lane].failed);
-  return lane == kMaxRanks && peers.waits_on_page && load_relaxed(peers.page->failed);
-}
+struct StoreParams {
+  Peers peers;
+  steps::Store stores[kMaxStores];
+  int64_t heap_distances[kMaxRanks];
+  uint64_t signature;
+  int num_stores;
+  int announced_channel;  // Negative for none.
+};
 
 FO_ANYWHERE bool is_dense_in_vectors(const Matrix& matrix) {
   return matrix.col_stride == 1 && matrix.row_stride == matrix.cols &&
@@ -27,12 +29,11 @@ FO_ANYWHERE bool repeats_one_value(const Matrix& matrix) {
   return matrix.cols == 1 && matrix.row_stride == 0;
 }
 
-// A share is either dense, or FP32 with any strides.
-__device__ void store_share(const BeginParams& params, const BeginParams::Share& share) {
-  const Matrix &source = share.source, &target = share.target;
+// The matrices are either dense, or FP32 with any strides.
+__device__ void copy_store(const StoreParams& params, const Matrix& source, const Matrix& target) {
   const auto store = [&](auto* local, auto value) {
-    if (!share.for_all_ranks) *local = value;
-    for (int peer = 0; share.for_all_ranks && peer < params.peers.world; ++peer) {
+    if (target.rank != kEveryRank) *local = value;
+    for (int peer = 0; target.rank == kEveryRank && peer < params.peers.world; ++peer) {
       char* there = reinterpret_cast<char*>(local) + params.heap_distances[peer];
       *reinterpret_cast<decltype(local)>(there) = value;
     }
@@ -53,52 +54,53 @@ __device__ void store_share(const BeginParams& params, const BeginParams::Share&
   }
 }
 
-// True in one block, once the stores of all blocks are visible to every rank.
-__device__ bool is_last_block(DeviceState& state) {
-  __threadfence_system();
-  __syncthreads();
-  const bool last =
-      threadIdx.x == 0 && atomicInc(&state.blocks_done, gridDim.x - 1) == gridDim.x - 1;
-  if (last) __threadfence_system();
-  return __syncthreads_or(last);
+__device__ void copy_stores(const StoreParams& params) {
+  for (int i = 0; i < params.num_stores; ++i) {
+    copy_store(params, params.stores[i].source, params.stores[i].target);
+  }
 }
 
-__global__ void __launch_bounds__(kThreads) begin_call(const __grid_constant__ BeginParams params) {
+__global__ void __launch_bounds__(kThreads) begin(const __grid_constant__ StoreParams params) {
   wait_for_prerequisites();
   const Peers& peers = params.peers;
-  DeviceState& state = *peers.state;
-  const int lane = threadIdx.x;
-  const bool has_peer = lane < peers.world && lane != peers.rank;
-  const uint64_t stamp = make_stamp(state.count + 1, params.signature);
-  const bool overlaps = state.in_call;
-  bool failed = has_failed(peers);
-  if (has_peer) failed |= !wait_for(peers, peers.inboxes[lane].acknowledged);
-  failed = __syncthreads_or(failed);
-  // Acknowledgements in the page may have come from the watchdog.
-  if (peers.inboxes == peers.page->inboxes[peers.rank])
-    failed |= __syncthreads_or(has_failed(peers));
+  const bool announces = params.announced_channel >= 0;
+  const Entry entry = enter_call(peers, params.signature);
   launch_dependents();
-  for (int i = 0; i < params.num_shares && !failed; ++i) {
-    store_share(params, params.shares[i]);
-  }
-  if ((gridDim.x > 1 || params.announce) && !is_last_block(state)) return;
+  if (entry.healthy) copy_stores(params);
+  if ((gridDim.x > 1 || announces) && !is_last_block(*peers.state)) return;
+  if (open_call(peers, entry) && announces) announce(peers, params.announced_channel);
+}
 
-  if (lane < kNumChannels * kMaxRanks) state.local_flags[lane / kMaxRanks][lane % kMaxRanks] = 0;
-  if (failed || overlaps) {
-    if (lane == 0) give_up(peers, Cause::kOverlap);  // An earlier cause stands.
-    return;
-  }
-  if (lane == peers.rank) {
-    store_relaxed(peers.page->ranks[lane].begun, stamp);
-    state.stamp = stamp;
-    state.count = count_in(stamp);
-    state.in_call = 1;
-  } else if (has_peer) {
-    store_relaxed(peers.inboxes[lane].acknowledged, 0);
-    store_relaxed(peers.outboxes[lane]->stamp, stamp);
-    if (params.announce) store_release(peers.outboxes[lane]->ready[0], 1);
+__global__ void __launch_bounds__(kThreads) share(const __grid_constant__ StoreParams params) {
+  wait_for_prerequisites();
+  launch_dependents();
+  copy_stores(params);
+  if (params.announced_channel >= 0 && is_last_block(*params.peers.state)) {
+    announce(params.peers, params.announced_channel);
   }
 }
+
+void launch_stores(void (*kernel)(StoreParams), const char* action,
+                   const std::vector<steps::Store>& stores, const steps::Flag& announced,
+                   const Context& context) {
+  StoreParams params{context.peers()};
+  params.num_stores = copy_list(stores, params.stores);
+  std::copy_n(context.heap_distances(), kMaxRanks, params.heap_distances);
+  params.signature = context.signature();
+  params.announced_channel = announced ? announced.channel : -1;
+  int64_t vectors = 1;
+  for (const auto& [source, target] : stores) {
+    if (repeats_one_value(source)) continue;
+    vectors = std::max(vectors, source.rows * source.cols * size_of(source.type) / 16);
+  }
+  const unsigned blocks = std::min<int64_t>(ceil_div(vectors, kThreads), kMaxStoreBlocks);
+  launch(kernel, action, {blocks, kThreads}, context.stream, params);
+}
+
+struct PollParams {
+  Peers peers;
+  const uint32_t* flags[kMaxRanks];  // Null where there is none.
+};
 
 __global__ void __launch_bounds__(kMaxRanks) poll(const __grid_constant__ PollParams params) {
   wait_for_prerequisites();
@@ -107,57 +109,49 @@ __global__ void __launch_bounds__(kMaxRanks) poll(const __grid_constant__ PollPa
   launch_dependents();
 }
 
-// All bits set is NaN in every type.
-__device__ void poison(const Matrix& out) {
-  const int64_t words = out.line_bytes() / 16;
-  for (int64_t i = threadIdx.x; i < out.rows * words; i += kThreads) {
-    out.at<uint4>(i / words)[i % words] = {~0u, ~0u, ~0u, ~0u};
-  }
-}
+struct FinishParams {
+  Peers peers;
+  Matrix outputs[kMaxOutputs];
+  int num_outputs;
+  int num_channels;
+};
 
-__global__ void __launch_bounds__(kThreads)
-    finish_call(const __grid_constant__ FinishParams params) {
+__global__ void __launch_bounds__(kThreads) finish(const __grid_constant__ FinishParams params) {
   wait_for_prerequisites();
-  const Peers& peers = params.peers;
-  const int lane = threadIdx.x;
-  const bool has_peer = lane < peers.world && lane != peers.rank;
-  const uint64_t stamp = peers.state->stamp;
-  const bool disagrees = has_peer && load_relaxed(peers.inboxes[lane].stamp) != stamp;
-  if (__syncthreads_or(has_failed(peers) || disagrees)) {
-    if (lane == 0) give_up(peers, Cause::kMismatch);  // An earlier cause stands.
-    for (int i = 0; i < params.num_outputs; ++i) poison(params.outputs[i]);
-  } else if (lane == kMaxRanks) {
-    peers.state->in_call = 0;
-    store_relaxed(peers.page->ranks[peers.rank].finished, count_in(stamp));
-  } else if (has_peer) {
-    for (int channel = 0; channel < kNumChannels; ++channel) {
-      store_relaxed(peers.inboxes[lane].ready[channel], 0);
-      if (peers.waits_on_page)
-        store_relaxed(peers.page->inboxes[peers.rank][lane].ready[channel], 0);
-    }
-    store_release(peers.outboxes[lane]->acknowledged, 1);
-  }
+  if (close_call(params.peers, params.num_channels)) return;
+  for (int i = 0; i < params.num_outputs; ++i) poison(params.outputs[i]);
 }
 
 }  // namespace
 
-void launch_begin(const BeginParams& params, cudaStream_t stream) {
-  int64_t items = 1;
-  for (int i = 0; i < params.num_shares; ++i) {
-    const Matrix& source = params.shares[i].source;
-    if (!repeats_one_value(source))
-      items = std::max(items, source.rows * source.cols * size_of(source.type) / 16);
+void steps::Begin::queue(const Context& context) const {
+  const Peers peers = context.peers();
+  std::vector<const uint32_t*> acknowledgements(peers.world);
+  for (int peer = 0; peer < peers.world; ++peer) {
+    if (peer != peers.rank) acknowledgements[peer] = &peers.inboxes[peer].acknowledged;
   }
-  const unsigned blocks = std::min<int64_t>(ceil_div(items, kThreads), kMaxShareBlocks);
-  launch(begin_call, "beginning a call", {blocks, kThreads}, stream, params);
+  context.yield_until(std::move(acknowledgements));
+  launch_stores(begin, "beginning a call", stores, announce, context);
 }
 
-void launch_poll(const PollParams& params, cudaStream_t stream) {
-  launch(poll, "waiting for shards", {1, kMaxRanks}, stream, params);
+void steps::Share::queue(const Context& context) const {
+  launch_stores(share, "sharing small data", stores, announce, context);
 }
 
-void launch_finish(const FinishParams& params, cudaStream_t stream) {
-  launch(finish_call, "finishing a call", {1, kThreads}, stream, params);
+void steps::KernelWaitFlag::queue(const Context& context) const {
+  std::vector<const uint32_t*> words;
+  for (const Flag& flag : flags) words.push_back(context.address_of(flag));
+  PollParams params{context.peers()};
+  copy_list(words, params.flags);
+  context.yield_until(std::move(words));
+  launch(poll, "waiting for shards", {1, kMaxRanks}, context.stream, params);
+}
+
+void steps::Finish::queue(const Context& context) const {
+  FinishParams params{context.peers()};
+  params.num_outputs = copy_list(outputs, params.outputs);
+  params.num_channels = num_channels;
+  launch(finish, "finishing a call", {1, kThreads}, context.stream, params);
 }
 
 }  // namespace fp8overlap

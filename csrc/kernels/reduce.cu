@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <stdexcept>
 
+#include "cuda/context.h"
 #include "kernels/flags.cuh"
-#include "kernels/kernels.h"
 #include "kernels/launch.cuh"
 #include "kernels/numbers.cuh"
 
@@ -15,6 +15,23 @@ namespace {
 constexpr int kThreads = 896;
 constexpr int kBatch = 4;  // Octets that a thread has in flight.
 constexpr int kBatchBytes = kThreads * kBatch * 8 * sizeof(float);
+
+struct ReduceParams {
+  struct Part {
+    const char* data;
+    const float* scales;  // For E4M3 parts: 1x128, by column.
+    const uint32_t* flag;
+    int64_t row_bytes;
+    int32_t scale_stride;
+    Type type;
+  };
+  Peers peers;
+  Part parts[kMaxRanks];
+  int num_parts;
+  int num_kept;  // Batches whose running sums fit shared memory.
+  const char* bias;
+  Matrix out;
+};
 
 // Waits for part `done`, and returns how many parts from the first on have arrived.
 __device__ int await_parts(const ReduceParams& params, int done) {
@@ -146,18 +163,29 @@ __global__ void __launch_bounds__(kThreads, 1) reduce(const __grid_constant__ Re
 
 }  // namespace
 
-void launch_reduce(ReduceParams params, int spare_sms, cudaStream_t stream) {
-  const int64_t octets = params.out.rows * ceil_div(params.out.cols, 8);
+void steps::Reduce::queue(const Context& context) const {
+  const int64_t octets = out.rows * ceil_div(out.cols, 8);
   if (octets > INT32_MAX) throw std::invalid_argument("the output is too large. Split the call.");
+  std::vector<ReduceParams::Part> listed;
+  std::vector<const uint32_t*> flags;
+  for (const auto& [data, scales] : parts) {
+    const uint32_t* flag = context.address_of(waits.at(listed.size()));
+    listed.push_back({data.data, scales.data, flag, data.leading_bytes(),
+                      static_cast<int32_t>(scales.col_stride), data.type});
+    if (flag) flags.push_back(flag);
+  }
   const DeviceInfo& device = current_device_info();
   const int64_t blocks =
-      std::clamp<int64_t>(ceil_div(octets, kThreads), 1, device.num_sms - spare_sms);
-  const bool waits = std::any_of(params.parts, params.parts + params.num_parts,
-                                 [](const auto& part) { return part.flag; });
-  const int64_t num_batches = ceil_div(octets, blocks * kThreads * kBatch);
-  params.num_kept = waits ? std::min<int64_t>(num_batches, device.shared_bytes / kBatchBytes) : 0;
+      std::clamp<int64_t>(ceil_div(octets, kThreads), 1, device.num_sms - context.spare_sms());
+  const int64_t num_batches = flags.empty() ? 0 : ceil_div(octets, blocks * kThreads * kBatch);
+  ReduceParams params{context.peers()};
+  params.num_parts = copy_list(listed, params.parts);
+  params.num_kept = std::min<int64_t>(num_batches, device.shared_bytes / kBatchBytes);
+  params.bias = bias.data;
+  params.out = out;
+  context.yield_until(std::move(flags));
   launch(reduce, "adding partial sums", {dim3(blocks), kThreads, params.num_kept * kBatchBytes},
-         stream, params);
+         context.stream, params);
 }
 
 }  // namespace fp8overlap

@@ -1,7 +1,7 @@
 // Copies scales into the layout that cuBLASLt reads.
 #include <algorithm>
 
-#include "kernels/kernels.h"
+#include "kernels/gemm_helpers.h"
 #include "kernels/launch.cuh"
 
 namespace fp8overlap {

@@ -19,6 +19,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from .. import _torch
 from .._errors import PeerError
 from . import failures
 from .sockets import Sockets
@@ -60,19 +61,16 @@ def create(sockets: Sockets, address: str, port: int, on_gpu: bool) -> Any:
     """NCCL or Gloo, over the store at that address. The buffer's own timeout runs out first."""
     store = dist.TCPStore(address, port, None, False, datetime.timedelta(seconds=START_S))
     limit = datetime.timedelta(seconds=sockets.timeout + START_S)
-    options: Any
     if on_gpu:
         if not dist.is_nccl_available():
             raise RuntimeError("this build of torch has no NCCL")
-        options = dist.ProcessGroupNCCL.Options()
-        options._timeout = limit
+        options = _torch.nccl_options(limit)
         with _environment(_NCCL_SETTINGS):
             return dist.ProcessGroupNCCL(store, sockets.rank, sockets.world, options)
     gloo: Any = dist.ProcessGroupGloo
     if "GLOO_SOCKET_IFNAME" in os.environ:
         return gloo(store, sockets.rank, sockets.world, limit)
-    options = gloo._Options()
-    options._timeout, options._devices = limit, [gloo.create_device(hostname=sockets.own_address())]
+    options = _torch.gloo_options(limit, gloo.create_device(hostname=sockets.own_address()))
     return gloo(store, sockets.rank, sockets.world, options)
 
 

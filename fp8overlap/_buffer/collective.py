@@ -21,11 +21,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import AllgatherOptions, AllToAllOptions
 
+from .. import _torch
 from .._errors import PeerError
 from .._executor import cpu
-from .._executor.plan import Plan
+from .._executor.plan import SCRATCH_INDEX, Plan
 from .._native import core
 from .._schedule import steps
 from .._schedule.memory import View
@@ -51,7 +51,7 @@ class CollectiveTransport(Transport):
         super().__init__(sockets, device, topology)
         self._backend: Any = None
         self._store: dist.TCPStore | None = None
-        self._gathering, self._swapping = AllgatherOptions(), AllToAllOptions()
+        self._gathering, self._swapping = _torch.all_gather_options(), _torch.all_to_all_options()
         # Gloo works on its own threads; NCCL goes straight onto the current stream.
         self._gathering.asyncOp = self._swapping.asyncOp = device.type != "cuda"
         #: Gloo's exchanges of the current call.
@@ -205,14 +205,14 @@ class CollectiveTransport(Transport):
         if not self._committed:
             return
         sockets = self.sockets
-        sockets.broadcast({"call": plan.call})
+        sockets.broadcast({"call": plan.contract})
         self._compare_refusals(keep=0)
         for peer, answer in sockets.collect(plan.call, self.raise_if_failed).items():
             if "refused" in answer:
                 raise PeerError(failures.refused(plan.call, peer, answer["refused"]))
-            if answer["call"] != plan.call:
+            if answer["call"] != plan.contract:
                 raise PeerError(
-                    failures.disagreement({sockets.rank: plan.call, peer: answer["call"]})
+                    failures.disagreement({sockets.rank: plan.contract, peer: answer["call"]})
                 )
 
     def start(self, step: steps.Exchange, scratch: torch.Tensor, address: int) -> Any:
@@ -227,7 +227,7 @@ class CollectiveTransport(Transport):
     def _exchange(self, distance: int, source: torch.Tensor, target: torch.Tensor) -> Any:
         """Returns Gloo's work. NCCL has none."""
         if not distance:
-            return self._backend._allgather_base(target, source, self._gathering)
+            return _torch.all_gather(self._backend, target, source, self._gathering)
         topology = self.topology
         sent, received = [0] * topology.world, [0] * topology.world
         sent[topology.receiver(distance)] = len(source)
@@ -248,7 +248,7 @@ class CollectiveTransport(Transport):
                 try:
                     with torch.cuda.stream(self._send_stream), self.peer_errors(plan.call):
                         if not self.control.failed:
-                            self.start(step, scratch, addresses[-2])
+                            self.start(step, scratch, addresses[SCRATCH_INDEX])
                 except BaseException as error:
                     self.fail(plan.call, failure := error)
         if failure:
@@ -304,23 +304,23 @@ class _Machine(cpu.Machine):
     ) -> None:
         super().__init__(plan.named(addresses))
         self._call, self._transport = plan.call, transport
-        self._scratch = scratch, addresses[-2]
+        self._scratch = scratch, addresses[SCRATCH_INDEX]
         self._started = transport.started
         self._events: dict[int, list[dist.Work]] = {}
 
     def run_begin(self, step: steps.Begin) -> None:
         if not self._transport.control.begin():
             self._transport.raise_if_failed()
-        super().run_begin(step)
+        self.run_share(step)
 
     def run_exchange(self, step: steps.Exchange) -> None:
         with self._transport.peer_errors(self._call):
             self._started.append(self._transport.start(step, *self._scratch))
 
-    def run_record(self, step: steps.Record) -> None:
+    def run_record_event(self, step: steps.RecordEvent) -> None:
         self._events[step.event] = self._started.copy() if step.stream == steps.SEND else []
 
-    def run_await(self, step: steps.Await) -> None:
+    def run_wait_event(self, step: steps.WaitEvent) -> None:
         for work in self._events[step.event]:
             while not work.is_completed():
                 self._transport.raise_if_failed()

@@ -10,6 +10,7 @@ from .._errors import PeerError
 from .._executor.plan import Plan
 from .._native import core, is_hopper
 from .._schedule import probe
+from .._schedule.memory import SCRATCH
 from .._schedule.topology import Route, Topology
 from .._settings import has_one_queue
 from .collective import CollectiveTransport
@@ -69,8 +70,8 @@ def _compare(sockets: Sockets, mine: Record) -> None:
             if record[field] != mine[field]:
                 raise PeerError(
                     f"UserBuffer: the ranks disagree: {field} is {mine[field]!r} on rank "
-                    f"{sockets.rank} and {record[field]!r} on rank {peer}. Use the same arguments and "
-                    "the same release of fp8overlap on all ranks."
+                    f"{sockets.rank} and {record[field]!r} on rank {peer}. Use the same arguments "
+                    "and the same release of fp8overlap on all ranks."
                 )
 
 
@@ -147,12 +148,13 @@ def _prove_link(transport: Transport) -> None:
     if topology.route != "collective":
         trials.append((probe.total, rows.sum(0, keepdim=True)))
     for planner, expected in trials:
-        plan = Plan("link test", planner(topology), ("x", "out"), device, call=planner.__name__)
-        tensors = rows[topology.rank].to(device), torch.zeros_like(expected, device=device)
+        plan = Plan("link test", planner(topology), device, call=planner.__name__)
+        out = torch.zeros_like(expected, device=device)
+        tensors = {"x": rows[topology.rank].to(device), "out": out}
         try:
-            transport.run(plan, *transport.stage(plan, tensors))
+            transport.run(plan, transport.stage(plan, tensors), tensors[SCRATCH])
         finally:
             transport.drain()
         transport.raise_if_failed()
-        if not torch.equal(tensors[1].cpu(), expected):
+        if not torch.equal(out.cpu(), expected):
             raise RuntimeError("the link test delivered wrong data")

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from .. import _torch
 from .._errors import PeerError
 from . import failures
 
@@ -62,7 +63,8 @@ class _TorchGroup(Group):
 
     @property
     def _store(self) -> dist.Store:
-        return dist.distributed_c10d._get_process_group_store(self._group)
+        store: dist.Store = _torch.store_of(self._group)
+        return store
 
     def publish(self, record: Record) -> None:
         # torchrun's store outlives a restart of the workers.

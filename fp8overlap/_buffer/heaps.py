@@ -37,7 +37,7 @@ def shared_file(num_bytes: int, fd: int | None = None) -> int:
 
     The pages are taken now, so a shortage is an error here and not a bus error later.
     """
-    fd = os.memfd_create("fp8overlap") if fd is None else os.dup(fd)
+    fd = core.anonymous_file() if fd is None else os.dup(fd)
     try:
         os.fchmod(fd, 0o600)
         os.posix_fallocate(fd, 0, num_bytes)

@@ -12,7 +12,7 @@ from .._executor import cpu
 from .._executor.plan import Plan
 from .._native import core
 from .._schedule import steps
-from .._schedule.memory import HEAP, View, round_up
+from .._schedule.memory import EVERY, OWN, View, round_up
 from .._schedule.topology import Topology
 from .failures import describe_error, disagreement
 from .groups import Record
@@ -191,9 +191,10 @@ class _Machine(cpu.Machine):
         while not attempt():
             self._transport.raise_if_failed()
 
-    def _remote(self, peer: int, view: View) -> torch.Tensor:
-        assert view.region == HEAP
-        return cpu.tensor_at(self._transport.heaps[peer], view)
+    def tensor(self, view: View) -> torch.Tensor:
+        if view.rank == OWN:
+            return super().tensor(view)
+        return cpu.tensor_at(self._transport.heaps[view.rank], view)
 
     def wait_for(self, flag: steps.Flag | None) -> None:
         if flag and flag.place != steps.Place.LOCAL:
@@ -201,15 +202,16 @@ class _Machine(cpu.Machine):
 
     def run_begin(self, step: steps.Begin) -> None:
         self._until(self._control.begin)
-        for peer in range(self._control.world):
-            for source, target in step.shares:
-                place = self._remote(peer, target) if target.region == HEAP else self.tensor(target)
-                place.copy_(self.tensor(source))
-            if step.announce and peer != self._control.rank:
-                self._control.signal(peer, 0)
+        self.run_share(step)
 
-    def run_push(self, step: steps.Push) -> None:
-        self._remote(step.peer, step.target).copy_(self.tensor(step.source))
+    def run_share(self, step: steps.Share | steps.Begin) -> None:
+        ranks = range(self._control.world)
+        for source, target in step.stores:
+            for rank in ranks if target.rank == EVERY else [target.rank]:
+                self.tensor(target.on(rank)).copy_(self.tensor(source))
+        for peer in ranks:
+            if step.announce and peer != self._control.rank:
+                self._control.signal(peer, step.announce.channel)
 
     def run_signal(self, step: steps.Signal) -> None:
         if step.flag.place != steps.Place.LOCAL:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import torch
 
-from .. import _settings
+from .. import _settings, _torch
 from .._errors import PeerError
 from .._executor import cpu
-from .._executor.plan import Plan, current_stream
+from .._executor.plan import HEAP_INDEX, Plan, Tensors
 from .._native import core
 from .._schedule import steps
 from .._schedule.topology import Topology
@@ -121,27 +121,27 @@ class Transport:
         """The CPU executor of one call."""
         raise NotImplementedError
 
-    def stage(self, plan: Plan, tensors: Sequence[torch.Tensor]) -> tuple[list[int], torch.Tensor]:
-        """Does all that may refuse a call, and queues nothing."""
-        addresses, scratch = plan.bind(tensors)
-        addresses[-1] = self.heap_address
+    def stage(self, plan: Plan, tensors: Tensors) -> list[int]:
+        """Binds the tensors and does all else that may refuse a call. It queues nothing."""
+        addresses = plan.bind(tensors)
+        addresses[HEAP_INDEX] = self.heap_address
         plan.program.check(addresses)
         if plan.schedule.heap_bytes > self.capacity:
             self.check_size(plan.schedule.heap_bytes, plan.call)
-        return addresses, scratch
+        return addresses
 
     def run(self, plan: Plan, addresses: list[int], scratch: torch.Tensor) -> None:
         """Queues a staged call. Whatever goes wrong from here on fails the buffer on all ranks."""
         try:
-            signature = self.control.issue(plan.signature, plan.call)
+            signature = self.control.issue(plan.signature, plan.contract)
             self.agree(plan)
             if plan.schedule.heap_bytes > self.capacity:
-                self.reserve(plan.schedule.heap_bytes, plan.call, signature)
-                addresses[-1] = self.heap_address
+                self.reserve(plan.schedule.heap_bytes, plan.contract, signature)
+                addresses[HEAP_INDEX] = self.heap_address
             if self.link is None:
                 self._run_on_cpu(plan, addresses, scratch)
                 return
-            stream = current_stream(self.device.index)
+            stream = _torch.current_stream(self.device.index)
             plan.prepare(addresses, stream)
             self.queue(self.link, plan, addresses, scratch, stream)
         except PeerError as error:

@@ -10,23 +10,19 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import TracebackType
-from typing import TypeVar
 
 import torch
 
-from .._executor.plan import Plan
+from .._executor.plan import Plan, Tensors
 from .._native import require_cuda
+from .._schedule.memory import SCRATCH
 from .._schedule.topology import MAX_RANKS
 from . import groups
 from .connect import TRANSPORTS, connect, describe_rank
 from .heaps import HOST_MEMORY_BYTES
 from .transport import Transport, is_capturing
-
-T = TypeVar("T")
-#: A call that is ready to run: its plan, the plan's tensors, and what the caller wants back.
-Staged = tuple[Plan, Sequence[torch.Tensor], T]
 
 _open_transports: set[Transport] = set()
 _named: weakref.WeakValueDictionary[str, UserBuffer] = weakref.WeakValueDictionary()
@@ -142,22 +138,24 @@ class UserBuffer:
 
     def _refuse(self, name: str, error: BaseException) -> None:
         """Tells the peers that this rank raised before it came to ``_call``."""
+        if torch.compiler.is_compiling():
+            return  # The compiler gives up on the call, and the eager one raises again.
         with self._lock:
             if self._transport in _open_transports and not self._transport.control.failed:
                 self._transport.refuse(name, error)
 
-    def _call(self, name: str, stager: Callable[[], Staged[T]]) -> T:
+    def _call(self, name: str, stager: Callable[[], Plan], tensors: Tensors) -> None:
+        """Runs the plan that ``stager`` returns. An error of the stager's is a refusal."""
         with self._lock:
             transport = self._open(name)
             transport.raise_if_failed()
             try:
-                plan, tensors, result = stager()
-                staged = transport.stage(plan, tensors)
+                plan = stager()
+                addresses = transport.stage(plan, tensors)
             except BaseException as error:
                 transport.refuse(name, error)
                 raise
-            transport.run(plan, *staged)
-            return result
+            transport.run(plan, addresses, tensors.pop(SCRATCH))
 
 
 def buffer_named(name: str) -> UserBuffer:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import ctypes
+import re
 from collections.abc import Mapping
 
 import torch
 import torch.nn.functional as F
 
 from .._schedule import steps
-from .._schedule.memory import BLOCK, Operand, View
+from .._schedule.memory import BLOCK, Operand, Scales, Segments, View
 from .types import DTYPES
 
 #: The least scale: its reciprocal is still finite.
@@ -55,7 +56,10 @@ def _scale_for(amax: torch.Tensor, largest: float, power_of_two: bool) -> torch.
 
 
 class Machine:
-    """Runs steps on the regions at ``addresses``. Subclasses add the steps that communicate."""
+    """Runs steps on the regions at ``addresses``. Subclasses add what reaches the peers.
+
+    It shares no code with the CUDA executor or the checker, so each is a test of the others.
+    """
 
     def __init__(self, addresses: Mapping[str, int]) -> None:
         self.addresses = addresses
@@ -68,33 +72,37 @@ class Machine:
         data, scales = operand
         if scales is None or not data.num_bytes:
             return self.tensor(data).float()
-        if scales.shard_rows:
-            size = scales.shard_rows
-            starts = range(0, data.rows, size)
-            return torch.cat([self.values(operand.take_rows(start, size)) for start in starts])
         grid = spread_scales(self.tensor(scales.grid), scales.scaling, data.rows, data.cols)
         return self.tensor(data).float() * grid
 
+    def _load(self, source: Segments) -> torch.Tensor:
+        return torch.cat([self.tensor(piece) for piece in source.pieces()])
+
+    def _save(self, values: torch.Tensor, target: Segments) -> None:
+        for piece, rows in zip(target.pieces(), values.chunk(target.repeats), strict=True):
+            self.tensor(piece).copy_(rows)
+
     def run(self, step: steps.Step) -> None:
-        getattr(self, f"run_{type(step).__name__.lower()}")(step)
+        name = re.sub(r"(?=[A-Z])", "_", type(step).__name__).lower()
+        getattr(self, f"run{name}")(step)
 
     def wait_for(self, flag: steps.Flag | None) -> None:
         """Returns once a flag is up. Without peers there is nothing to wait for."""
 
-    def run_record(self, step: steps.Record) -> None:
+    def run_record_event(self, step: steps.RecordEvent) -> None:
         """Steps run one at a time, so they are in order already."""
 
-    def run_await(self, step: steps.Await) -> None:
-        """Likewise."""
+    def run_wait_event(self, step: steps.WaitEvent) -> None:
+        """See ``run_record_event``."""
 
-    def run_wait(self, step: steps.Wait | steps.Poll) -> None:
+    def run_stream_wait_flag(self, step: steps.StreamWaitFlag | steps.KernelWaitFlag) -> None:
         for flag in step.flags:
             self.wait_for(flag)
 
-    run_poll = run_wait
+    run_kernel_wait_flag = run_stream_wait_flag
 
-    def run_begin(self, step: steps.Begin) -> None:
-        for source, target in step.shares:
+    def run_share(self, step: steps.Share | steps.Begin) -> None:
+        for source, target in step.stores:
             self.tensor(target).copy_(self.tensor(source))
 
     def run_copy(self, step: steps.Copy) -> None:
@@ -103,32 +111,35 @@ class Machine:
     def run_zero(self, step: steps.Zero) -> None:
         self.tensor(step.target).zero_()
 
-    def _multiply(self, x: Operand, product: steps.Product) -> torch.Tensor:
-        result = self.values(x) @ self.values(product.weight).t()
-        return result + self.tensor(product.bias) if product.bias else result
+    def run_repack(self, step: steps.Repack) -> None:
+        for source, target in step.moves:
+            values, like = self._load(source), target.first
+            padded = values.new_zeros(like.rows * target.repeats, like.cols)
+            rows, cols = map(min, values.shape, padded.shape)
+            padded[:rows, :cols] = values[:rows, :cols]
+            self._save(padded.float() + self._load(target) if step.accumulate else padded, target)
+
+    def _multiply(self, x: Operand, weight: Operand, bias: View | None) -> torch.Tensor:
+        result = self.values(x) @ self.values(weight).t()
+        return result + self.tensor(bias) if bias else result
 
     def run_gemm(self, step: steps.Gemm) -> None:
-        out, result = self.tensor(step.product.out), self._multiply(step.x, step.product)
-        out.copy_(result + out if step.accumulate else result)
+        weight, bias, out = step.product
+        result = self._multiply(step.x, weight, bias)
+        self.tensor(out).copy_(result + self.tensor(out) if step.accumulate else result)
 
-    def run_fused(self, step: steps.Fused) -> None:
-        size = step.shard_rows
-        for position, shard in enumerate(step.order):
-            self.wait_for(step.waits[position])
-            start = min(shard * size, step.x.data.rows)
-            rows = min(size, step.x.data.rows - start)
-            x = step.own if step.own and position == 0 else step.x.take_rows(start, rows)
-            for product in step.products if rows else ():
-                result = self._multiply(x, product)
-                if step.wire and step.signals[position]:
-                    target = steps.Target(step.wire_of(shard).take_rows(0, rows))
+    def run_fused_gemm(self, step: steps.FusedGemm) -> None:
+        for shard in step.shards:
+            self.wait_for(shard.wait)
+            for weight, bias, out in zip(
+                step.weights, step.biases, shard.destinations, strict=True
+            ):
+                result = self._multiply(shard.source, weight, bias)
+                if shard.scales:
+                    target = steps.Target(Operand(out.first, Scales("1x128", shard.scales)))
                     self._store_fp8(result, target, False, 1.0)
-                elif step.segment_rows < size:
-                    segments = (-1, len(step.order), step.segment_rows)
-                    out = self.tensor(product.out).unflatten(0, segments)[:, shard]
-                    out.copy_(result.view(out.shape))
                 else:
-                    self.tensor(product.out.take_rows(start, rows)).copy_(result)
+                    self._save(result, out)
 
     def run_reduce(self, step: steps.Reduce) -> None:
         total = torch.zeros(step.out.rows, step.out.cols, dtype=torch.float32, device="cpu")
@@ -140,25 +151,27 @@ class Machine:
     def run_amax(self, step: steps.Amax) -> None:
         if step.reset:
             self.tensor(step.reset).zero_()
-        if step.partials and step.history and self.tensor(step.history).any():
-            self.tensor(step.partials).fill_(self.tensor(step.history).max())
-            return
-        values = self.values(step.source)
-        if step.partials:
-            self.tensor(step.partials).fill_(_largest(values, (0, 1)))
-        for view, dim in ((step.by_row, 1), (step.by_col, 0)):
-            if view:
-                known = self.tensor(view)[: values.shape[1 - dim], 0]
-                known.copy_(torch.maximum(known, _largest(values, dim)))
+        for job in step.jobs:
+            if job.partials and step.history and self.tensor(step.history).any():
+                self.tensor(job.partials).fill_(self.tensor(step.history).max())
+                continue
+            values = self.values(job.source)
+            if job.partials:
+                self.tensor(job.partials).fill_(_largest(values, (0, 1)))
+            for view, dim in ((job.by_row, 1), (job.by_col, 0)):
+                if view:
+                    known = self.tensor(view)[: values.shape[1 - dim], 0]
+                    known.copy_(torch.maximum(known, _largest(values, dim)))
 
     def run_cast(self, step: steps.Cast) -> None:
-        values = self.values(step.source)
-        if step.observed:
-            observed = self.tensor(step.observed)
-            observed.copy_(torch.maximum(observed, _largest(values, (0, 1))))
-        for target, matrix in ((step.straight, values), (step.transposed, values.t())):
-            if target:
-                self._store_fp8(matrix, target, step.power_of_two, step.headroom)
+        for job in step.jobs:
+            values = self.values(job.source)
+            if step.observed:
+                observed = self.tensor(step.observed)
+                observed.copy_(torch.maximum(observed, _largest(values, (0, 1))))
+            for target, matrix in ((job.rowwise, values), (job.columnwise, values.t())):
+                if target:
+                    self._store_fp8(matrix, target, step.power_of_two, step.headroom)
 
     def _store_fp8(
         self, values: torch.Tensor, target: steps.Target, power_of_two: bool, headroom: float
@@ -180,7 +193,7 @@ class Machine:
         scaled = (values * inverse).clamp(-largest, largest) + values * 0
         self.tensor(data).copy_(scaled)
 
-    def run_updateamaxhistory(self, step: steps.UpdateAmaxHistory) -> None:
+    def run_update_amax_history(self, step: steps.UpdateAmaxHistory) -> None:
         for row, view in zip(self.tensor(step.history), step.observed, strict=True):
             amax = self.tensor(view).flatten()
             if amax.isfinite().all():

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from .._schedule import steps
-from .._schedule.memory import Operand, View
+from .._schedule.memory import EVERY, OWN, Operand, Segments, View
 
 if TYPE_CHECKING:
     from .plan import Plan
@@ -36,10 +36,11 @@ def walk(plan: Plan, addresses: list[int], rank: int | None) -> Iterator[int]:
         sys.stderr.write(f"[fp8overlap rank {rank}] {text}\n")
         sys.stderr.flush()
 
-    say("; ".join([f"{plan.call} on {plan.device}", *plan.schedule.choices]))
+    choices = (", ".join(filter(None, choice)) for choice in plan.schedule.choices)
+    say("; ".join([f"{plan.call} on {plan.device}", *choices]))
     _drain(plan, f"{plan.name}: work queued before this call")
     for index, step in enumerate(plan.schedule.steps):
-        stream = _STREAMS.get(step.stream, f"lane {step.stream}")
+        stream = _STREAMS.get(step.stream, f"stream {step.stream}")
         text = f"step {index} {type(step).__name__} on {stream}: {_describe(step, named)}"
         if isinstance(step, steps.Gemm):
             text += f" algorithm={plan.program.algorithm(index)}"
@@ -49,7 +50,7 @@ def walk(plan: Plan, addresses: list[int], rank: int | None) -> Iterator[int]:
 
 
 def _drain(plan: Plan, culprit: str) -> None:
-    if not plan.on_gpu:
+    if plan.gpu is None:
         return
     with torch.cuda.device(plan.device):
         if torch.cuda.is_current_stream_capturing():
@@ -66,10 +67,14 @@ def _describe(value: object, addresses: Mapping[str, int]) -> str:
         address = addresses[value.region] + value.offset
         alignment = min(address & -address or _LARGEST_ALIGNMENT, _LARGEST_ALIGNMENT)
         leading = max(value.row_stride, value.col_stride) * value.type.size
+        owner = {OWN: "", EVERY: "every rank's "}.get(value.rank, f"rank {value.rank}'s ")
         return (
-            f"{value.region}@{address:#x}(aligned {alignment}, {value.rows}x{value.cols} "
+            f"{owner}{value.region}@{address:#x}(aligned {alignment}, {value.rows}x{value.cols} "
             f"{value.type.name.lower()}, ld {leading} B)"
         )
+    if isinstance(value, Segments):
+        repeats = f" x{value.repeats}, every {value.period} rows" if value.repeats > 1 else ""
+        return _describe(value.first, addresses) + repeats
     if isinstance(value, Operand):
         text = _describe(value.data, addresses)
         if value.scales:

@@ -1,40 +1,23 @@
-"""A schedule made ready to run: compiled once, then called with each call's addresses."""
+"""A schedule made ready to run: compiled once, then called with each call's tensors."""
 
 from __future__ import annotations
 
 import hashlib
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
-from .. import _settings
+from .. import _settings, _torch
 from .._native import core, require_cuda
 from .._schedule import steps
-from .._schedule.builder import ALIGNMENT_BYTES, WORKSPACE_BYTES
-from .._schedule.memory import HEAP, SCRATCH, View, round_up
+from .._schedule.builder import ALIGNMENT_BYTES
+from .._schedule.memory import SCRATCH, View
 from . import cpu, debug
-from .allocation import allocator, dense
 
-#: The raw handle of a device's current stream. torch.cuda.current_stream takes 10 times as long.
-current_stream: Callable[[int], int] = getattr(
-    torch._C,
-    "_cuda_getCurrentRawStream",
-    lambda index: torch.cuda.current_stream(index).cuda_stream,
-)
-_address_of = torch.Tensor.data_ptr
-
-
-class _KeptScratch(threading.local):
-    """Scratch memory that a thread keeps for the stream it used last."""
-
-    num_bytes = WORKSPACE_BYTES + (1 << 20)
-    stream: tuple[int, int] | None = None
-    memory: torch.Tensor
-    address: int
-
-
-_kept = _KeptScratch()
+#: A call's tensors, by the names of the regions that they are.
+Tensors = dict[str, torch.Tensor]
+#: Where ``Plan.regions`` has the two that are not the caller's.
+SCRATCH_INDEX, HEAP_INDEX = 0, 1
 
 
 class Plan:
@@ -42,16 +25,14 @@ class Plan:
 
     Args:
         name: the operation, as error messages call it.
-        regions: the names of the caller's tensors, in the order that each call gives them.
-        matrices: the caller's matrices, which must be aligned, inputs and outputs apart.
-        call: what all ranks must agree on, in words.
+        inputs, outputs: those of the caller's matrices that must be aligned and must not overlap.
+        call: the arguments that all ranks must agree on, in words.
     """
 
     def __init__(
         self,
         name: str,
         schedule: steps.Schedule,
-        regions: Sequence[str],
         device: torch.device,
         *,
         inputs: Sequence[View] = (),
@@ -59,29 +40,26 @@ class Plan:
         call: str = "",
     ) -> None:
         self.name, self.schedule, self.device = name, schedule, device
-        self.regions = (*regions, SCRATCH, HEAP)
         self.call = f"{name}({call})"
-        digest = hashlib.blake2b(self.call.encode(), digest_size=8).digest()
+        #: What the ranks compare: the arguments, and the strategies that were chosen for them.
+        self.contract = self.call + "".join(f" [{each.agreed}]" for each in schedule.choices)
+        digest = hashlib.blake2b(self.contract.encode(), digest_size=8).digest()
         self.signature = int.from_bytes(digest, "little")
-        self.communicates = any(isinstance(step, steps.Begin) for step in schedule.steps)
-        self.on_gpu = device.type == "cuda"
-        if self.on_gpu:
-            require_cuda(device.index)
-        self.program = core.Program(
-            name, schedule.steps, self.regions, inputs, outputs, device.index if self.on_gpu else -1
-        )
-        self.gpu = device.index if self.on_gpu else None
-        scratch_bytes = schedule.scratch_bytes + ALIGNMENT_BYTES
-        self._scratch = dense((scratch_bytes,), torch.uint8)
-        self._fits_kept = self.on_gpu and scratch_bytes <= _kept.num_bytes
+        self.gpu = device.index if device.type == "cuda" else None
+        if self.gpu is not None:
+            require_cuda(self.gpu)
+        self.program = core.Program(name, schedule.steps, inputs, outputs, self.gpu)
+        self._scratch = (schedule.scratch_bytes + ALIGNMENT_BYTES,), (1,), torch.uint8
         self._generation = -1
 
-    def bind(self, tensors: Sequence[torch.Tensor]) -> tuple[list[int], torch.Tensor]:
-        """The regions' addresses, with the heap's left at 0; and the scratch memory among them."""
-        scratch = allocator(self.gpu)(*self._scratch)
-        addresses = [*map(_address_of, tensors)]
-        addresses += (-(-scratch.data_ptr() // ALIGNMENT_BYTES) * ALIGNMENT_BYTES, 0)
-        return addresses, scratch
+    @property
+    def regions(self) -> Sequence[str]:
+        return self.program.regions
+
+    def bind(self, tensors: Tensors) -> list[int]:
+        """The regions' addresses, with the heap's left at 0. It adds the scratch to ``tensors``."""
+        tensors[SCRATCH] = _torch.allocator(self.gpu)(*self._scratch)
+        return self.program.bind(tensors)
 
     def prepare(self, addresses: list[int], stream: int) -> None:
         """Picks the algorithms, unless that is done. Queues none of the call's own steps."""
@@ -101,53 +79,29 @@ class Plan:
                 self.program.tune(addresses, stream, trial.data_ptr())
         self._generation = settings.generation
 
-    def run(self, tensors: Sequence[torch.Tensor]) -> None:
+    def run(self, tensors: Tensors) -> None:
         """Runs a schedule that needs no buffer."""
-        addresses, _scratch = self.bind(tensors)
-        if not self.on_gpu:
+        addresses = self.bind(tensors)
+        if self.gpu is None:
             self.program.check(addresses)
             self.run_on_cpu(cpu.Machine(self.named(addresses)), addresses, rank=None)
-            return
-        stream = current_stream(self.device.index)
-        self.prepare(addresses, stream)
-        if not _settings.current.debug:
-            self.program.run(addresses, stream)
-            return
-        self.program.check(addresses)
-        for index in self.walk(addresses, rank=None):
-            self.program.run_step(index, addresses, stream)
-
-    def run_again(self, addresses: list[int]) -> bool:
-        """Like ``run`` on those addresses, but saves allocating the scratch memory.
-
-        Returns False, with nothing queued, where only ``run`` will do.
-        """
-        settings = _settings.current
-        if self._generation != settings.generation or settings.debug or not self._fits_kept:
-            return False
-        index = self.device.index
-        stream = current_stream(index)
-        if _kept.stream != (index, stream):
-            with torch.cuda.device(index):
-                if torch.cuda.is_current_stream_capturing():
-                    return False
-            _kept.memory = torch.empty(_kept.num_bytes, dtype=torch.uint8, device=self.device)
-            _kept.stream = index, stream
-            _kept.address = round_up(_kept.memory.data_ptr(), ALIGNMENT_BYTES)
-        addresses += (_kept.address, 0)
-        # A graph would keep the address for longer than this thread keeps the memory.
-        return self.program.run_unless_captured(addresses, stream)
+        else:
+            stream = _torch.current_stream(self.gpu)
+            self.prepare(addresses, stream)
+            if not _settings.current.debug:
+                self.program.run(addresses, stream, None)
+            else:
+                self.program.check(addresses)
+                for index in self.walk(addresses, rank=None):
+                    self.program.run_step(index, addresses, stream, None)
+        del tensors[SCRATCH]
 
     def named(self, addresses: Sequence[int]) -> dict[str, int]:
         return dict(zip(self.regions, addresses, strict=True))
 
     def run_on_cpu(self, machine: cpu.Machine, addresses: list[int], rank: int | None) -> None:
         # The steps are this library's kernels: autograd, autocast and dispatch modes stay out.
-        with (
-            torch.no_grad(),
-            torch.autocast("cpu", enabled=False),
-            torch.utils._python_dispatch._disable_current_modes(),
-        ):
+        with torch.no_grad(), torch.autocast("cpu", enabled=False), _torch.without_dispatch_modes():
             for index in self.walk(addresses, rank):
                 machine.run(self.schedule.steps[index])
 

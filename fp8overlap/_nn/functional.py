@@ -7,14 +7,15 @@ from typing import Any
 
 import torch
 
-from .._ops.gather import as_lists
-from .._ops.operands import Input
+from .._ops.arguments import check_layout
+from .._ops.operands import NAMES, Input, as_lists
+from .._ops.operators import refuse
 from .._ops.overlap import check_method
 from .._ops.quantized import QuantizedTensor, describe_value
-from . import peers, shortcut
-from .backward import Want
-from .operators import differentiable_forward, linear_forward
-from .passes import forward_communicates
+from .._ops.tokens import Tokens
+from . import peers
+from .autograd import FORWARD, PLAIN_TYPES, differentiate
+from .calls import Forward, Linear
 from .recipe import DEFAULT_RECIPE, Recipe, check_recipe
 
 
@@ -28,6 +29,7 @@ def column_parallel_linear(
     sequence_dim: int = 0,
     recipe: Recipe = DEFAULT_RECIPE,
     method: str = "auto",
+    token_counts: Sequence[int] | None = None,
 ) -> Any:
     """``F.linear`` with the output features sharded: returns all tokens of this rank's features.
 
@@ -42,15 +44,13 @@ def column_parallel_linear(
         sequence_dim: the dimension of ``x`` along which they are.
         recipe: how to quantise. Delayed scaling has state, so only the layers offer it.
         method: "fused", "split", "sequential", or "auto" for the fastest by a model.
+        token_counts: each rank's size along ``sequence_dim``, if they differ; 0 is allowed. All
+            ranks give the same list.
     """
-    ranks, dim = peers.identify(group), sequence_dim if sequence_parallel else None
-    try:
-        weights, biases = as_lists("column_parallel_linear", weight, bias=bias)
-    except ValueError as error:
-        _tell_peers("column", ranks, dim, [x], error)
-        raise
-    outs = apply("column", x, weights, biases, ranks, dim, recipe, method)
-    return outs if isinstance(weight, list | tuple) else outs[0]
+    return apply(
+        "column_parallel_linear", "column", x, weight, bias, peers.identify(group),
+        sequence_parallel, sequence_dim, recipe, method, token_counts=token_counts,
+    )  # fmt: skip
 
 
 def row_parallel_linear(
@@ -63,6 +63,7 @@ def row_parallel_linear(
     sequence_dim: int = 0,
     recipe: Recipe = DEFAULT_RECIPE,
     method: str = "auto",
+    token_counts: Sequence[int] | None = None,
 ) -> torch.Tensor:
     """``F.linear`` with the input features sharded, summed over the ranks.
 
@@ -72,110 +73,103 @@ def row_parallel_linear(
         x: [..., K / ranks]: all tokens of this rank's features.
         weight: this rank's columns, [N, K / ranks].
         bias: whole, [N], and the same on all ranks. So is its gradient.
-        group, sequence_parallel, sequence_dim, recipe, method: see ``column_parallel_linear``.
+        group, sequence_parallel, sequence_dim, recipe, method, token_counts: see
+            ``column_parallel_linear``.
     """
-    dim = sequence_dim if sequence_parallel else None
-    return apply("row", x, [weight], [bias], peers.identify(group), dim, recipe, method)[0]
+    y: torch.Tensor = apply(
+        "row_parallel_linear", "row", x, weight, bias, peers.identify(group),
+        sequence_parallel, sequence_dim, recipe, method, token_counts=token_counts,
+    )  # fmt: skip
+    return y
 
 
 def apply(
+    name: str,
     kind: str,
     x: torch.Tensor,
-    weights: Sequence[Input],
-    biases: Sequence[torch.Tensor | None],
+    weight: Input | Sequence[Input],
+    bias: object,
     ranks: peers.Peers,
-    sequence_dim: int | None,
+    sequence_parallel: bool,
+    sequence_dim: int,
     recipe: Recipe,
     method: str,
+    *,
+    token_counts: object = None,
     history: torch.Tensor | None = None,
-) -> list[torch.Tensor]:
-    """Calls the forward operator. ``history`` is delayed scaling's state, for a single weight."""
-    compiling = torch.compiler.is_compiling()
-    if len(weights) == 1 and not compiling:
-        out = shortcut.call(
-            kind, x, weights[0], biases[0], ranks, sequence_dim, recipe, method, history
-        )
-        if out is not None:
-            return [out]
-    matrices = [each.data if isinstance(each, QuantizedTensor) else each for each in weights]
-    quantized = [each for each in weights if isinstance(each, QuantizedTensor)]
-    given = [bias for bias in biases if bias is not None]
+    training: bool = True,
+) -> Any:
+    """One output, or a list for a column layer's list of weights.
+
+    It refuses only what an operator cannot be given; the prepared call checks the rest.
+
+    Args:
+        name: whom errors name.
+        history: delayed scaling's state, for a single weight.
+        training: whether a pass that backward can follow takes its scales from that history.
+    """
+    listed = kind == "column" and isinstance(weight, list | tuple)
     try:
-        _check(kind, x, matrices, quantized, given, recipe, method, history)
+        check_recipe(name, recipe)
+        check_method(name, method)
+        weights, biases = as_lists(name, weight, bias=bias) if listed else ([weight], [bias])
+        tensors, scaling = _named_tensors(name, x, weights, biases)
+        if recipe.scaling == "delayed" and not scaling:
+            if history is None:
+                raise ValueError(
+                    f'{name}: the "delayed" recipe keeps an amax history, which a function cannot. '
+                    'Build a layer with it, or use Recipe("tensor").'
+                )
+            tensors["amax_history"] = history
+        tokens = Tokens.of(name, ranks.rank, ranks.world, sequence_dim, token_counts)
     except (TypeError, ValueError) as error:
-        _tell_peers(kind, ranks, sequence_dim, [*matrices, x], error)
+        if ranks.world > 1 and (kind == "row" or sequence_parallel):
+            matrices = weight if isinstance(weight, list | tuple) else [weight]
+            refuse(
+                name, ranks.name, [*(getattr(each, "data", each) for each in matrices), x], error
+            )
         raise
-    if quantized or recipe.scaling != "delayed":
-        history = None
-    main_grads, wants = [], []
-    for matrix in matrices:
-        main_grad = getattr(matrix, "main_grad", None)
-        if not (matrix.requires_grad and torch.is_grad_enabled()):
-            wants.append(int(Want.NOTHING))
-        elif main_grad is None:
-            wants.append(int(Want.RETURNED))
-        else:
-            wants.append(int(Want.ACCUMULATED))
-            main_grads.append(main_grad)
-    device_type = x.device.type
-    autocast = device_type != "meta" and torch.is_autocast_enabled(device_type)
-    operator = linear_forward if compiling else differentiable_forward
-    results: list[torch.Tensor] = operator(
-        x, matrices, given, [each.scale for each in quantized], history,
-        main_grads, [int(bias is not None) for bias in biases], wants,
-        kind, ranks.name, ranks.world, sequence_dim, recipe._code,
-        quantized[0].scaling if quantized else "", method,
-        torch.get_autocast_dtype(device_type) if autocast else x.dtype,
+    place = "cuda" if x.is_cuda else "cpu"
+    autocast = torch.is_autocast_enabled(place) and not x.is_meta
+    layer = Linear(
+        name, kind, bool(sequence_parallel), tokens, recipe._code, scaling, method,
+        torch.get_autocast_dtype(place) if autocast else x.dtype, len(weights), training,
     )  # fmt: skip
-    return results[: len(weights)]
+    if torch.compiler.is_compiling():
+        FORWARD.dispatch(Forward(layer, False, False), tensors, ranks.name)
+    else:
+        differentiate(Forward(layer, False, False), tensors, ranks.name)
+    return [tensors[names.out] for names in layer.weights] if listed else tensors["out"]
 
 
-def _check(
-    kind: str,
-    x: object,
-    matrices: Sequence[object],
-    quantized: Sequence[QuantizedTensor],
-    biases: Sequence[object],
-    recipe: Recipe,
-    method: str,
-    history: torch.Tensor | None,
-) -> None:
-    """Refuses what the operator cannot be given. It checks the rest itself."""
-    name = f"{kind}_parallel_linear"
-    check_recipe(name, recipe)
-    check_method(name, method)
-    for argument, values in (("x", [x]), ("weight", matrices), ("bias", biases)):
-        for value in values:
+def _named_tensors(
+    name: str, x: torch.Tensor, weights: Sequence[Any], biases: Sequence[Any]
+) -> tuple[dict[str, torch.Tensor], str]:
+    """Also returns the scaling of FP8 weights."""
+    tensors, scalings = {"x": x}, []
+    for index, names in enumerate(NAMES[len(weights)]):
+        weight, scaling = weights[index], ""
+        if isinstance(weight, QuantizedTensor):
+            tensors[names.scale], scaling, weight = weight.scale, weight.scaling, weight.data
+        scalings.append(scaling)
+        tensors[names.weight] = weight
+        if biases[index] is not None:
+            tensors[names.bias] = biases[index]
+        main_grad = getattr(weight, "main_grad", None)
+        if main_grad is not None and weight.requires_grad and torch.is_grad_enabled():
+            tensors[names.main_grad] = main_grad
+    for argument, value in tensors.items():
+        if type(value) not in PLAIN_TYPES:
             _check_plain(name, argument, value)
-    scalings = [each.scaling for each in quantized]
-    if scalings and scalings != scalings[:1] * len(matrices):
+    if scalings.count(scalings[0]) < len(scalings):
         raise ValueError(f"{name}: quantise all of the listed weights with one scaling, or none.")
-    if recipe.scaling == "delayed" and history is None and not quantized:
-        raise ValueError(
-            f'{name}: the "delayed" recipe keeps an amax history, which a function cannot. '
-            'Build a layer with it, or use Recipe("tensor").'
-        )
-
-
-def _tell_peers(
-    kind: str,
-    ranks: peers.Peers,
-    sequence_dim: int | None,
-    arguments: Sequence[object],
-    error: Exception,
-) -> None:
-    """Without this, a peer's call would pair with this rank's next one."""
-    if torch.compiler.is_compiling() or not forward_communicates(kind, ranks.world, sequence_dim):
-        return
-    for tensor in arguments:
-        if isinstance(tensor, torch.Tensor) and (tensor.is_cuda or tensor.is_cpu):
-            peers.buffer_of(ranks.name, tensor.device)._refuse(f"{kind}_parallel_linear", error)
-            return
+    return tensors, scalings[0]
 
 
 def _check_plain(name: str, argument: str, value: object) -> None:
     if not isinstance(value, torch.Tensor):
         raise TypeError(f"{name}: {argument} is {describe_value(value)}; it must be a tensor.")
+    check_layout(name, argument, value)
     if hasattr(value, "placements"):
         raise TypeError(
             f"{name}: {argument} is a DTensor; it must be this rank's plain tensor. Pass its "

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -13,8 +13,8 @@ from .._buffer.user_buffer import UserBuffer
 from .._executor.types import FP8_DTYPES
 from .._ops.operands import Input
 from .._ops.overlap import check_method
-from .._ops.quantized import QuantizedTensor, describe_value, quantize, scale_matrix
-from .._schedule.memory import BLOCK
+from .._ops.quantized import QuantizedTensor, describe_value, quantize
+from .._schedule.memory import BLOCK, scale_shape
 from . import functional, peers
 from .recipe import DEFAULT_RECIPE, Recipe, check_recipe, new_history
 
@@ -112,15 +112,18 @@ class _Layer(nn.Module):
         if self.bias is not None:
             self.bias.uniform_(-bound, bound, generator=generator)
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
+    def forward(self, x: torch.Tensor, token_counts: Sequence[int] | None = None) -> torch.Tensor:
+        """``token_counts`` is each rank's size along ``sequence_dim``, if they differ."""
         weight: Input = self.weight
         if self._weight_scaling and self.weight_scale is not None:
             weight = QuantizedTensor(self.weight, self.weight_scale, self._weight_scaling)
-        return functional.apply(
-            self._kind, x, [weight], [self.bias], self._peers,
-            self.sequence_dim if self.sequence_parallel else None,
-            self._recipe, self.method, self._buffers["amax_history"],
-        )[0]  # fmt: skip
+        y: torch.Tensor = functional.apply(
+            type(self).__name__, self._kind, x, weight, self.bias, self._peers,
+            self.sequence_parallel, self.sequence_dim, self._recipe, self.method,
+            token_counts=token_counts, history=self._buffers["amax_history"],
+            training=self.training,
+        )  # fmt: skip
+        return y
 
     @classmethod
     def from_linear(cls: type[LayerT], linear: nn.Linear, **options: Any) -> LayerT:
@@ -151,7 +154,7 @@ class _Layer(nn.Module):
         device, dtype = options.pop("device", None), options.pop("dtype", None)
         layer = cls._like(weight.data, bias, options)
         scaling, dim = weight.scaling, cls._sharded_dim
-        scale = scale_matrix(weight.scale, scaling)
+        scale = weight.scale.float().reshape(scale_shape(scaling, *weight.data.shape))
         # How many rows, and how many columns, one scale covers; 0 for all of them.
         extent = {"tensor": (0, 0), "row": (1, 0), "1x128": (1, BLOCK)}.get(scaling, (BLOCK, BLOCK))
         size = layer.weight.shape[dim]

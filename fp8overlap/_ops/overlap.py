@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import torch
 
 from .._buffer.user_buffer import UserBuffer
-from .._schedule.methods import METHODS
+from .._executor.plan import Tensors
+from .._schedule.strategy import METHODS, Baseline
 from .._schedule.topology import Options
-from .operands import Problem
+from .operands import Factors
 from .quantized import describe_value
+from .tokens import Tokens
 
 
 def check_buffer(name: str, buffer: object) -> None:
@@ -22,7 +22,7 @@ def check_buffer(name: str, buffer: object) -> None:
 
 
 def check_method(name: str, method: str) -> None:
-    if method not in METHODS:
+    if method not in METHODS and not isinstance(method, Baseline):
         raise ValueError(f"{name}: method is {method!r}; use one of {METHODS}.")
 
 
@@ -39,16 +39,10 @@ def describe_options(options: Options) -> str:
     return f"method={options.method}{fast}{', fp8 wire' if options.fp8_wire else ''}"
 
 
-def describe_call(call: Problem, shape: Sequence[int], details: str, options: Options) -> str:
-    def kind(type: object, scaling: str | None) -> str:
-        return " ".join(filter(None, [getattr(type, "name", "").lower(), scaling]))
-
-    weights = ", ".join(
-        f"weight [{data.rows}, {data.cols}] {kind(data.type, scales and scales.scaling)}"
-        + (" with bias" if bias else "")
-        for (data, scales), bias, _ in call.products
-    )
-    return (
-        f"x {list(shape)} {kind(call.x.data.type, call.x.scaling)}, {weights}, "
-        f"out {kind(call.products[0].out.type, None)}, {details}{describe_options(options)}"
-    )
+def describe(
+    name: str, factors: Factors, tokens: Tokens | None, options: Options, tensors: Tensors
+) -> str:
+    shape = tensors["x"].shape
+    operands = factors.describe(name, tensors, tokens.describe(shape) if tokens else str([*shape]))
+    dim = f"dim={tokens.axis(name, shape)}, " if tokens else ""
+    return f"{operands}, {dim}{describe_options(options)}"

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
+from typing import NamedTuple
 
 import torch
 
 from .._executor.cpu import spread_scales
-from .._executor.plan import Plan
-from .._executor.types import FP8_DTYPES, TYPES, WIDE_DTYPES
+from .._executor.plan import Tensors
+from .._executor.types import FP8_DTYPES, WIDE_DTYPES
 from .._schedule import operations
-from .._schedule.memory import Operand, Scales, Type, View, scale_shape
-from .untraced import untraced
+from .._schedule.memory import Operand, scale_shape
+from .._schedule.steps import Schedule
+from .arguments import Arguments, Result
+from .operators import Operator
 
 SCALINGS = ("tensor", "row", "1x128", "128x128")
-#: How many plans each operation keeps.
-MAX_PLANS = 256
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -43,7 +43,7 @@ class QuantizedTensor:
                 f"QuantizedTensor: data is {describe_value(data)}; it must be a tensor of "
                 "float8_e4m3fn or float8_e5m2. Use fp8overlap.quantize to make one."
             )
-        _check_scale("QuantizedTensor", data, self.scale, self.scaling)
+        check_scale("QuantizedTensor", data, self.scale, self.scaling)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         """The values, in the data's shape."""
@@ -73,7 +73,7 @@ def _check_scaling(name: str, data: torch.Tensor, scaling: str) -> None:
         raise ValueError(f"{name}: the tensor has no dimensions; it must be [..., K]. Reshape it.")
 
 
-def _check_scale(name: str, data: torch.Tensor, scale: object, scaling: str) -> None:
+def check_scale(name: str, data: torch.Tensor, scale: object, scaling: str) -> None:
     _check_scaling(name, data, scaling)
     if not isinstance(scale, torch.Tensor) or not scale.is_floating_point():
         raise TypeError(
@@ -97,23 +97,39 @@ def _check_scale(name: str, data: torch.Tensor, scale: object, scaling: str) -> 
         )
 
 
-def scale_matrix(scale: torch.Tensor, scaling: str) -> torch.Tensor:
-    """The scales in FP32: one value, or a 2-D grid."""
-    if scale.dtype != torch.float32:
-        scale = scale.float()
-    if scaling != "tensor" and scale.dim() != 2:
-        scale = scale.reshape(matrix_shape(scale.shape))
-    return scale
+class _Quantize(NamedTuple):
+    scaling: str
+    dtype: torch.dtype
+
+    @property
+    def name(self) -> str:
+        return "quantize"
+
+    def results(self, tensors: Tensors) -> dict[str, Result]:
+        x = tensors["x"]
+        results = {"data": Result(tuple(x.shape), self.dtype)}
+        if "scale" not in tensors:
+            results["scale"] = _scales_of(x, self.scaling)
+        return results
+
+    def plan(self, arguments: Arguments) -> Schedule:
+        builder, data = arguments.builder(num_gemm_streams=0), arguments.output("data")
+        result = Operand(data, arguments.scales("scale", self.scaling, data))
+        operations.quantize(builder, arguments.matrix("x"), result, "scale" in arguments.tensors)
+        return builder.finish()
+
+    def describe(self, tensors: Tensors) -> str:
+        return f"x {list(tensors['x'].shape)}, {self.scaling}"
 
 
-def scales_in(region: str, scaling: str, strides: tuple[int, ...], rows: int, cols: int) -> Scales:
-    """The scales of a matrix of ``rows`` by ``cols``, from a ``scale_matrix``'s strides."""
-    row_stride, col_stride = (1, 1) if scaling == "tensor" else strides
-    grid = View(region, 0, *scale_shape(scaling, rows, cols), Type.FP32, row_stride, col_stride)
-    return Scales(scaling, grid)
+_operator = Operator("quantize", _Quantize)
 
 
-@untraced
+def _scales_of(x: torch.Tensor, scaling: str) -> Result:
+    shape = () if scaling == "tensor" else scale_shape(scaling, *matrix_shape(x.shape))
+    return Result(shape, torch.float32, by_column=scaling == "1x128")  # As cuBLASLt reads them.
+
+
 def quantize(
     x: torch.Tensor,
     scaling: str = "tensor",
@@ -143,62 +159,14 @@ def quantize(
             f"quantize: dtype is {dtype}; use torch.float8_e4m3fn or torch.float8_e5m2."
         )
     _check_scaling("quantize", x, scaling)
-    check_tensor("quantize", "x", x)
-    rows, cols = matrix_shape(x.shape)
-    source = x.float() if x.dtype == torch.float64 else x.resolve_neg()
-    if source.dim() != 2:
-        source = source.reshape(rows, cols)
-    data = torch.empty(size=x.shape, dtype=dtype, device=x.device)
-    given = scale is not None
-    if scale is None:
-        scale = _empty_scales(scaling, rows, cols, x.device)
-    elif isinstance(scale, int | float):
+    tensors = {"x": x}
+    if isinstance(scale, int | float):
         if not 0 < scale < math.inf:
             raise ValueError(f"quantize: scale is {scale}; it must be positive and finite.")
-        scale = _empty_scales(scaling, rows, cols, x.device).fill_(scale)
-    else:
-        _check_scale("quantize", x, scale, scaling)
-        check_tensor("quantize", "scale", scale)
-    grid = scale_matrix(scale, scaling)
-    layout = (rows, cols, source.stride(), source.dtype, x.device, dtype, scaling, grid.stride())
-    _plan(*layout, given).run((source, data, grid))
-    return QuantizedTensor(data, scale, scaling)
-
-
-def check_tensor(name: str, argument: str, tensor: torch.Tensor) -> None:
-    """Refuses tensors whose memory cannot be read through their address."""
-    if not (tensor.is_cuda or tensor.is_cpu):
-        raise ValueError(
-            f"{name}: {argument} is on {tensor.device}; it must be on a CUDA GPU or the CPU."
-        )
-    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        raise TypeError(
-            f"{name}: {argument} is a {type(tensor).__name__}; it must be a plain tensor. "
-            "Pass a DTensor's to_local(), or wait() for a collective's result."
-        )
-
-
-def _empty_scales(scaling: str, rows: int, cols: int, device: torch.device) -> torch.Tensor:
-    shape = scale_shape(scaling, rows, cols)
-    if scaling == "1x128":  # cuBLASLt reads these by column.
-        return torch.empty_strided(shape, (1, rows), dtype=torch.float32, device=device)
-    return torch.empty(() if scaling == "tensor" else shape, dtype=torch.float32, device=device)
-
-
-@functools.lru_cache(MAX_PLANS)
-def _plan(
-    rows: int,
-    cols: int,
-    strides: tuple[int, ...],
-    source_dtype: torch.dtype,
-    device: torch.device,
-    dtype: torch.dtype,
-    scaling: str,
-    scale_strides: tuple[int, ...],
-    given: bool,
-) -> Plan:
-    source = View("x", 0, rows, cols, TYPES[source_dtype], *strides)
-    data = View.dense("data", rows, cols, TYPES[dtype])
-    result = Operand(data, scales_in("scale", scaling, scale_strides, rows, cols))
-    schedule = operations.quantize(source, result, given)
-    return Plan("quantize", schedule, ("x", "data", "scale"), device)
+        tensors["scale"] = _scales_of(x, scaling).like(x).fill_(scale)
+    elif scale is not None:
+        check_scale("quantize", x, scale, scaling)
+        tensors["scale"] = scale
+    given = tensors.get("scale")
+    _operator.run(_Quantize(scaling, dtype), tensors)
+    return QuantizedTensor(tensors["data"], tensors["scale"] if given is None else given, scaling)

@@ -2,21 +2,78 @@
 
 from __future__ import annotations
 
-import functools
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
 from .._buffer.user_buffer import UserBuffer
-from .._executor.plan import Plan
-from .._schedule import operations
-from .._schedule.topology import Options, Topology
-from . import operands, overlap, shards
-from .operands import Input, Layout, ProductLayout
-from .quantized import MAX_PLANS, QuantizedTensor, scale_matrix
-from .untraced import untraced
+from .._executor.plan import Tensors
+from .._schedule import all_reduce, operations
+from .._schedule.steps import Schedule
+from .._schedule.topology import Options
+from . import overlap
+from .arguments import Arguments, Result
+from .operands import NAMES, Factors, Input, add_input, add_product
+from .operators import Operator
+from .tokens import Tokens
+
+_SCATTER, _ALL_REDUCE = "gemm_reduce_scatter", "gemm_all_reduce"
 
 
-@untraced
+class _GemmReduceScatter(NamedTuple):
+    factors: Factors
+    tokens: Tokens
+    options: Options
+
+    @property
+    def name(self) -> str:
+        return _SCATTER
+
+    def results(self, tensors: Tensors) -> dict[str, Result]:
+        own = self.tokens.scattered(_SCATTER, self.factors.check_x(_SCATTER, tensors))
+        return self.factors.results(_SCATTER, tensors, own[:-1])
+
+    def plan(self, arguments: Arguments) -> Schedule:
+        builder = arguments.builder(num_gemm_streams=2)
+        shards = self.tokens.shards(arguments.tensors["x"].shape)
+        # Rows that have to be reordered are copied anyway, so they may have any layout.
+        scaling = self.factors.x_scaling
+        x = arguments.operand("x", scaling) if shards.interleaves else self.factors.x(arguments)
+        (product,) = self.factors.products(arguments, builder)
+        operations.gemm_reduce_scatter(builder, shards, x, product, self.options)
+        return builder.finish([product.out])
+
+    def describe(self, tensors: Tensors) -> str:
+        return overlap.describe(_SCATTER, self.factors, self.tokens, self.options, tensors)
+
+
+class _GemmAllReduce(NamedTuple):
+    factors: Factors
+    options: Options
+
+    @property
+    def name(self) -> str:
+        return _ALL_REDUCE
+
+    def results(self, tensors: Tensors) -> dict[str, Result]:
+        shape = self.factors.check_x(_ALL_REDUCE, tensors)
+        return self.factors.results(_ALL_REDUCE, tensors, shape[:-1])
+
+    def plan(self, arguments: Arguments) -> Schedule:
+        builder = arguments.builder(num_gemm_streams=2)
+        x, (product,) = self.factors.x(arguments), self.factors.products(arguments, builder)
+        all_reduce.gemm_all_reduce(builder, x, product, self.options)
+        return builder.finish([product.out])
+
+    def describe(self, tensors: Tensors) -> str:
+        return overlap.describe(_ALL_REDUCE, self.factors, None, self.options, tensors)
+
+
+_scatter = Operator(_SCATTER, _GemmReduceScatter, writes=("out",))
+_all_reduce = Operator(_ALL_REDUCE, _GemmAllReduce, writes=("out",))
+
+
 def gemm_reduce_scatter(
     x: Input,
     weight: Input,
@@ -29,11 +86,12 @@ def gemm_reduce_scatter(
     out: torch.Tensor | None = None,
     out_dtype: torch.dtype = torch.bfloat16,
     fast_accum: bool = False,
+    token_counts: Sequence[int] | None = None,
 ) -> torch.Tensor:
     """Sums ``x @ weight.T`` over the ranks, and returns this rank's slice along ``dim``.
 
     Args:
-        x: [..., K], this rank's features of all tokens. The ranks must divide ``dim``.
+        x: [..., K], this rank's features of all tokens.
         weight: [N, K], this rank's features.
         buffer: names the ranks.
         dim: the dimension to scatter; not the last.
@@ -42,14 +100,21 @@ def gemm_reduce_scatter(
             bytes, at a relative error of up to 0.03. By default they have the output's type.
         bias: [N], added once.
         out, out_dtype, fast_accum: as for ``gemm``.
+        token_counts: how much of ``dim`` each rank gets. By default the ranks must divide it.
     """
-    return _reduce(
-        "gemm_reduce_scatter", x, weight, buffer, dim, method, wire_dtype, bias, out, out_dtype,
-        fast_accum,
-    )  # fmt: skip
+    overlap.check_buffer(_SCATTER, buffer)
+    try:
+        overlap.check_wire_dtype(_SCATTER, wire_dtype)
+        tensors, factors = _operands(_SCATTER, x, weight, method, bias, out, out_dtype)
+        tokens = Tokens.of(_SCATTER, buffer.rank, buffer.world_size, dim, token_counts)
+    except (TypeError, ValueError) as error:
+        buffer._refuse(_SCATTER, error)
+        raise
+    options = Options(method, bool(fast_accum), wire_dtype is not None)
+    _scatter.run(_GemmReduceScatter(factors, tokens, options), tensors, buffer._name)
+    return tensors["out"]
 
 
-@untraced
 def gemm_all_reduce(
     x: Input,
     weight: Input,
@@ -64,84 +129,25 @@ def gemm_all_reduce(
     """Sums ``x @ weight.T`` over the ranks, for any number of rows. All ranks get the same bits.
 
     The arguments are those of ``gemm_reduce_scatter``. The bias must be the same on all ranks.
-    For few rows "auto" takes one step, in which every rank adds up all partial sums.
+    For few rows "auto" is one-shot: every rank adds up all partial sums.
     """
-    return _reduce(
-        _ALL_REDUCE, x, weight, buffer, 0, method, None, bias, out, out_dtype, fast_accum
+    overlap.check_buffer(_ALL_REDUCE, buffer)
+    try:
+        tensors, factors = _operands(_ALL_REDUCE, x, weight, method, bias, out, out_dtype)
+    except (TypeError, ValueError) as error:
+        buffer._refuse(_ALL_REDUCE, error)
+        raise
+    _all_reduce.run(
+        _GemmAllReduce(factors, Options(method, bool(fast_accum))), tensors, buffer._name
     )
+    return tensors["out"]
 
 
-_ALL_REDUCE = "gemm_all_reduce"
-
-
-def _reduce(
-    name: str,
-    x: Input,
-    weight: Input,
-    buffer: UserBuffer,
-    dim: int,
-    method: str,
-    wire_dtype: torch.dtype | None,
-    bias: torch.Tensor | None,
-    out: torch.Tensor | None,
-    out_dtype: torch.dtype,
-    fast_accum: bool,
-) -> torch.Tensor:
-    overlap.check_buffer(name, buffer)
-
-    def stage() -> tuple[Plan, list[torch.Tensor], torch.Tensor]:
-        overlap.check_method(name, method)
-        overlap.check_wire_dtype(name, wire_dtype)
-        dtype = operands.result_dtype(name, out, out_dtype)
-        x_shape = shape = tuple(operands.data_of(name, "x", x).shape)
-        rows, details = x, ""
-        if name != _ALL_REDUCE:
-            axis = shards.token_dim(name, "dim", dim, shape)
-            shape = shards.scattered_shape(name, shape, axis, buffer.world_size)
-            split = shards.Split.of_shard(shape, axis, buffer.world_size)
-            rows, details = _by_shard(x, split) if split.interleaves else x, f"dim={axis}, "
-        tensors: list[torch.Tensor] = []
-        x_layout = operands.unpack(name, "x", rows, tensors)
-        product = operands.unpack_product(name, weight, bias, out, dtype, tensors)
-        options = Options(method, bool(fast_accum), wire_dtype is not None)
-        plan = _plan(
-            name, buffer._transport.topology, buffer.device, x_shape, shape[:-1], details,
-            x_layout, product, dtype, options,
-        )  # fmt: skip
-        result = out
-        if result is None:
-            result = torch.empty((*shape[:-1], product[0][0][0]), dtype=dtype, device=plan.device)
-        return plan, [*tensors, result], result
-
-    return buffer._call(name, stage)
-
-
-def _by_shard(x: Input, split: shards.Split) -> Input:
-    if not isinstance(x, QuantizedTensor):
-        return split.by_shard(x)
-    scale = x.scale
-    if x.scaling in ("row", "1x128"):
-        scale = split.by_shard(scale_matrix(scale, x.scaling))
-    return QuantizedTensor(split.by_shard(x.data), scale, x.scaling)
-
-
-@functools.lru_cache(MAX_PLANS)
-def _plan(
-    name: str,
-    topology: Topology,
-    device: torch.device,
-    x_shape: tuple[int, ...],
-    leading: tuple[int, ...],
-    details: str,
-    x: Layout,
-    product: ProductLayout,
-    dtype: torch.dtype,
-    options: Options,
-) -> Plan:
-    call = operands.problem(name, x, [product], leading, dtype, device)
-    planner = operations.gemm_all_reduce if name == _ALL_REDUCE else operations.gemm_reduce_scatter
-    return Plan(
-        name, planner(topology, call.x, call.products[0], options), call.regions, device,
-        inputs=call.inputs, outputs=call.outputs,
-        call=overlap.describe_call(call, x_shape, details, options),
-    )  # fmt: skip
+def _operands(
+    name: str, x: object, weight: object, method: str, bias: object, out: object, dtype: torch.dtype
+) -> tuple[Tensors, Factors]:
+    overlap.check_method(name, method)
+    tensors: Tensors = {}
+    x_scaling = add_input(name, tensors, "x", "x_scale", x)
+    scaling = add_product(name, tensors, NAMES[1][0], weight, bias, out)
+    return tensors, Factors(x_scaling, scaling, dtype)

@@ -1,56 +1,76 @@
-"""Collects steps and hands out memory and events while a planner runs."""
+"""Collects the steps of one call, and hands out its memory, events and flag channels.
+
+Planners emit into a builder that they are given, so any of them can share a schedule.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from .memory import HEAP, SCRATCH, Operand, Scales, Type, View, round_up, scale_grid
 from .steps import (
-    LANES,
+    GEMM_STREAMS,
     MAIN,
+    MAX_CHANNELS,
+    MAX_OUTPUTS,
+    MAX_STORES,
     SEND,
-    Await,
     Begin,
+    Choice,
     Copy,
     Exchange,
     Finish,
+    Flag,
     Gemm,
+    Move,
     Product,
-    Record,
+    RecordEvent,
     Reduce,
+    Repack,
     Schedule,
     Share,
     Step,
+    Store,
+    WaitEvent,
 )
 from .topology import Topology
 
 ALIGNMENT_BYTES = 256
-#: cuBLASLt's advice for Hopper. Lanes that run at the same time each get an aligned slice.
+#: cuBLASLt's advice for Hopper. GEMMs that run at the same time each get an aligned slice.
 WORKSPACE_BYTES = 32 << 20
 
 
 class Builder:
-    def __init__(self, topology: Topology, num_lanes: int = 2) -> None:
-        self.topology = topology
+    """One rank's schedule in the making.
+
+    Args:
+        num_gemm_streams: on how many streams GEMMs may run; 0 for a schedule without any.
+        misaligned: the caller's regions that do not start on a multiple of 16 bytes.
+    """
+
+    def __init__(
+        self, topology: Topology, num_gemm_streams: int = 2, misaligned: Collection[str] = ()
+    ) -> None:
+        self.topology, self.misaligned = topology, misaligned
         # On Blackwell some cuBLAS releases give wrong results when two GEMMs run at once.
-        self.lanes = LANES[: num_lanes if topology.hopper else 1]
-        self.choices: list[str] = []
+        self.gemm_streams = GEMM_STREAMS[:num_gemm_streams][: None if topology.hopper else 1]
+        self.choices: list[Choice] = []
         self._steps: list[Step] = []
         self._used = {HEAP: 0, SCRATCH: 0}
-        self._num_events = 0
+        self._peak_scratch_bytes = 0
+        self._num_events = self._num_channels = 0
         self._side_streams: set[int] = set()
-        self._workspace: View | None = None
         self._begun = False
-        self._shares: list[Share] = []
+        self._stores: list[Store] = []
+        self._workspace = self.matrix(1, WORKSPACE_BYTES if num_gemm_streams else 0, Type.E4M3)
 
-    def add(self, step: Step) -> None:
-        if step.stream != MAIN:
-            self._side_streams.add(step.stream)
-        self._steps.append(step)
+    # Memory and flags.
 
     def reserve(self, region: str, num_bytes: int) -> int:
         offset = self._used[region]
         self._used[region] += round_up(num_bytes, ALIGNMENT_BYTES)
+        self._peak_scratch_bytes = max(self._peak_scratch_bytes, self._used[SCRATCH])
         return offset
 
     def matrix(self, rows: int, cols: int, type: Type, region: str = SCRATCH) -> View:
@@ -63,32 +83,60 @@ class Builder:
     def quantized(self, rows: int, cols: int, type: Type, scaling: str) -> Operand:
         return Operand(self.matrix(rows, cols, type), self.scales(scaling, rows, cols))
 
-    @property
-    def inbound(self) -> str:
-        """The region in which peers' data land."""
-        return SCRATCH if self.topology.route == "collective" else HEAP
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        """Scratch memory that is reserved in the block is handed out again after it.
 
-    def slots(self, like: View) -> View:
-        """Inbound room for one matrix a rank, as the rows of an FP32 matrix.
-
-        Slots share no cache line, so reading one never caches a stale piece of its neighbour.
+        The main stream then waits for the streams that the block used. The heap is never reused
+        within a call, since no peer would know when it may write there again.
         """
-        floats = round_up(like.span_bytes, ALIGNMENT_BYTES) // 4
-        return self.matrix(self.topology.world, floats, Type.FP32, self.inbound)
+        used, start = self._used[SCRATCH], len(self._steps)
+        yield
+        self.join(sorted({step.stream for step in self._steps[start:]}))
+        self._used[SCRATCH] = used
+
+    def channel(self) -> int:
+        """A flag between each pair of ranks that nothing else in this call uses."""
+        if self._num_channels == MAX_CHANNELS:
+            raise ValueError(
+                f"a call has at most {MAX_CHANNELS} channels of flags: one for each gather or "
+                "scatter, and two for a large all-reduce. Split it into two calls."
+            )
+        self._num_channels += 1
+        return self._num_channels - 1
+
+    # Streams.
+
+    def add(self, step: Step) -> None:
+        if step.stream != MAIN:
+            self._side_streams.add(step.stream)
+        self._steps.append(step)
 
     def record(self, stream: int) -> int:
         self._num_events += 1
-        self.add(Record(stream, self._num_events - 1))
+        self.add(RecordEvent(stream, self._num_events - 1))
         return self._num_events - 1
 
     def follow(self, stream: int, leader: int) -> None:
         """Makes ``stream`` wait for all that ``leader`` has queued so far."""
         if stream != leader:
-            self.add(Await(stream, self.record(leader)))
+            self.add(WaitEvent(stream, self.record(leader)))
+
+    def join(self, streams: Iterable[int]) -> None:
+        for stream in streams:
+            if stream in self._side_streams:
+                self.follow(MAIN, stream)
+                self._side_streams.remove(stream)
+
+    # Steps that are left out, or replaced, where their matrices are empty.
 
     def copy(self, stream: int, source: View, target: View) -> None:
         if source.num_bytes and source != target:
             self.add(Copy(stream, source, target))
+
+    def repack(self, stream: int, moves: Iterable[Move], accumulate: bool = False) -> None:
+        if needed := tuple(move for move in moves if move.target.first.num_bytes):
+            self.add(Repack(stream, needed, accumulate))
 
     def gemm(
         self,
@@ -103,7 +151,7 @@ class Builder:
         out = product.out
         if not out.num_bytes:
             return
-        # cuBLASLt cannot sum over nothing, nor go from one 16-bit type to the other.
+        # cuBLASLt takes no K of 0, and does not go from one 16-bit type to the other.
         converts = x.scales is None and out.type not in (x.data.type, Type.FP32)
         if converts or not x.data.cols:
             parts = [Operand(out)] if accumulate else []
@@ -114,64 +162,45 @@ class Builder:
             self.add(Reduce(stream, tuple(parts), (None,) * len(parts), product.bias, out))
             return
         staging = self.matrix(1, _staging_bytes(x) + _staging_bytes(product.weight), Type.E4M3)
-        workspace = self._workspace_of(stream)
+        size = WORKSPACE_BYTES // len(self.gemm_streams) // ALIGNMENT_BYTES * ALIGNMENT_BYTES
+        workspace = self._workspace.take_cols(self.gemm_streams.index(stream) * size, size)
         self.add(Gemm(stream, x, product, workspace, staging, fast_accum, accumulate, tokens_inner))
 
-    def _workspace_of(self, stream: int) -> View:
-        if self._workspace is None:
-            self._workspace = self.matrix(1, WORKSPACE_BYTES, Type.E4M3)
-        size = WORKSPACE_BYTES // len(self.lanes) // ALIGNMENT_BYTES * ALIGNMENT_BYTES
-        return self._workspace.take_cols(self.lanes.index(stream) * size, size)
+    # The frame of a call that communicates.
 
-    def spread(self, scale: View, target: View) -> None:
-        """Has the coming Begin fill a column with one scale: in the heap, on every rank."""
-        self._shares.append(Share(scale._replace(rows=target.rows, row_stride=0), target))
+    def store(self, source: View, target: View) -> None:
+        """Has the next ``publish`` store small data, on this rank or on all."""
+        if target.num_bytes:
+            self._stores.append(Store(source, target))
 
-    def begin(self, shared: Sequence[tuple[View, View, View]] = (), announce: bool = False) -> None:
-        """Opens the call, unless it is open.
+    def publish(self, announce: Flag | None = None) -> None:
+        """Makes the pending stores, then raises ``announce``. The first time, it opens the call.
 
-        Each entry of ``shared`` is (source, its layout in a slot, the slots). The data are in
-        place on a peer once anything that this rank sends later is.
+        The data are in place on a peer once anything that this rank sends later is.
         """
-        if self._begun:
-            return
-        self._begun = True
-        rank = self.topology.rank
-        shared = [entry for entry in shared if entry[0].num_bytes]
-        shares = tuple(
-            Share(source, in_slot(layout, slots, rank)) for source, layout, slots in shared
-        )
-        collective = self.topology.route == "collective"
-        self.add(Begin(MAIN, (*shares, *self._shares), announce and not collective))
-        if collective and shared:
-            self.follow(SEND, MAIN)
-            for _, _, slots in shared:
-                self.add(Exchange(SEND, 0, slots.take_rows(rank, 1), slots))
-
-    def join(self, streams: Sequence[int]) -> None:
-        for stream in streams:
-            if stream in self._side_streams:
-                self.follow(MAIN, stream)
-                self._side_streams.remove(stream)
+        while self._stores or announce or not self._begun:
+            stores, self._stores = tuple(self._stores[:MAX_STORES]), self._stores[MAX_STORES:]
+            flag, announce = (None, announce) if self._stores else (announce, None)
+            self.add((Share if self._begun else Begin)(MAIN, stores, flag))
+            self._begun = True
 
     def finish(self, outputs: Sequence[View] = ()) -> Schedule:
-        """Closes the call and joins all streams.
-
-        Peers are acknowledged as soon as the heap has been read; sends may still be under way.
-        """
-        sends_may_lag = self.topology.route != "collective"
-        self.join(sorted(self._side_streams - ({SEND} if sends_may_lag else set())))
+        """Closes the call and joins all streams. A call that fails fills ``outputs`` with NaN."""
+        if self._begun and len(outputs) > MAX_OUTPUTS:
+            raise ValueError(
+                f"a call has at most {MAX_OUTPUTS} outputs, and this one {len(outputs)}. "
+                "Split it into two calls."
+            )
+        # Peers are acknowledged as soon as the heap has been read, while copies to them may still
+        # be under way. An exchange also receives, so it has to end first.
+        exchanges = any(isinstance(step, Exchange) for step in self._steps)
+        self.join(sorted(self._side_streams - (set() if exchanges else {SEND})))
         if self._begun:
-            self.add(Finish(MAIN, tuple(out for out in outputs if out.num_bytes)))
+            filled = tuple(out for out in outputs if out.num_bytes)
+            self.add(Finish(MAIN, filled, self._num_channels))
         self.join([SEND])
-        used = self._used
-        return Schedule(tuple(self._steps), used[SCRATCH], used[HEAP], tuple(self.choices))
-
-
-def in_slot(layout: View, slots: View, rank: int) -> View:
-    """``layout`` moved into a rank's slot."""
-    start = slots.take_rows(rank, 1).offset
-    return layout._replace(region=slots.region, offset=start + layout.offset)
+        steps, choices = tuple(self._steps), tuple(self.choices)
+        return Schedule(steps, self._peak_scratch_bytes, self._used[HEAP], choices)
 
 
 def _staging_bytes(operand: Operand) -> int:

@@ -1,4 +1,7 @@
-"""Plans quantisation: the measuring pass, where a scaling needs one, and the cast."""
+"""Plans quantisation: the measuring pass, where a scaling needs one, and the cast.
+
+However many matrices there are, each of the two is one step.
+"""
 
 from __future__ import annotations
 
@@ -6,25 +9,30 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from .builder import Builder
+from .gather import Gather
 from .memory import BLOCK, Operand, Type, View, ceil_div
-from .steps import MAIN, Amax, Cast, Target, Zero
+from .steps import MAIN, Amax, AmaxJob, Cast, CastJob, Target, Zero
 
 #: Thread blocks of the measuring pass, each of which leaves one partial maximum.
 _MAX_PARTIALS = 528
+
+#: The magnitudes from which the scales of a part's two results follow.
+_Bounds = tuple[View | None, View | None]
 
 
 class Part(NamedTuple):
     """A matrix and where it, and its transpose, go in FP8."""
 
     source: Operand
-    straight: Operand | None
-    transposed: Operand | None
+    rowwise: Operand | None
+    columnwise: Operand | None = None
 
 
 class Delay(NamedTuple):
     """Delayed scaling: the scale comes from ``history``, and the new amax goes to ``observed``."""
 
-    history: View
+    #: None to measure the scale this time.
+    history: View | None
     observed: View
     margin: int
 
@@ -33,73 +41,81 @@ def quantize(
     builder: Builder,
     parts: Sequence[Part],
     *,
+    apart: bool = False,
     power_of_two: bool = True,
     delay: Delay | None = None,
+    reset: View | None = None,
 ) -> None:
-    """Casts the parts. Targets that name the same scales are scaled as one matrix."""
-    targets = [t for part in parts for t in (part.straight, part.transposed) if t]
+    """Casts the parts, all in one scaling.
+
+    They get one tensor scale unless they are ``apart``. Results that name the same row scales are
+    scaled as one matrix. With tensor scales ``reset`` is zeroed first; it must hold the delay's
+    ``observed``, which is the default.
+    """
+    targets = [each for part in parts for each in (part.rowwise, part.columnwise) if each]
     if not targets:
         return
+    bounds: Sequence[_Bounds] = [(None, None)] * len(parts)
     if targets[0].scaling == "tensor":
-        bounds = _measure_tensor(builder, parts, delay)
-        pairs = [(bounds, bounds)] * len(parts)
+        history, reset = delay and delay.history, reset or (delay and delay.observed)
+        bounds = _measure_tensors(builder, parts, apart, history, reset)
     elif targets[0].scaling == "row":
-        pairs = _measure_rows(builder, parts)
-    else:
-        pairs = [(None, None)] * len(parts)
-    for (source, straight, transposed), (by_row, by_col) in zip(parts, pairs, strict=True):
-        step = Cast(
-            MAIN,
+        bounds = _measure_rows(builder, parts, targets)
+    jobs = tuple(
+        CastJob(
             source,
-            Target(straight, by_row) if straight else None,
-            Target(transposed, by_col) if transposed else None,
-            power_of_two,
-            2.0**delay.margin if delay else 1.0,
-            delay.observed if delay else None,
+            Target(rowwise, by_row) if rowwise else None,
+            Target(columnwise, by_col) if columnwise else None,
         )
-        builder.add(step)
+        for (source, rowwise, columnwise), (by_row, by_col) in zip(parts, bounds, strict=True)
+    )
+    headroom, observed = (2.0**delay.margin, delay.observed) if delay else (1.0, None)
+    builder.add(Cast(MAIN, jobs, power_of_two, headroom, observed))
 
 
-def _measure_tensor(builder: Builder, parts: Sequence[Part], delay: Delay | None) -> View | None:
-    tiles = [
-        ceil_div(p.source.data.rows, BLOCK) * ceil_div(p.source.data.cols, BLOCK) for p in parts
-    ]
+def _measure_tensors(
+    builder: Builder, parts: Sequence[Part], apart: bool, history: View | None, reset: View | None
+) -> list[_Bounds]:
+    matrices = [part.source.data for part in parts]
+    tiles = [ceil_div(each.rows, BLOCK) * ceil_div(each.cols, BLOCK) for each in matrices]
     counts = [max(1, min(count, _MAX_PARTIALS)) for count in tiles]
-    bounds = builder.matrix(sum(counts), 1, Type.FP32)
-    history, reset = (delay.history, delay.observed) if delay else (None, None)
-    for index, part in enumerate(parts):
-        partials = bounds.take_rows(sum(counts[:index]), counts[index])
-        builder.add(Amax(MAIN, part.source, partials, history=history, reset=reset))
-    return bounds
+    column = builder.matrix(sum(counts), 1, Type.FP32)
+    partials = [column.take_rows(sum(counts[:i]), count) for i, count in enumerate(counts)]
+    jobs = tuple(AmaxJob(part.source, each) for part, each in zip(parts, partials, strict=True))
+    builder.add(Amax(MAIN, jobs, history, reset))
+    return [(each, each) if apart else (column, column) for each in partials]
 
 
-def _measure_rows(builder: Builder, parts: Sequence[Part]) -> list[tuple[View | None, View | None]]:
-    known: dict[View, View] = {}
+def _measure_rows(
+    builder: Builder, parts: Sequence[Part], targets: Sequence[Operand]
+) -> list[_Bounds]:
+    grids = list(dict.fromkeys(target.scales.grid for target in targets if target.scales))
+    column = builder.matrix(sum(grid.rows for grid in grids), 1, Type.FP32)
+    if column.rows:
+        builder.add(Zero(MAIN, column))
 
     def bounds_of(target: Operand | None) -> View | None:
         if target is None or target.scales is None:
             return None
-        grid = target.scales.grid
-        if grid not in known:
-            known[grid] = builder.matrix(grid.rows, 1, Type.FP32)
-            builder.add(Zero(MAIN, known[grid]))
-        return known[grid]
+        earlier = grids[: grids.index(target.scales.grid)]
+        return column.take_rows(sum(grid.rows for grid in earlier), target.scales.grid.rows)
 
-    pairs = [(bounds_of(part.straight), bounds_of(part.transposed)) for part in parts]
-    for part, (by_row, by_col) in zip(parts, pairs, strict=True):
-        builder.add(Amax(MAIN, part.source, by_row=by_row, by_col=by_col))
-    return pairs
+    bounds = [(bounds_of(part.rowwise), bounds_of(part.columnwise)) for part in parts]
+    pairs = zip(parts, bounds, strict=True)
+    builder.add(Amax(MAIN, tuple(AmaxJob(part.source, None, *pair) for part, pair in pairs)))
+    return bounds
 
 
-def transpose_gathered(builder: Builder, whole: Operand, target: Operand) -> None:
+def transpose_gathered(gather: Gather, target: Operand) -> None:
     """Transposes shards whose scales differ, and rescales them for a sum over all their rows.
 
     All scales are powers of two, so this is exact but for underflow.
     """
-    scales = whole.scales
-    if scales is None or scales.scaling != "tensor" or not scales.shard_rows:
+    builder = gather.builder
+    whole = gather.span(MAIN, 0, builder.topology.world)
+    if gather.scaling != "tensor":
         quantize(builder, [Part(whole, None, target)])
         return
-    count = whole.data.rows // scales.shard_rows
-    bounds = scales.grid._replace(rows=count, row_stride=scales.shard_stride)
-    builder.add(Cast(MAIN, whole, None, Target(target, bounds), True, whole.data.type.largest))
+    # No shard's magnitudes exceed its scale times the largest FP8 value, so nothing is measured.
+    job = CastJob(whole, None, Target(target, gather.tensor_scales))
+    builder.add(Cast(MAIN, (job,), power_of_two=True, headroom=whole.data.type.largest))

@@ -6,7 +6,7 @@ It is a pure function of shapes and topology, so all ranks agree. Its constants 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -15,23 +15,23 @@ from .steps import Tiling
 from .topology import Topology
 
 #: What waiting on a stream, for a flag in host memory, adds for each peer; and a polling kernel.
-_STREAM_WAIT_US, _POLL_US = 3.0, 2.0
+STREAM_WAIT_US, POLL_US = 3.0, 2.0
 #: Forking and joining a second stream of GEMMs.
-_LANE_US = 3.0
+SECOND_STREAM_US = 3.0
 #: What a copy and its signal take beyond their bytes, and what the signal takes alone.
 _COPY_LATENCY_US, _FLAG_US = 5.0, 2.0
 _IN_PLACE_US = 0.001
 _GEMM_LATENCY_US = 5.0
-#: For each 128 of a GEMM's depth: see ``Problem.ragged_us``.
+#: For each 128 of a GEMM's K: see ``Problem.ragged_us``.
 _RAGGED_STEP_US = 0.1
 #: Fitted to measurements: what each of these takes beyond its steps.
-_SEQUENTIAL_GATHER_US, _FUSED_GATHER_US, _SPLIT_SCATTER_US = 6.0, 2.0, 3.0
+SEQUENTIAL_GATHER_US, FUSED_GATHER_US, SPLIT_SCATTER_US = 6.0, 2.0, 3.0
 _MEMORY_BYTES_PER_US = 2.6e6
 _FLOPS_PER_US = {"fast": 1.55e9, "promoted": 1.35e9, "block": 1.2e9, "plain": 0.77e9}
 
 #: The fused kernel runs on pairs of SMs.
 _CLUSTERS = 66
-#: Time of one 128-deep step of a tile, by accumulation and tile width.
+#: A tile's time for each 128 of K, by accumulation and by the tile's N.
 _TILE_STEP_US = {
     "fast": {256: 0.67, 192: 0.51, 160: 0.44, 128: 0.355, 96: 0.32, 64: 0.285},
     "promoted": {256: 0.73, 192: 0.54, 160: 0.48, 128: 0.40, 96: 0.33, 64: 0.29},
@@ -47,23 +47,39 @@ _CACHED_WEIGHT_BYTES = 24 << 20
 
 
 class Problem(NamedTuple):
-    """A GEMM of ``world`` shards of ``rows`` rows, each of which moves ``shard_bytes``."""
+    """A GEMM of ``world`` shards of ``rows`` rows, each of which moves ``shard_bytes``.
+
+    It is the same on all ranks, but for the topology's ``rank``. The largest shard stands for all.
+    """
 
     topology: Topology
     rows: int
-    widths: tuple[int, ...]
-    depth: int
+    #: Each weight's N.
+    ns: tuple[int, ...]
+    k: int
+    #: What ``accumulation`` returns.
     mode: str
     shard_bytes: int
+    #: Why the fused kernel cannot serve, if it cannot.
+    fused_obstacle: str | None = None
+    #: Whether one cuBLASLt GEMM can take several gathered shards.
+    can_span: bool = True
+    fp8_wire: bool = False
+    #: Whether the sends are kernels, which a kernel on all SMs would hold up.
+    sends_need_sms: bool = False
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.rows and self.k and self.ns and all(self.ns))
 
     def gemm_us(self, num_shards: int) -> float:
         rows, size = num_shards * self.rows, 2 if self.mode == "plain" else 1
         total = 0.0
-        for width in self.widths:
-            flops = 2 * round_up(rows, 64) * width * self.depth
-            moved = (rows + width) * self.depth * size + 2 * rows * width
+        for n in self.ns:
+            flops = 2 * round_up(rows, 64) * n * self.k
+            moved = (rows + n) * self.k * size + 2 * rows * n
             total += max(flops / _FLOPS_PER_US[self.mode], moved / _MEMORY_BYTES_PER_US)
-        return total + _GEMM_LATENCY_US * len(self.widths)
+        return total + _GEMM_LATENCY_US * len(self.ns)
 
     @property
     def send_us(self) -> float:
@@ -76,40 +92,40 @@ class Problem(NamedTuple):
     @property
     def ragged_us(self) -> float:
         """What a GEMM loses as its last wave of tiles leaves SMs idle."""
-        return _RAGGED_STEP_US * ceil_div(self.depth, BLOCK)
+        return _RAGGED_STEP_US * ceil_div(self.k, BLOCK)
 
     @property
     def typical_wrap(self) -> int:
-        """Stands in for the rank's own where all ranks must decide alike."""
+        """A typical rank's ``wrap`` (see ``gather_chunks``), for what all must decide alike."""
         return max(2, (self.topology.world - 1) // 2)
 
     @property
     def split_polls(self) -> bool:
         """Whether a split gather's GEMMs wait for the link, so that they gain from polling.
 
-        Otherwise they gain more from two lanes, on which each fills the SMs that the last leaves.
+        Otherwise they gain more from two streams: each GEMM fills the SMs that the last leaves.
         """
         return self.topology.polls and self.send_us >= self.gemm_us(1)
 
-    def tile_us(self, width: int) -> float:
-        steps: float = ceil_div(self.depth, BLOCK)
+    def tile_us(self, tile_n: int) -> float:
+        steps: float = ceil_div(self.k, BLOCK)
         if self.topology.world * self.rows < BLOCK:
             steps *= _SHORT_MATRIX_FACTOR
         elif self.rows < BLOCK:
             steps *= _SHORT_SHARD_FACTOR
-        return steps * _TILE_STEP_US[self.mode][width] + _TILE_US + width * _TILE_US_PER_COLUMN
+        return steps * _TILE_STEP_US[self.mode][tile_n] + _TILE_US + tile_n * _TILE_US_PER_COLUMN
 
-    def fused_us(self, num_shards: int, width: int) -> float:
+    def fused_us(self, num_shards: int, tile_n: int) -> float:
         """How long the fused kernel takes for that many shards that are all in place."""
         pairs = ceil_div(num_shards * ceil_div(self.rows, BLOCK), 2)
-        tiles = pairs * sum(ceil_div(n, width) for n in self.widths)
+        tiles = pairs * sum(ceil_div(n, tile_n) for n in self.ns)
         waves = ceil_div(tiles, _CLUSTERS)
-        read_us = min(waves, pairs) * sum(self.widths) * self.depth / _MEMORY_BYTES_PER_US
-        return _GEMM_LATENCY_US / 2 + max(waves * self.tile_us(width), read_us)
+        read_us = min(waves, pairs) * sum(self.ns) * self.k / _MEMORY_BYTES_PER_US
+        return _GEMM_LATENCY_US / 2 + max(waves * self.tile_us(tile_n), read_us)
 
     @property
     def weight_is_cached(self) -> bool:
-        return sum(self.widths) * self.depth <= _CACHED_WEIGHT_BYTES
+        return sum(self.ns) * self.k <= _CACHED_WEIGHT_BYTES
 
 
 def accumulation(x: Operand, fast_accum: bool) -> str:
@@ -120,49 +136,11 @@ def accumulation(x: Operand, fast_accum: bool) -> str:
     return "fast" if fast_accum else "promoted"
 
 
-def gather_estimates(problem: Problem) -> dict[str, Callable[[], float]]:
-    """Each method's time, which is worked out only if it is asked for."""
-    world = problem.topology.world
-    stream_waits_us = _STREAM_WAIT_US * (world - 1)
-
-    def sequential() -> float:
-        waiting_us = _POLL_US if problem.topology.polls else stream_waits_us
-        arrival_us = (world - 1) * problem.send_us + waiting_us
-        return arrival_us + problem.gemm_us(world) + _SEQUENTIAL_GATHER_US
-
-    def split() -> float:
-        time_us, chunks = gather_chunks(problem, problem.typical_wrap)
-        if not problem.split_polls:
-            return time_us + stream_waits_us + _LANE_US
-        busy_us = sum(problem.gemm_us(count) + problem.ragged_us + _POLL_US for count in chunks)
-        return max(time_us + _POLL_US, busy_us)
-
-    return {
-        "sequential": sequential,
-        "fused": lambda: gather_tiling(problem)[0] + _FUSED_GATHER_US,
-        "split": split,
-    }
-
-
-def scatter_estimates(problem: Problem, fp8_wire: bool) -> dict[str, Callable[[], float]]:
-    """The same for a reduce-scatter, less the final sum, which all methods share."""
-    world = problem.topology.world
-
-    def split() -> float:
-        time_us, chunks = scatter_chunks(problem, problem.typical_wrap)
-        return time_us + problem.ragged_us * (len(chunks) - 1) + _SPLIT_SCATTER_US
-
-    return {
-        "sequential": lambda: problem.gemm_us(world) + (world - 1) * problem.send_us,
-        "fused": lambda: scatter_tiling(problem, fp8_wire)[0],
-        "split": split,
-    }
-
-
 def gather_chunks(problem: Problem, wrap: int) -> tuple[float, tuple[int, ...]]:
     """The fastest cut of the shards, in order of arrival, into GEMMs; and its time.
 
-    The local shard is alone. No chunk spans position ``wrap``, where the rows start over.
+    The local shard is alone. No chunk spans position ``wrap``, where rank 0's shard follows the
+    last rank's: their rows do not adjoin.
     """
     world = problem.topology.world
     gemm_us = [problem.gemm_us(count) for count in range(world + 1)]
@@ -178,7 +156,7 @@ def gather_chunks(problem: Problem, wrap: int) -> tuple[float, tuple[int, ...]]:
 
 
 def scatter_chunks(problem: Problem, wrap: int) -> tuple[float, tuple[int, ...]]:
-    """The same for shards in order of sending; the local shard comes last."""
+    """``gather_chunks`` for shards in order of sending; the local shard comes last."""
     world, send_us = problem.topology.world, problem.send_us
     gemm_us = [problem.gemm_us(count) for count in range(world + 1)]
     # For each prefix: every (GEMMs' end, sends' end, chunks) that no other beats on both.
@@ -199,55 +177,58 @@ def scatter_chunks(problem: Problem, wrap: int) -> tuple[float, tuple[int, ...]]
     return min((max(computed, sent), chunks) for computed, sent, chunks in fronts[world])
 
 
-def scatter_lanes(chunks: Sequence[int]) -> int:
-    """On how many streams to run them. With few GEMMs a second costs more than it fills."""
-    return 2 if len(chunks) > 3 else 1
-
-
-def gather_tiling(problem: Problem) -> tuple[float, Tiling]:
-    """The fastest tiling when shard s arrives after s sends; and its time."""
+def fused_gather_us(problem: Problem, tile_n: int) -> float:
+    """The fused kernel's time when shard s arrives after s sends."""
     world = problem.topology.world
+    return max(s * problem.send_us + problem.fused_us(world - s, tile_n) for s in range(world))
 
-    def total_us(width: int) -> float:
-        return max(s * problem.send_us + problem.fused_us(world - s, width) for s in range(world))
 
-    width = min(_TILE_STEP_US[problem.mode], key=total_us)
+def gather_tiling(problem: Problem) -> Tiling:
+    world = problem.topology.world
+    tile_n = min(_TILE_STEP_US[problem.mode], key=lambda n: fused_gather_us(problem, n))
     # A band may take in the shards that have arrived when it starts.
-    shard_us = problem.fused_us(world, width) / world
+    shard_us = problem.fused_us(world, tile_n) / world
     bands: list[int] = []
     while (done := sum(bands)) < world:
         arrived = int(done * shard_us / problem.send_us) + 1
         bands.append(max(1, min(arrived - done, world - done, _band_limit(problem))))
-    return total_us(width), Tiling(width, tuple(bands))
+    return Tiling(tile_n, tuple(bands))
 
 
-def scatter_tiling(problem: Problem, fp8_wire: bool) -> tuple[float, Tiling]:
-    """The fastest tiling when each shard but the last is sent once complete; and its time."""
+def _last_send_us(problem: Problem, tile_n: int) -> float:
+    """When the sends end, if each shard but the last is sent as soon as it is complete."""
+    world = problem.topology.world
+    ends = (problem.fused_us(s, tile_n) + (world - s) * problem.send_us for s in range(1, world))
+    return max(ends, default=0.0)
+
+
+def fused_scatter_us(problem: Problem, tiling: Tiling) -> float:
+    """The time until the fused kernel and its sends have ended."""
+    sent_us = _last_send_us(problem, tiling.tile_n) + _WAIT_US * len(wait_groups(problem, tiling))
+    return max(problem.fused_us(problem.topology.world, tiling.tile_n), sent_us) + _SIGNAL_US
+
+
+def scatter_tiling(problem: Problem) -> Tiling:
     world = problem.topology.world
 
-    def sent_us(width: int) -> float:
-        ends = (problem.fused_us(s, width) + (world - s) * problem.send_us for s in range(1, world))
-        return max(ends, default=0.0)
+    def total_us(tile_n: int) -> float:
+        return max(_last_send_us(problem, tile_n), problem.fused_us(world, tile_n))
 
-    def total_us(width: int) -> float:
-        return max(sent_us(width), problem.fused_us(world, width))
-
-    widths = [w for w in _TILE_STEP_US[problem.mode] if not fp8_wire or w % BLOCK == 0]
-    width = min(widths, key=total_us)
+    # An FP8 wire's 1x128 scales need whole blocks in a tile.
+    usable = [n for n in _TILE_STEP_US[problem.mode] if not problem.fp8_wire or n % BLOCK == 0]
+    tile_n = min(usable, key=total_us)
     # A band may grow while its sends still end in time.
-    deadline = total_us(width)
+    deadline = total_us(tile_n)
     bands: list[int] = []
     while (done := sum(bands)) < world:
         sends_us = (world - 1 - done) * problem.send_us
         fitting = [
             count
             for count in range(1, min(world - done, _band_limit(problem)) + 1)
-            if problem.fused_us(done + count, width) + sends_us <= deadline
+            if problem.fused_us(done + count, tile_n) + sends_us <= deadline
         ]
         bands.append(max(fitting, default=1))
-    tiling = Tiling(width, tuple(bands))
-    waits_us = _WAIT_US * len(wait_groups(problem, tiling))
-    return max(deadline, sent_us(width) + waits_us) + _SIGNAL_US, tiling
+    return Tiling(tile_n, tuple(bands))
 
 
 def _band_limit(problem: Problem) -> int:
@@ -262,7 +243,7 @@ def wait_groups(problem: Problem, tiling: Tiling) -> tuple[int, ...]:
     """
     sends = problem.topology.world - 1
     ready = [
-        problem.fused_us(end, tiling.width)
+        problem.fused_us(end, tiling.tile_n)
         for end, count in zip(accumulate(tiling.bands), tiling.bands, strict=True)
         for _ in range(count)
     ]

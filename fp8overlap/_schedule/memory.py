@@ -9,6 +9,8 @@ from typing import NamedTuple
 HEAP = "heap"
 #: Private memory that lives for one call.
 SCRATCH = "scratch"
+#: A view's ``rank`` if it is this rank's own memory; and if it is that part of all ranks' heaps.
+OWN, EVERY = -1, -2
 #: Side of a scale block, in elements.
 BLOCK = 128
 
@@ -41,7 +43,10 @@ class Type(IntEnum):
 
 
 class View(NamedTuple):
-    """A strided matrix. ``offset`` is in bytes, the strides are in elements."""
+    """A strided matrix. ``offset`` is in bytes, the strides are in elements.
+
+    Only a view of the heap may name another ``rank``, and steps only write to such a view.
+    """
 
     region: str
     offset: int
@@ -50,6 +55,7 @@ class View(NamedTuple):
     type: Type
     row_stride: int
     col_stride: int = 1
+    rank: int = OWN
 
     @classmethod
     def dense(cls, region: str, rows: int, cols: int, type: Type, offset: int = 0) -> View:
@@ -69,16 +75,36 @@ class View(NamedTuple):
         return (last + 1) * self.type.size
 
     def take_rows(self, start: int, count: int) -> View:
-        region, offset, _, cols, type, row_stride, col_stride = self
+        region, offset, _, cols, type, row_stride, col_stride, rank = self
         offset += start * row_stride * type.size
-        return View(region, offset, count, cols, type, row_stride, col_stride)
+        return View(region, offset, count, cols, type, row_stride, col_stride, rank)
 
     def take_cols(self, start: int, count: int) -> View:
         return self.transposed().take_rows(start, count).transposed()
 
     def transposed(self) -> View:
-        region, offset, rows, cols, type, row_stride, col_stride = self
-        return View(region, offset, cols, rows, type, col_stride, row_stride)
+        region, offset, rows, cols, type, row_stride, col_stride, rank = self
+        return View(region, offset, cols, rows, type, col_stride, row_stride, rank)
+
+    def repeated(self, rows: int) -> View:
+        """A view of one row as that many equal rows. Any other view is returned as it is."""
+        return self._replace(rows=rows, row_stride=0) if self.rows == 1 else self
+
+    def on(self, rank: int) -> View:
+        """The same part of another rank's heap."""
+        return self._replace(rank=rank)
+
+
+class Segments(NamedTuple):
+    """One matrix whose rows lie in ``repeats`` pieces like ``first``, one every ``period`` rows."""
+
+    first: View
+    repeats: int = 1
+    period: int = 0
+
+    def pieces(self) -> list[View]:
+        first = self.first
+        return [first.take_rows(index * self.period, first.rows) for index in range(self.repeats)]
 
 
 def scale_shape(scaling: str, rows: int, cols: int) -> tuple[int, int]:
@@ -91,16 +117,10 @@ def scale_shape(scaling: str, rows: int, cols: int) -> tuple[int, int]:
 
 
 class Scales(NamedTuple):
-    """The FP32 scales of a matrix, as a grid of ``scale_shape``.
-
-    A gathered matrix has one such grid for every ``shard_rows`` rows, ``shard_stride`` floats
-    apart; ``grid`` is then the first shard's.
-    """
+    """The FP32 scales of a matrix, as a grid of ``scale_shape``."""
 
     scaling: str
     grid: View
-    shard_rows: int = 0
-    shard_stride: int = 0
 
 
 class Operand(NamedTuple):
@@ -114,18 +134,12 @@ class Operand(NamedTuple):
         return self.scales.scaling if self.scales else None
 
     def take_rows(self, start: int, count: int) -> Operand:
-        """Rows of the matrix. Cuts must fall between shards and between blocks."""
+        """Rows of the matrix. Cuts must fall between blocks."""
         data = self.data.take_rows(start, count)
         if self.scales is None:
             return Operand(data)
-        scaling, grid, shard_rows, shard_stride = self.scales
-        if shard_rows:
-            grid = grid._replace(offset=grid.offset + start // shard_rows * shard_stride * 4)
-            if count > shard_rows and scaling == "row" and shard_stride == shard_rows:
-                grid = grid._replace(rows=count)  # The shards' scales adjoin.
-            elif count > shard_rows:
-                return Operand(data, Scales(scaling, grid, shard_rows, shard_stride))
-        elif scaling == "128x128":
+        scaling, grid = self.scales
+        if scaling == "128x128":
             grid = grid.take_rows(start // BLOCK, ceil_div(count, BLOCK))
         elif scaling != "tensor":
             grid = grid.take_rows(start, count)

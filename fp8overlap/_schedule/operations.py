@@ -1,82 +1,59 @@
-"""The schedules of the public operations."""
+"""The planners of the public operations."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
-from . import casts, scatter
+from . import casts, staging
 from .builder import Builder
-from .gather import Gather, gather_gemm
-from .memory import Operand, Type, View
-from .steps import MAIN, Cast, Product, Schedule, Target
-from .topology import Options, Topology
+from .gather import Gather
+from .gather_gemm import gather_gemm
+from .gemm_scatter import gemm_scatter
+from .memory import Operand, Segments, View
+from .shards import Shards
+from .steps import MAIN, Cast, CastJob, Move, Product, Target
+from .topology import Options
 
 
-def quantize(source: View, result: Operand, given: bool) -> Schedule:
-    builder = Builder(Topology())
+def quantize(builder: Builder, source: View, result: Operand, given: bool) -> None:
     if given:
-        builder.add(Cast(MAIN, Operand(source), Target(result, given=True), None, False))
+        job = CastJob(Operand(source), Target(result, given=True))
+        builder.add(Cast(MAIN, (job,), power_of_two=False))
     else:
-        part = casts.Part(Operand(source), result, None)
-        casts.quantize(builder, [part], power_of_two=False)
-    return builder.finish()
-
-
-def gemm(x: Operand, product: Product, fast_accum: bool, accumulate: bool) -> Schedule:
-    builder = Builder(Topology(), num_lanes=1)
-    builder.gemm(MAIN, x, product, fast_accum, accumulate=accumulate)
-    return builder.finish()
-
-
-class Gathered(NamedTuple):
-    schedule: Schedule
-    #: Whether the outputs interleave the shards in segments; otherwise they follow one another.
-    interleaved: bool
-    #: How many floats of the region "gathered_scale" each shard has.
-    scale_floats: int
+        casts.quantize(builder, [casts.Part(Operand(source), result)], power_of_two=False)
 
 
 def all_gather_gemm(
-    topology: Topology,
-    shard: Operand,
+    builder: Builder,
+    shards: Shards,
+    own: Operand,
     products: Sequence[Product],
     options: Options,
-    *,
-    segment_rows: int | None = None,
-    return_gathered: bool = False,
-    num_lanes: int = 2,
-) -> Gathered:
-    builder = Builder(topology, num_lanes)
-    gather = Gather(builder, shard)
-    interleaved = gather_gemm(
-        builder, gather, shard, products, options,
-        segment_rows=segment_rows, keep_whole=return_gathered,
-    )  # fmt: skip
-    outputs = [product.out for product in products]
-    slots = gather.scale_slots
-    if return_gathered:
-        whole = gather.whole.data
-        outputs.append(View.dense("gathered", whole.rows, whole.cols, whole.type))
-        builder.copy(MAIN, whole, outputs[-1])
-        if shard.scales:
-            copy = View.dense("gathered_scale", slots.rows, slots.cols, Type.FP32)
-            used = shard.scales.grid.rows * shard.scales.grid.cols
-            builder.copy(MAIN, slots.take_cols(0, used), copy.take_cols(0, used))
-    return Gathered(builder.finish(outputs), interleaved, slots.cols)
+    gathered: Operand | None = None,
+) -> None:
+    """``gathered`` receives the shards in sequence order, with scales for each of their rows."""
+    gather = Gather(builder, shards, own.data.cols, own.data.type, own.scaling)
+    gather_gemm(gather, own, products, options)
+    if gathered is None:
+        return
+    data, scales = gathered
+    moves = []
+    for rank in range(builder.topology.world):
+        shard = gather.own if rank == builder.topology.rank else gather.shard(rank)
+        moves.append(Move(Segments(shard.data), shards.in_sequence_order(data, rank)))
+        if scales:
+            by_row = Segments(gather.scales_by_row(rank))
+            moves.append(Move(by_row, shards.in_sequence_order(scales.grid, rank)))
+    builder.repack(MAIN, moves)
 
 
 def gemm_reduce_scatter(
-    topology: Topology, x: Operand, product: Product, options: Options
-) -> Schedule:
-    builder = Builder(topology)
-    partials = scatter.Scatter(builder, x, product.weight, product.out.type, options)
-    partials.send()
-    partials.reduce(product.bias, product.out)
-    return builder.finish([product.out])
-
-
-def gemm_all_reduce(topology: Topology, x: Operand, product: Product, options: Options) -> Schedule:
-    builder = Builder(topology)
-    scatter.gemm_all_reduce(builder, x, product, options)
-    return builder.finish([product.out])
+    builder: Builder, shards: Shards, x: Operand, product: Product, options: Options
+) -> None:
+    """``x`` is in sequence order."""
+    data, scales = x
+    if scales and scales.scaling != "tensor":
+        scales = scales._replace(grid=staging.in_shard_order(builder, scales.grid, shards))
+    x = Operand(staging.in_shard_order(builder, data, shards), scales)
+    scatter = gemm_scatter(builder, shards, x, product.weight, product.out.type, options)
+    scatter.reduce(product.bias, product.out)

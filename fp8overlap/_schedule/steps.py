@@ -1,19 +1,20 @@
 """The steps that a schedule is made of, and the protocol that they follow.
 
-Every call on a buffer has the same frame::
+Every call on a buffer has the same frame, around any number of collectives::
 
-    Begin        wait until every peer has acknowledged the previous call; take those
-                 acknowledgements; write the call's signature and small data to every peer
-    Push, Signal owners copy data into a peer's heap, then raise a flag there
-    Wait, Poll   readers wait for the flag, on a stream or inside a kernel
-    Finish       compare signatures; lower the flags; acknowledge to every peer
+    Begin           wait until every peer has acknowledged the previous call; take those
+                    acknowledgements; write the call's signature and small data to every peer
+    Copy, Signal    the owner of a shard copies it into a peer's heap, then raises a flag there
+    StreamWaitFlag  the reader waits for that flag: on a stream, or inside a kernel
+    Finish          compare signatures; lower the flags; acknowledge to every peer
 
 Flags are one-slot semaphores, so no step holds a value that changes from call to call and a
-captured call replays correctly. Every call raises at least one flag between each pair of ranks,
-so no rank gets more than one call ahead. Steps are listed in queue order, and a schedule must
-finish if each rank runs them one at a time. checker.py proves these rules.
+captured call replays correctly. Each collective has a channel of flags to itself. Every call raises
+at least one flag between each pair of ranks, so no rank gets more than one call ahead. Steps are
+listed in queue order, and a schedule must finish if each rank runs them one at a time. The checker
+proves these rules.
 
-The executors read the fields by name (csrc/bindings/steps.cpp, _executor/cpu.py).
+csrc/host/steps.h declares the same fields under the same names.
 """
 
 from __future__ import annotations
@@ -21,11 +22,17 @@ from __future__ import annotations
 from enum import IntEnum
 from typing import NamedTuple
 
-from .memory import Operand, View
+from .memory import Operand, Segments, View
 
-#: Streams. MAIN is the caller's; the others belong to the buffer. GEMMs run on LANES.
+#: Streams. MAIN is the caller's; the others belong to the buffer.
 MAIN, SEND, PULL = 0, 1, 2
-LANES = (MAIN, 3, 4)
+GEMM_STREAMS = (MAIN, 3, 4)
+
+#: The limits of the native steps. A test holds them to the extension's.
+MAX_CHANNELS = 8
+MAX_STORES = 8
+MAX_OUTPUTS = 20
+MAX_FUSED_WEIGHTS = 4
 
 
 class Place(IntEnum):
@@ -36,7 +43,7 @@ class Place(IntEnum):
     #: Raised by a peer, awaited by a stream: in shared host memory. A stream wait has no timeout,
     #: and there the watchdog can release it with a plain store, whatever the driver is doing.
     STREAMED = 1
-    #: Raised by this rank's own work, which always gets there. Lowered by the next Begin.
+    #: Raised by this rank's own work, so it needs no timeout. The next Begin lowers it.
     LOCAL = 2
 
 
@@ -48,47 +55,51 @@ class Flag(NamedTuple):
     index: int  # type: ignore[assignment]
 
 
-class Record(NamedTuple):
-    """Marks a point of a stream."""
-
+class RecordEvent(NamedTuple):
     stream: int
     event: int
 
 
-class Await(NamedTuple):
-    """Holds a stream until a marked point has passed."""
-
+class WaitEvent(NamedTuple):
     stream: int
     event: int
 
 
-class Share(NamedTuple):
-    """Small data that Begin's kernel stores at ``target``: in the heap, on every rank."""
+class Store(NamedTuple):
+    """Small data that a kernel copies. Either both views are dense, or they are FP32."""
 
     source: View
     target: View
 
 
 class Begin(NamedTuple):
-    """Opens a call. With ``announce`` it also raises this rank's POLLED flag 0 on every peer."""
+    """Opens a call. It also does what a ``Share`` does, which saves the first one's launch."""
 
     stream: int
-    shares: tuple[Share, ...] = ()
-    announce: bool = False
+    stores: tuple[Store, ...] = ()
+    announce: Flag | None = None
+
+
+class Share(NamedTuple):
+    """One kernel makes the stores, and then raises the POLLED flag ``announce`` on every peer."""
+
+    stream: int
+    stores: tuple[Store, ...]
+    announce: Flag | None = None
 
 
 class Finish(NamedTuple):
-    """Closes a call. If the call failed, it fills ``outputs`` with NaN instead."""
+    """Closes a call that used that many channels. If it failed, ``outputs`` are filled with NaN."""
 
     stream: int
     outputs: tuple[View, ...]
+    num_channels: int
 
 
-class Push(NamedTuple):
-    """A copy engine moves ``source`` to ``target`` in a peer's heap."""
+class Copy(NamedTuple):
+    """A copy engine moves ``source`` to ``target``, which may be in a peer's heap."""
 
     stream: int
-    peer: int
     source: View
     target: View
 
@@ -101,15 +112,15 @@ class Signal(NamedTuple):
     flag: Flag
 
 
-class Wait(NamedTuple):
+class StreamWaitFlag(NamedTuple):
     """Holds a stream until the flags are up."""
 
     stream: int
     flags: tuple[Flag, ...]
 
 
-class Poll(NamedTuple):
-    """The same by a kernel of one warp, which sees a flag sooner but takes up an SM."""
+class KernelWaitFlag(NamedTuple):
+    """A kernel of one warp polls the flags. It sees them sooner than a stream, but takes an SM."""
 
     stream: int
     flags: tuple[Flag, ...]
@@ -128,15 +139,24 @@ class Exchange(NamedTuple):
     target: View
 
 
-class Copy(NamedTuple):
-    stream: int
-    source: View
-    target: View
-
-
 class Zero(NamedTuple):
     stream: int
     target: View
+
+
+class Move(NamedTuple):
+    """Fills ``target`` from ``source``: cut to its shape, or padded with zeros, and in its type."""
+
+    source: Segments
+    target: Segments
+
+
+class Repack(NamedTuple):
+    """A kernel copies matrices of any strides. FP8 stays as it is; other types may change."""
+
+    stream: int
+    moves: tuple[Move, ...]
+    accumulate: bool = False
 
 
 class Product(NamedTuple):
@@ -150,7 +170,7 @@ class Product(NamedTuple):
 class Gemm(NamedTuple):
     """One cuBLASLt GEMM. ``staging`` has room for the scales in cuBLASLt's layout.
 
-    ``tokens_inner`` says that the token count is the summed dimension, as in a weight gradient.
+    ``tokens_inner`` says that the token count is K, as in a weight gradient.
     """
 
     stream: int
@@ -163,48 +183,42 @@ class Gemm(NamedTuple):
     tokens_inner: bool = False
 
 
-class Tiling(NamedTuple):
-    """The fused kernel's tile (128 rows by ``width``) and the order of its tiles.
+class Shard(NamedTuple):
+    """A row of the fused kernel's table: wait, multiply ``source``, store, signal.
 
-    ``bands`` cuts the shards, in the order they are computed, into groups that walk the weight
-    together.
+    There is a destination for each weight. With ``scales`` the one destination is E4M3, and they
+    receive its 1x128 scales.
     """
 
-    width: int
+    source: Operand
+    destinations: tuple[Segments, ...]
+    scales: View | None = None
+    wait: Flag | None = None
+    signal: Flag | None = None
+
+
+class Tiling(NamedTuple):
+    """The fused kernel's tile, of 128 rows by ``tile_n`` columns, and the order of its tiles.
+
+    ``bands`` cuts the table of shards into groups whose tiles sweep the weight together.
+    """
+
+    tile_n: int
     bands: tuple[int, ...]
 
 
-class Fused(NamedTuple):
-    """The persistent kernel: for each shard of ``order``, wait, multiply, store, signal.
+class FusedGemm(NamedTuple):
+    """The persistent kernel, which works through a table of shards. None of them is empty.
 
-    Shard j is rows ``j * shard_rows`` onwards of ``x`` (the last ones may be short) and of each
-    output. ``waits`` and ``signals`` hold a flag, or None, for each entry of ``order``.
-    ``own`` stands in for the first shard of ``order``. If ``segment_rows`` is less than
-    ``shard_rows``, the outputs interleave the shards in segments of that many rows. With
-    ``wire``, shard j, if it is signalled, goes to FP8 at ``wire`` moved on by
-    ``j * wire_stride`` bytes, not to the output.
+    The sources are rows of at most two matrices, and each weight's destinations rows of one.
     """
 
     stream: int
-    x: Operand
-    products: tuple[Product, ...]
-    shard_rows: int
-    segment_rows: int
-    order: tuple[int, ...]
-    waits: tuple[Flag | None, ...]
-    signals: tuple[Flag | None, ...]
+    shards: tuple[Shard, ...]
+    weights: tuple[Operand, ...]
+    biases: tuple[View | None, ...]
     tiling: Tiling
     fast_accum: bool
-    own: Operand | None = None
-    wire: Operand | None = None
-    wire_stride: int = 0
-
-    def wire_of(self, shard: int) -> Operand:
-        """Where a shard goes in FP8."""
-        assert self.wire and self.wire.scales
-        data, scales, shift = self.wire.data, self.wire.scales, shard * self.wire_stride
-        grid = scales.grid._replace(offset=scales.grid.offset + shift)
-        return Operand(data._replace(offset=data.offset + shift), scales._replace(grid=grid))
 
 
 class Reduce(NamedTuple):
@@ -217,18 +231,26 @@ class Reduce(NamedTuple):
     out: View
 
 
-class Amax(NamedTuple):
-    """Measures magnitudes: of the whole matrix as a list of ``partials``, or by row and column.
+class AmaxJob(NamedTuple):
+    """A matrix and where its magnitudes go: as a list of ``partials``, or by row and column.
 
-    ``by_row`` and ``by_col`` are raised, not overwritten. If ``history`` holds anything but
-    zeros, its maximum goes to ``partials`` and the matrix is not read. ``reset`` is set to zero.
+    ``by_row`` and ``by_col`` are raised, not overwritten.
     """
 
-    stream: int
     source: Operand
     partials: View | None = None
     by_row: View | None = None
     by_col: View | None = None
+
+
+class Amax(NamedTuple):
+    """Measures matrices. ``reset``, a short row, is set to zero.
+
+    If ``history`` holds anything but zeros, its maximum goes to the partials and nothing is read.
+    """
+
+    stream: int
+    jobs: tuple[AmaxJob, ...]
     history: View | None = None
     reset: View | None = None
 
@@ -245,17 +267,23 @@ class Target(NamedTuple):
     given: bool = False
 
 
+class CastJob(NamedTuple):
+    """A matrix, and its FP8 results: as it lies, and transposed."""
+
+    source: Operand
+    rowwise: Target | None
+    columnwise: Target | None = None
+
+
 class Cast(NamedTuple):
-    """Quantises a matrix, its transpose, or both, in one pass.
+    """Quantises matrices, each in one pass.
 
     Magnitudes are multiplied by ``headroom`` before they become scales. ``observed`` is raised to
-    the largest magnitude of the source.
+    the largest magnitude of the sources.
     """
 
     stream: int
-    source: Operand
-    straight: Target | None
-    transposed: Target | None
+    jobs: tuple[CastJob, ...]
     power_of_two: bool
     headroom: float = 1.0
     observed: View | None = None
@@ -269,31 +297,37 @@ class UpdateAmaxHistory(NamedTuple):
     observed: tuple[View, ...]
 
 
-Step = (
-    Record
-    | Await
-    | Begin
-    | Finish
-    | Push
-    | Signal
-    | Wait
-    | Poll
-    | Exchange
+#: The steps that order streams and ranks. The checker and the transports know each of them.
+ProtocolStep = RecordEvent | WaitEvent | Begin | Finish | Signal | Exchange
+#: The steps that only wait for flags, read, write and signal.
+DataStep = (
+    Share
     | Copy
+    | StreamWaitFlag
+    | KernelWaitFlag
     | Zero
+    | Repack
     | Gemm
-    | Fused
+    | FusedGemm
     | Reduce
     | Amax
     | Cast
     | UpdateAmaxHistory
 )
+Step = ProtocolStep | DataStep
+
+
+class Choice(NamedTuple):
+    """A planner's decision in words: what all ranks must share, and what may be a rank's own."""
+
+    agreed: str
+    own: str = ""
 
 
 class Schedule(NamedTuple):
-    """One rank's steps for one call. ``choices`` says in words what the planner picked."""
+    """One rank's steps for one call."""
 
     steps: tuple[Step, ...]
     scratch_bytes: int
     heap_bytes: int
-    choices: tuple[str, ...]
+    choices: tuple[Choice, ...]

@@ -40,7 +40,7 @@ class Topology(NamedTuple):
 
 
 class Options(NamedTuple):
-    #: A public method, or "per_shard": the benchmark's baseline of one GEMM a shard.
+    #: "auto", or the ``method`` of a kind of strategy.
     method: str = "auto"
     fast_accum: bool = False
     #: Whether partial sums travel as E4M3.

@@ -10,12 +10,13 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_tensor
-from torch.distributed.tensor.placement_types import _StridedShard
 
+from .. import _torch
 from .._executor.types import WIDE_DTYPES
 from .._nn import functional, peers
 from .._nn.recipe import Recipe, new_history
 
+_StridedShard = _torch.strided_shard()
 #: For each kind of layer, what it accepts as input and what it can return.
 _LAYOUTS = {
     "column": ("Replicate() or Shard(d) of a token dimension", "Shard(-1) or Replicate()"),
@@ -143,7 +144,7 @@ class Siblings:
 def _state_of(x: torch.Tensor) -> tuple[int, bool]:
     """Changes when an output computed from ``x`` earlier would no longer do."""
     counts_writes = not torch.compiler.is_compiling() and not x.is_inference()
-    return x._version if counts_writes else 0, torch.is_grad_enabled()
+    return _torch.version_of(x) if counts_writes else 0, torch.is_grad_enabled()
 
 
 def check_mesh(name: str, mesh: DeviceMesh) -> None:
@@ -220,13 +221,16 @@ def _run(
     joins = history is not None and len(layers) > 1
     if joins:
         weights, biases = [torch.cat(weights)], [_joined_bias(weights, biases)]
-    outputs = functional.apply(
-        sharding.kind, local, weights, biases, first.ranks,
-        input_dim if sharding.kind == "column" else output_dim,
-        sharding.recipe, sharding.method, history,
+    dim, listed = input_dim if sharding.kind == "column" else output_dim, len(weights) > 1
+    result = functional.apply(
+        f"{sharding.kind}_parallel_linear", sharding.kind, local,
+        weights if listed else weights[0], biases if listed else biases[0], first.ranks,
+        dim is not None, dim or 0, sharding.recipe, sharding.method,
+        history=history, training=first.training,
     )  # fmt: skip
+    outputs = result if listed else [result]
     if joins:
-        pieces = outputs[0].split(widths, dim=-1)
+        pieces = result.split(widths, dim=-1)
         outputs = [piece.clone(memory_format=torch.contiguous_format) for piece in pieces]
     return [_final_output(first, output, output_dim) for output in outputs]
 

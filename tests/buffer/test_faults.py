@@ -19,6 +19,7 @@ from support.rank_pool import pool
 from support.workload import CYCLES_A_MS, FEATURES, Call, case_for, check_call, invoke
 
 import fp8overlap as fo
+from fp8overlap import _torch
 from fp8overlap._buffer import backends, connect, heaps
 from fp8overlap._buffer.collective import CollectiveTransport
 from fp8overlap._buffer.shared import SharedTransport
@@ -297,7 +298,7 @@ def lose_the_store(me):
         me.note("port", store.port)
     else:
         store = dist.TCPStore("127.0.0.1", int(me.read("port")))
-    with mock.patch.object(dist.distributed_c10d, "_get_process_group_store", lambda _: store):
+    with mock.patch.object(_torch, "store_of", lambda _: store):
         me.meet("ready")
         if me.rank == VICTIM:
             time.sleep(0.1)

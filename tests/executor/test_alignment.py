@@ -20,8 +20,9 @@ from support.operations import (
 )
 
 import fp8overlap as fo
-from fp8overlap._schedule import costs, operations
-from fp8overlap._schedule.builder import WORKSPACE_BYTES
+from fp8overlap._ops import arguments as planning
+from fp8overlap._schedule import costs
+from fp8overlap._schedule.builder import WORKSPACE_BYTES, Builder
 from fp8overlap._schedule.steps import Gemm
 
 
@@ -108,24 +109,23 @@ def test_overlapped_operations_refuse_before_they_communicate(device):
 @pytest.mark.ranks(4, batch="operations")
 def test_three_streams_share_one_workspace(device, world):
     """A third of 32 MiB is no multiple of 256 bytes: slices cut at thirds fault in cuBLASLt."""
-    buffer, planner, workspaces = world_buffer(device), operations.all_gather_gemm, set()
+    buffer, workspaces = world_buffer(device), set()
     problem = make_problem(fo.all_gather_gemm, buffer, (256, 768), 768)
 
-    def on_three_streams(*arguments, **options):
-        planned = planner(*arguments, **options, num_lanes=3)
-        workspaces.update(s.workspace for s in planned.schedule.steps if isinstance(s, Gemm))
-        return planned
+    def on_three_streams(recut):
+        class Planned(Builder):
+            def finish(self, outputs):
+                schedule = super().finish(outputs)
+                workspaces.update(s.workspace for s in schedule.steps if isinstance(s, Gemm))
+                steps = tuple(recut(s) if isinstance(s, Gemm) else s for s in schedule.steps)
+                return schedule._replace(steps=steps)
 
-    def cut_at_thirds(*arguments, **options):
-        planned = on_three_streams(*arguments, **options)
+        return replanned(planning, "Builder", lambda topology, *_: Planned(topology, 3))
+
+    def cut_at_thirds(step):
         offsets = sorted(each.offset for each in workspaces)
-
-        def recut(step):
-            offset = offsets[0] + offsets.index(step.workspace.offset) * (WORKSPACE_BYTES // 3)
-            return step._replace(workspace=step.workspace._replace(offset=offset))
-
-        steps = tuple(recut(s) if isinstance(s, Gemm) else s for s in planned.schedule.steps)
-        return planned._replace(schedule=planned.schedule._replace(steps=steps))
+        offset = offsets[0] + offsets.index(step.workspace.offset) * (WORKSPACE_BYTES // 3)
+        return step._replace(workspace=step.workspace._replace(offset=offset))
 
     out = poisoned(*problem.expected.shape, device=device)
     with (
@@ -134,14 +134,14 @@ def test_three_streams_share_one_workspace(device, world):
         Tally() as tally,
     ):
         with (
-            replanned(operations, "all_gather_gemm", cut_at_thirds),
+            on_three_streams(cut_at_thirds),
             pytest.raises(
                 fo.AlignmentError, match=r"workspace pointer \w+ is 170 bytes past.* 256"
             ),
         ):
             problem.run(buffer, method="split", out=out)
         tally.untouched("the refused call", out)
-        with replanned(operations, "all_gather_gemm", on_three_streams):
+        with on_three_streams(lambda step: step):
             tally.close_to("three streams", problem.run(buffer, method="split"), problem.expected)
     first, second, third = sorted(workspaces)
     assert first.offset + first.num_bytes <= second.offset <= third.offset - second.num_bytes

@@ -26,7 +26,7 @@ from fp8overlap import _settings
 from fp8overlap._cli import main
 from fp8overlap._executor.plan import Plan
 from fp8overlap._schedule.memory import Operand, Type, View
-from fp8overlap._schedule.steps import MAIN, Amax, Schedule
+from fp8overlap._schedule.steps import MAIN, Amax, AmaxJob, Schedule
 
 ONE_GEMM = ["--operation", "gemm", "--scaling", "row", "--shape", "5x16x32", "--iterations", "1"]
 
@@ -134,8 +134,8 @@ def plant_a_fault():
     good = View.dense("x", 16, 16, Type.FP32)
     bad = good._replace(offset=4096 - x.data_ptr())
     target = View.dense("partial", 1, 1, Type.FP32)
-    steps = tuple(Amax(MAIN, Operand(source), target) for source in (good, bad, good))
-    Plan("planted", Schedule(steps, 0, 0, ()), ("x", "partial"), x.device).run((x, partial))
+    steps = tuple(Amax(MAIN, (AmaxJob(Operand(source), target),)) for source in (good, bad, good))
+    Plan("planted", Schedule(steps, 0, 0, ()), x.device).run({"x": x, "partial": partial})
 
 
 @pytest.mark.gpu

@@ -193,12 +193,14 @@ class Calls(TorchDispatchMode):
 def check_operators(problem, model, **options):
     with Calls() as calls:
         problem.run(model)
-    forward, backward = torch.ops.fp8overlap.linear_forward, torch.ops.fp8overlap.linear_backward
-    torch.library.opcheck(forward.default, calls.arguments[forward.default], **options)
+    forward, backward = calls.arguments
+    assert forward is torch.ops.fp8overlap.linear_forward.default
+    assert backward.overloadpacket is torch.ops.fp8overlap.linear_backward
+    torch.library.opcheck(forward, calls.arguments[forward], **options)
     constants = torch.utils._pytree.tree_map_only(
-        torch.Tensor, torch.Tensor.detach, calls.arguments[backward.default]
+        torch.Tensor, torch.Tensor.detach, calls.arguments[backward]
     )
-    torch.library.opcheck(backward.default, constants, **options)
+    torch.library.opcheck(backward, constants, **options)
 
 
 @compiled_on_two_ranks

@@ -1,4 +1,4 @@
-"""Usual eager calls skip the operators. Nothing but the host's time may show it."""
+"""Eager calls skip torch's dispatcher. Nothing but the host's time may show it."""
 
 import contextlib
 import copy
@@ -16,28 +16,29 @@ from support.layers import (
     every_kind,
     on_two_ranks,
     rank_and_world,
+    recorded_plans,
     three_steps,
 )
 from support.operations import randn
 from torch.utils.checkpoint import checkpoint
 
 import fp8overlap as fo
-from fp8overlap._executor import allocation
-from fp8overlap._nn import backward, forward, shortcut
+from fp8overlap import _torch
+from fp8overlap._nn.autograd import BACKWARD, FORWARD
 
 every_fp8_scaling = pytest.mark.parametrize("scaling", FP8_SCALINGS)
 
 
 def by_operators():
-    return mock.patch.object(shortcut, "call", return_value=None)
+    return mock.patch.object(_torch, "is_observed", return_value=True)
 
 
 @contextlib.contextmanager
 def operator_calls():
-    """Yields a function that counts the runs of the forward and the backward operator's body."""
+    """Yields a function that counts the dispatches of the forward and the backward operator."""
     with (
-        mock.patch.object(forward, "run", wraps=forward.run) as forwards,
-        mock.patch.object(backward, "run", wraps=backward.run) as backwards,
+        mock.patch.object(FORWARD, "dispatch", wraps=FORWARD.dispatch) as forwards,
+        mock.patch.object(BACKWARD, "dispatch", wraps=BACKWARD.dispatch) as backwards,
     ):
         yield lambda: (forwards.call_count, backwards.call_count)
 
@@ -95,12 +96,12 @@ def test_fp32_weights_under_autocast(device):
     assert [each.dtype for each in short[:3]] == [torch.bfloat16, torch.float32, torch.float32]
 
 
-def test_a_strided_gradient_goes_to_the_operator(device):
+def test_a_strided_gradient_needs_no_operator(device):
     layer = fo.Linear(64, 48, device=device, dtype=torch.bfloat16)
     x, grad = randn(0, 32, 64, device=device).requires_grad_(), randn(1, 48, 32, device=device).t()
     with operator_calls() as counts:
         strided = step(layer, x, grad)
-    assert counts() == (0, 1)
+    assert counts() == (0, 0)
     assert_identical(strided[:3], step(layer, x, grad.contiguous())[:3])
 
 
@@ -119,12 +120,12 @@ def test_a_checkpoint_may_be_recomputed_the_other_way(device, first):
     assert_identical(recomputed, three_steps(model, device))
 
 
-@pytest.mark.parametrize("shape", [(), (0,), (3, 0, 5), (2, 1, 7)], ids=str)
-@pytest.mark.parametrize("fast", [True, False])
-def test_allocators_match_torch_empty(device, shape, fast):
-    missing = mock.patch.multiple(allocation, _on_cpu=None, _on_current_gpu=None)
-    with contextlib.nullcontext() if fast else missing:
-        tensor = allocation.allocator(device.index)(*allocation.dense(shape, torch.float16))
-    like = torch.empty(shape, dtype=torch.float16, device=device)
-    facts = [(t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in (tensor, like)]
-    assert facts[0] == facts[1]
+def test_both_ways_run_one_prepared_call(device):
+    layer = fo.Linear(64, 48, device=device, dtype=torch.bfloat16)
+    x, grad = randn(0, 32, 64, device=device).requires_grad_(), randn(1, 32, 48, device=device)
+    with recorded_plans() as plans, operator_calls() as counts:
+        step(layer, x, grad)
+        with by_operators():
+            step(layer, x, grad)
+    assert counts() == (1, 1)
+    assert len(plans) == 4 and plans[:2] == plans[2:]

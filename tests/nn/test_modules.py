@@ -27,7 +27,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 import fp8overlap as fo
-from fp8overlap._nn import peers
+from fp8overlap._buffer import registry
 from fp8overlap.testing import launch
 
 every_class = pytest.mark.parametrize("cls", [fo.Linear, *LAYERS.values()])
@@ -127,7 +127,7 @@ def test_a_whole_layer_can_be_pickled(device):
 
 @on_two_ranks
 def test_all_layers_of_a_group_share_one_buffer(device):
-    group, known = dist.new_group(backend="gloo"), set(peers._shared)
+    group, known = dist.new_group(backend="gloo"), set(registry._shared)
     blocks = [
         Block(device, fo.Recipe(), group=group),
         Block(device, fo.Recipe("row"), group=DeviceMesh.from_group(group, "cpu")),
@@ -135,7 +135,7 @@ def test_all_layers_of_a_group_share_one_buffer(device):
     for block in blocks:
         three_steps(block, device)
     fo.column_parallel_linear(shard(0, device), blocks[0].up.weight, group=group)
-    assert len(set(peers._shared) - known) == 1
+    assert len(set(registry._shared) - known) == 1
 
 
 @on_two_ranks

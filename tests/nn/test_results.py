@@ -338,7 +338,7 @@ def test_unneeded_gradients_are_skipped(device, kind, sequence_parallel, scaling
         assert results.pop(f"{name}.grad") is None
         del expected[f"{name}.grad"]
     assert_matches(results, expected, fp8=scaling is not None)
-    gemms = [step for plan in plans[1:] for step in steps_of(plan, steps.Gemm, steps.Fused)]
+    gemms = [step for plan in plans[1:] for step in steps_of(plan, steps.Gemm, steps.FusedGemm)]
     for_weight = {getattr(step, "tokens_inner", False) for step in gemms}
     assert for_weight == {name == "weight0" for name in {"x", "weight0"} - set(frozen)}
 
@@ -379,7 +379,7 @@ def bytes_sent(problem, scaling="tensor"):
         problem.run(problem.function(fo.Recipe(scaling), method="split"))
     passes = []
     for plan in plans:
-        sources = [step.source for step in steps_of(plan, steps.Push)]
+        sources = [step.source for step in steps_of(plan, steps.Copy) if step.target.rank >= 0]
         passes.append([sum(s.num_bytes for s in sources if s.type.size == n) for n in (1, 2)])
     return passes
 

@@ -34,8 +34,7 @@ def forced_width(planner, width):
     original = getattr(costs, planner)
 
     def plan(*arguments, **options):
-        time, tiling = original(*arguments, **options)
-        return time, tiling._replace(width=width)
+        return original(*arguments, **options)._replace(tile_n=width)
 
     return replanned(costs, planner, plan)
 

@@ -15,7 +15,7 @@ def test_every_operation_runs_inside_a_compiled_function(device):
             x, weight = fo.quantize(x + 1), fo.quantize(weight, "row")
             return [2 * fo.gemm(x, weight), *(2 * each(x, weight, buffer) for each in OPERATIONS)]
 
-        compiled = torch.compile(everything, backend="aot_eager")
+        compiled = torch.compile(everything, backend="aot_eager", fullgraph=True)
         cases = [
             (randn(buffer.rank, rows, 64, device=device), randn(7, 32, 64, device=device))
             for rows in (4, 10, 32)

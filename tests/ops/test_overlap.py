@@ -38,7 +38,7 @@ from torch.distributed.device_mesh import init_device_mesh
 import fp8overlap as fo
 from fp8overlap._buffer.shared import SharedTransport
 from fp8overlap._native import is_hopper
-from fp8overlap._schedule.steps import MAIN, Gemm, Poll, Wait
+from fp8overlap._schedule.steps import MAIN, Gemm, KernelWaitFlag, StreamWaitFlag
 
 TENSOR, ROW, BLOCK, PLAIN = ("tensor",) * 2, ("row",) * 2, ("1x128", "128x128"), (None, None)
 SMALL = {"shard": (5, 144), "n": 24}
@@ -221,7 +221,9 @@ def gather_over_links_of_two_speeds(buffer):
             problem.run(buffer, method="split", out=out)
         with Tally() as tally:
             tally.close_to(rate, out, problem.expected)
-        assert {type(step) for step in steps_of(plans[-1], Poll, Wait)} == {Poll if polls else Wait}
+        assert {type(step) for step in steps_of(plans[-1], KernelWaitFlag, StreamWaitFlag)} == {
+            KernelWaitFlag if polls else StreamWaitFlag
+        }
         if topology.hopper:
             assert ({step.stream for step in steps_of(plans[-1], Gemm)} == {MAIN}) == polls
 
@@ -442,5 +444,5 @@ def test_auto_gathers_unfused_if_any_rank_has_one_hardware_queue(device, connect
     problem = make_problem(fo.all_gather_gemm, buffer, (128, 256), 128)
     with buffer, recorded_plans() as plans:
         problem.run(buffer)
-    fused = "fused" in plans[-1].schedule.choices[0]
+    fused = "fused" in plans[-1].schedule.choices[0].agreed
     assert fused == (is_hopper(device) and "1" not in connections)

@@ -18,46 +18,55 @@ from support.schedules import (
 
 from fp8overlap._executor.cpu import Machine
 from fp8overlap._schedule import checker
-from fp8overlap._schedule.effects import LocalStep, effects
-from fp8overlap._schedule.ledger import runs
-from fp8overlap._schedule.memory import HEAP, SCRATCH, Type, View
-from fp8overlap._schedule.rules import ProtocolError, Rule
+from fp8overlap._schedule.checker.effects import effects
+from fp8overlap._schedule.checker.ledger import runs
+from fp8overlap._schedule.checker.rules import ProtocolError, Rule
+from fp8overlap._schedule.memory import HEAP, OWN, SCRATCH, Type, View
 from fp8overlap._schedule.steps import (
-    LANES,
+    GEMM_STREAMS,
     MAIN,
     PULL,
     SEND,
     Amax,
-    Await,
     Begin,
     Cast,
     Copy,
+    DataStep,
     Exchange,
     Finish,
     Flag,
-    Fused,
+    FusedGemm,
     Gemm,
+    KernelWaitFlag,
     Place,
-    Poll,
-    Push,
-    Record,
+    RecordEvent,
     Reduce,
+    Share,
     Signal,
-    Wait,
+    StreamWaitFlag,
+    WaitEvent,
     Zero,
 )
 
 pytestmark = pytest.mark.cpu
 
 WORLD = 3
-LANE = LANES[1]
+SECOND = GEMM_STREAMS[1]
 GATHER, FUSED_GATHER = AllGather("per_shard"), AllGather("fused")
 SCATTER, FUSED_SCATTER = ReduceScatter("per_shard"), ReduceScatter("fused")
-ALL_REDUCE, ONE_STEP = AllReduce("per_shard"), AllReduce("auto")
+ALL_REDUCE, ONE_SHOT = AllReduce("per_shard"), AllReduce("auto")
+
+
+#: Stands for a Copy to a peer, and Copy itself for one within a rank.
+PUSH = "push"
+
+
+def kind_of(step):
+    return PUSH if isinstance(step, Copy) and step.target.rank != OWN else type(step)
 
 
 def find(steps, kind, stream=None, nth=0):
-    found = [i for i, s in enumerate(steps) if isinstance(s, kind) and stream in (None, s.stream)]
+    found = [i for i, s in enumerate(steps) if kind_of(s) == kind and stream in (None, s.stream)]
     return found[nth]
 
 
@@ -111,19 +120,31 @@ def reverse_waits(step):
     return {"waits": (None, *step.waits[:0:-1])}
 
 
+def swap_shards(field, first, second):
+    """Two rows of the fused kernel's table swap their waits or their signals."""
+
+    def edit(step):
+        table = list(step.shards)
+        for mine, other in ((first, second), (second, first)):
+            table[mine] = table[mine]._replace(**{field: getattr(step.shards[other], field)})
+        return {"shards": tuple(table)}
+
+    return change(FusedGemm, edit)
+
+
 def signal_twice(steps):
     index = find(steps, Signal)
     steps.insert(index, steps[index])
 
 
 def poll_in_place_of_a_wait(steps):
-    index = find(steps, Wait)
-    steps[index] = Poll(*steps[index])
+    index = find(steps, StreamWaitFlag)
+    steps[index] = KernelWaitFlag(*steps[index])
 
 
 def share_a_workspace(steps):
     workspace = steps[find(steps, Gemm, MAIN)].workspace
-    change(Gemm, lambda _: {"workspace": workspace}, stream=LANE)(steps)
+    change(Gemm, lambda _: {"workspace": workspace}, stream=SECOND)(steps)
 
 
 def push_into_a_neighbour(step):
@@ -139,55 +160,63 @@ def write_the_input(step):
 
 
 def send_in_rank_order(steps):
-    first = find(steps, Push)
-    steps[first : first + 4] = sorted(steps[first : first + 4], key=lambda step: step.peer)
+    first = find(steps, PUSH)
+    steps[first : first + 4] = sorted(
+        steps[first : first + 4], key=lambda s: s.peer if isinstance(s, Signal) else s.target.rank
+    )
 
 
 def fork_before_begin(steps):
-    steps[:0] = [Record(MAIN, 99), Await(SEND, 99)]
-    steps.pop(find(steps, Await, SEND, nth=1))
+    steps[:0] = [RecordEvent(MAIN, 99), WaitEvent(SEND, 99)]
+    steps.pop(find(steps, WaitEvent, SEND, nth=1))
 
 
 def join_after_finish(steps):
-    index = find(steps, Await, MAIN, nth=-2)
+    index = find(steps, WaitEvent, MAIN, nth=-2)
     steps.append(steps.pop(index))
 
 
 def wait_before_sending(steps):
-    wait = steps[find(steps, Wait)]
-    insert(wait._replace(stream=MAIN), before=(Push,))(steps)
+    wait = steps[find(steps, StreamWaitFlag)]
+    insert(wait._replace(stream=MAIN), before=(PUSH,))(steps)
 
 
 def one_more_flag(steps):
-    insert(Signal(SEND, 1, Flag(Place.STREAMED, 1, 0)), before=(Push,))(steps)
+    insert(Signal(SEND, 1, Flag(Place.STREAMED, 1, 0)), before=(PUSH,))(steps)
 
 
 FAULTS = {
     # name: the call, its route, what happens to rank 0's steps, the rule that breaks
-    "no wait": (GATHER, "direct", remove(Wait), Rule.ARRIVAL),
-    "no poll": (AllGather("sequential"), "direct", remove(Poll), Rule.ARRIVAL),
+    "no wait": (GATHER, "direct", remove(StreamWaitFlag), Rule.ARRIVAL),
+    "no poll": (AllGather("sequential"), "direct", remove(KernelWaitFlag), Rule.ARRIVAL),
     "poll after the GEMM": (
-        AllGather("sequential"), "direct", move((Gemm,), (Poll,)), Rule.ARRIVAL,
+        AllGather("sequential"), "direct", move((Gemm,), (KernelWaitFlag,)), Rule.ARRIVAL,
     ),
     "kernel polls a streamed flag": (GATHER, "direct", poll_in_place_of_a_wait, Rule.FORM),
-    "wait after the GEMM": (GATHER, "direct", move((Gemm, LANE), (Wait,)), Rule.ARRIVAL),
-    "wait on another stream": (
-        GATHER, "direct", change(Wait, lambda _: {"stream": SEND}), Rule.ARRIVAL,
+    "wait after the GEMM": (
+        GATHER, "direct", move((Gemm, SECOND), (StreamWaitFlag,)), Rule.ARRIVAL,
     ),
-    "signal before its push": (GATHER, "direct", move((Signal,), (Push,)), Rule.ARRIVAL),
+    "wait on another stream": (
+        GATHER, "direct", change(StreamWaitFlag, lambda _: {"stream": SEND}), Rule.ARRIVAL,
+    ),
+    "signal before its push": (GATHER, "direct", move((Signal,), (PUSH,)), Rule.ARRIVAL),
     "signal on another stream": (
         GATHER, "direct", change(Signal, lambda _: {"stream": MAIN}), Rule.ARRIVAL,
     ),
-    "no scales": (GATHER, "direct", change(Begin, lambda _: {"shares": ()}), Rule.ARRIVAL),
-    "no wait before the pull": (GATHER, "staged", remove(Wait, PULL), Rule.ARRIVAL),
-    "no wait for the pull": (GATHER, "staged", remove(Await, LANE, nth=1), Rule.ARRIVAL),
-    "no wait for the exchange": (GATHER, "collective", remove(Await, LANE, nth=1), Rule.ARRIVAL),
-    "send before the GEMM": (SCATTER, "direct", remove(Await, SEND, nth=1), Rule.ARRIVAL),
-    "send before the fused shard": (FUSED_SCATTER, "direct", remove(Wait, SEND), Rule.ARRIVAL),
-    "fused shards swap flags": (FUSED_GATHER, "direct", change(Fused, reverse_waits), Rule.ARRIVAL),
+    "no scales": (GATHER, "direct", change(Begin, lambda _: {"stores": ()}), Rule.ARRIVAL),
+    "no wait before the pull": (GATHER, "staged", remove(StreamWaitFlag, PULL), Rule.ARRIVAL),
+    "no wait for the pull": (GATHER, "staged", remove(WaitEvent, SECOND, nth=1), Rule.ARRIVAL),
+    "no wait for the exchange": (
+        GATHER, "collective", remove(WaitEvent, SECOND, nth=1), Rule.ARRIVAL,
+    ),
+    "send before the GEMM": (SCATTER, "direct", remove(WaitEvent, SEND, nth=1), Rule.ARRIVAL),
+    "send before the fused shard": (
+        FUSED_SCATTER, "direct", remove(StreamWaitFlag, SEND), Rule.ARRIVAL,
+    ),
+    "fused shards swap flags": (FUSED_GATHER, "direct", swap_shards("wait", 1, 2), Rule.ARRIVAL),
     "fused shards swap signals": (
-        ReduceScatter("fused", rows=4096, depth=8192, width=4096), "direct",
-        change(Fused, lambda step: {"signals": (*step.signals[1::-1], None)}), Rule.ARRIVAL,
+        ReduceScatter("fused", rows=4096, k=8192, n=4096), "direct",
+        swap_shards("signal", 0, 1), Rule.ARRIVAL,
     ),
     "local signal before the pull": (
         FUSED_GATHER, "staged", move((Signal, PULL), (Copy, PULL)), Rule.ARRIVAL,
@@ -203,13 +232,13 @@ FAULTS = {
     "push before the acknowledgement": (GATHER, "direct", fork_before_begin, Rule.OVERWRITE),
     "no Begin": (SCATTER, "direct", remove(Begin), Rule.OVERWRITE),
     "push into a neighbour's slot": (
-        GATHER, "direct", change(Push, push_into_a_neighbour), Rule.OVERWRITE,
+        GATHER, "direct", change(PUSH, push_into_a_neighbour), Rule.OVERWRITE,
     ),
     "acknowledged before the last read": (
         ALL_REDUCE, "direct", move((Finish,), (Copy, MAIN, -1)), Rule.OUTPUTS,
     ),
     "push past the heap": (
-        GATHER, "direct", change(Push, lambda s: {"target": s.target._replace(offset=1 << 20)}),
+        GATHER, "direct", change(PUSH, lambda s: {"target": s.target._replace(offset=1 << 20)}),
         Rule.BOUNDS,
     ),
     "GEMM writes its input": (GATHER, "direct", change(Gemm, write_the_input), Rule.BOUNDS),
@@ -220,27 +249,27 @@ FAULTS = {
         FUSED_SCATTER, "collective", fork_before_begin, Rule.FLAGS,
     ),
     "empty sum does not wait": (ReduceScatter(rows=0), "direct", remove(Reduce), Rule.SIGNATURE),
-    "no fork": (GATHER, "direct", remove(Await, SEND), Rule.STREAMS),
-    "no join of the sends": (GATHER, "direct", remove(Await, MAIN, nth=-1), Rule.STREAMS),
-    "no join of a lane": (GATHER, "direct", remove(Await, MAIN), Rule.STREAMS),
-    "await before its record": (GATHER, "direct", move((Await,), (Record,)), Rule.STREAMS),
+    "no fork": (GATHER, "direct", remove(WaitEvent, SEND), Rule.STREAMS),
+    "no join of the sends": (GATHER, "direct", remove(WaitEvent, MAIN, nth=-1), Rule.STREAMS),
+    "no join of a lane": (GATHER, "direct", remove(WaitEvent, MAIN), Rule.STREAMS),
+    "await before its record": (GATHER, "direct", move((WaitEvent,), (RecordEvent,)), Rule.STREAMS),
     "a crowded receiver": (GATHER, "direct", send_in_rank_order, Rule.PERMUTATION),
     "a shard is not multiplied": (GATHER, "direct", remove(Gemm), Rule.OUTPUTS),
     "a row is not summed": (SCATTER, "direct", change(Reduce, skip_the_last_rows), Rule.OUTPUTS),
     "an output is not listed": (
-        AllGather(widths=(16, 32)), "direct",
+        AllGather(ns=(16, 32)), "direct",
         change(Finish, lambda step: {"outputs": step.outputs[1:]}), Rule.OUTPUTS,
     ),
     "no acknowledgement": (GATHER, "direct", remove(Finish), Rule.DEADLOCK),
     "no signal": (GATHER, "direct", remove(Signal), Rule.DEADLOCK),
     "no announcement": (
-        ONE_STEP, "direct", change(Begin, lambda _: {"announce": False}), Rule.DEADLOCK,
+        ONE_SHOT, "direct", change(Begin, lambda _: {"announce": None}), Rule.DEADLOCK,
     ),
     "wait queued before its kernel": (
-        FUSED_SCATTER, "direct", move((Wait,), (Fused,)), Rule.DEADLOCK,
+        FUSED_SCATTER, "direct", move((StreamWaitFlag,), (FusedGemm,)), Rule.DEADLOCK,
     ),
     "kernel spins beside a GEMM": (
-        SCATTER, "direct", move((Reduce,), (Await, MAIN)), Rule.DEADLOCK,
+        SCATTER, "direct", move((Reduce,), (WaitEvent, MAIN)), Rule.DEADLOCK,
     ),
     "one exchange too few": (
         ReduceScatter(rows=0), "collective", remove(Exchange, nth=-1), Rule.DEADLOCK,
@@ -253,17 +282,24 @@ FAULTS = {
         SCATTER, "collective", change(Exchange, lambda _: {"distance": 2}), Rule.DEADLOCK,
     ),
     "stream waits for a polled flag": (
-        SCATTER, "direct", insert(Wait(MAIN, (Flag(Place.POLLED, 0, 1),)), (Reduce,)), Rule.FORM,
+        SCATTER, "direct", insert(StreamWaitFlag(MAIN, (Flag(Place.POLLED, 0, 1),)), (Reduce,)),
+        Rule.FORM,
     ),
     "another rank's flag": (
         GATHER, "direct", change(Signal, lambda s: {"flag": s.flag._replace(index=1)}), Rule.FORM,
     ),
     "push changes the shape": (
-        GATHER, "direct", change(Push, lambda s: {"target": s.target.transposed()}), Rule.FORM,
+        GATHER, "direct", change(PUSH, lambda s: {"target": s.target.transposed()}), Rule.FORM,
     ),
     "exchange of the caller's memory": (
         SCATTER, "collective",
         change(Exchange, lambda step: {"source": step.source._replace(region="x")}), Rule.FORM,
+    ),
+    "Finish leaves a channel up": (
+        ALL_REDUCE, "direct", change(Finish, lambda _: {"num_channels": 1}), Rule.FLAGS,
+    ),
+    "a copy reads a peer's heap": (
+        ALL_REDUCE, "direct", change(Copy, lambda s: {"source": s.source.on(1)}), Rule.FORM,
     ),
     "no Finish after exchanges": (SCATTER, "collective", remove(Finish), Rule.FORM),
 }  # fmt: skip
@@ -285,7 +321,7 @@ def test_a_fault_on_one_rank_breaks_its_rule(name):
         AllGather("per_shard", ("1x128", "128x128"), return_gathered=True),
         ReduceScatter("fused", fp8_wire=True),
         ALL_REDUCE,
-        ONE_STEP,
+        ONE_SHOT,
         Forward(Layer(recipe=("tensor", 4))),
         Backward(Layer("column")),
         Backward(Layer("row", recipe=("block", 0)), wants_bias=True),
@@ -297,7 +333,7 @@ def test_no_step_can_go_missing_unnoticed(case, route):
     for rank, part in enumerate(call):
         for index, step in enumerate(part.schedule.steps):
             # Planners may record or await an event that others imply.
-            if not isinstance(step, Record | Await):
+            if not isinstance(step, RecordEvent | WaitEvent):
                 faulty = with_fault(call, lambda steps, index=index: steps.pop(index), [rank])
                 objection([faulty], route)
 
@@ -312,14 +348,14 @@ def test_a_wait_queued_before_the_sends_deadlocks_if_all_ranks_do_it():
 
 def test_ranks_that_skip_their_signals_cannot_compare_signatures():
     def silence(steps):
-        steps[:] = [step for step in steps if not isinstance(step, Signal | Poll)]
+        steps[:] = [step for step in steps if not isinstance(step, Signal | KernelWaitFlag)]
 
     call = with_fault(plan(AllGather(pair=(None, None), rows=0), WORLD), silence, range(WORLD))
     assert objection([call]).rule == Rule.SIGNATURE
 
 
 def read_the_heap_after_finish(steps):
-    landed = View.dense(HEAP, GATHER.rows, GATHER.depth, Type.E4M3).take_rows(GATHER.rows, 1)
+    landed = View.dense(HEAP, GATHER.rows, GATHER.k, Type.E4M3).take_rows(GATHER.rows, 1)
     steps.append(Copy(MAIN, landed, landed._replace(region=SCRATCH)))
 
 
@@ -328,14 +364,14 @@ def test_a_late_read_races_with_the_next_call():
     late = with_fault(call, read_the_heap_after_finish)
     known, unknown = objection([late, call]), objection([late])
     assert known.rule == unknown.rule == Rule.OVERWRITE
-    assert "(Push on stream 1) of call 1 writes rank 0's bytes" in str(known)
+    assert "(Copy on stream 1) of call 1 writes rank 0's bytes" in str(known)
     assert "(Copy on stream 0) of call 0" in str(known)
     assert "The next call may write rank 0's heap" in str(unknown)
 
 
 def test_what_an_earlier_call_left_in_the_heap_is_not_data():
     call = plan(GATHER, WORLD)
-    error = objection([call, with_fault(call, remove(Push))])
+    error = objection([call, with_fault(call, remove(PUSH))])
     assert error.rule == Rule.ARRIVAL
     assert "of call 1 reads" in str(error)
 
@@ -376,17 +412,18 @@ MEMORY = ctypes.create_string_buffer(1 << 20)
 
 
 def test_the_checker_and_the_executor_agree_on_what_steps_touch():
-    small = {"rows": 2, "depth": 16, "widths": (16,)}
+    small = {"rows": 2, "k": 16, "ns": (16,)}
     cases = [
-        AllGather("fused", ("row", "row"), 32, 16, (16, 32), segment_rows=16, return_gathered=True),
+        AllGather("fused", ("row", "row"), 32, 16, (16, 32), sequences=2, return_gathered=True),
         AllGather("sequential", ("1x128", "128x128"), 3, 192, (16,)),
-        AllReduce("fused", ("row", "tensor"), rows=3, depth=16, width=24, fp8_wire=True),
+        AllReduce("fused", ("row", "tensor"), rows=3, k=16, n=24, fp8_wire=True),
         Forward(Layer(recipe=("row", 0), **small)),
         Backward(Layer(recipe=("tensor", 4), **small), wants_weights=("accumulate",)),
     ]
     steps = [step for case in cases for step in plan(case, 4)[1].schedule.steps]
-    local = [step for step in steps if isinstance(step, LocalStep)]
-    assert {type(step) for step in local} == set(typing.get_args(LocalStep))
+    steps += [Share(*step) for step in steps if isinstance(step, Begin)]
+    local = [step for step in steps if isinstance(step, DataStep)]
+    assert {type(step) for step in local} == set(typing.get_args(DataStep))
     assert any(isinstance(step, Amax) and step.history for step in local)
     for step in local:
         machine = Recorder()

@@ -24,9 +24,9 @@ from support.schedules import (
 )
 
 from fp8overlap._schedule import checker
+from fp8overlap._schedule.checker.rules import ProtocolError
 from fp8overlap._schedule.memory import Type
-from fp8overlap._schedule.rules import ProtocolError
-from fp8overlap._schedule.steps import Poll
+from fp8overlap._schedule.steps import KernelWaitFlag
 
 pytestmark = pytest.mark.cpu
 
@@ -34,6 +34,8 @@ BOTH = (False, True)
 #: Large enough for the time model to merge chunks and bands, and to prefer each method somewhere.
 LARGE = ((256, 1024, 1024), (512, 8192, 8192), (4096, 4096, 1024), (2048, 1024, 8192))
 LINK_RATES = (370.0, 25.0)
+#: Each rank's rows, in turn.
+UNEQUAL = ({"rows": (7, 0, 134)}, {"rows": (0, 6, 32, 2), "sequences": 2})
 
 
 def variants(record, **choices):
@@ -49,12 +51,15 @@ def layers(sequence_parallel):
     common = {"sequence_parallel": [sequence_parallel], "recipe": RECIPES, "method": METHODS}
     columns = variants(Layer, kind=["column"], **common)
     rows = variants(Layer, kind=["row"], **common)
-    odd = {"rows": 5, "depth": 185, "fp8_wire": True}
+    odd = {"rows": 5, "k": 185, "fp8_wire": True}
     cases = [
-        *reshaped(columns, {"segment_rows": 16}, {"rows": 0}, {**odd, "widths": (200, 24, 300)}),
-        *reshaped(rows, {"segment_rows": 16}, {"rows": 0}, {**odd, "widths": (200,)}),
+        *reshaped(columns, {"sequences": 2}, {"rows": 0}, {**odd, "ns": (200, 24, 300)}),
+        *reshaped(rows, {"sequences": 2}, {"rows": 0}, {**odd, "ns": (200,)}),
     ]
-    frozen = [case for case in cases if case.recipe[0] and not case.recipe[1] and case.segment_rows]
+    cases += reshaped(columns + rows, *UNEQUAL) if sequence_parallel else []
+    frozen = [
+        case for case in cases if case.recipe[0] and not case.recipe[1] and case.sequences > 1
+    ]
     return cases + reshaped(frozen, {"prequantized": True})
 
 
@@ -70,44 +75,48 @@ def backwards(cases):
 
 
 def large(method, pair):
-    for rows, depth, width in LARGE:
-        yield AllGather(method, pair, rows, depth, (width,))
-        yield ReduceScatter(method, pair, rows, depth, width, fp8_wire=rows > 512)
-        yield AllReduce(method, pair, 4 * rows + 1, depth, width)
+    for rows, k, n in LARGE:
+        yield AllGather(method, pair, rows, k, (n,))
+        yield ReduceScatter(method, pair, rows, k, n, fp8_wire=rows > 512)
+        yield AllGather(method, pair, (rows, 0, 3, rows // 2), k, (n,))
+        yield ReduceScatter(method, pair, (0, rows, 3, rows // 2), k, n, fp8_wire=rows > 512)
+        yield AllReduce(method, pair, 4 * rows + 1, k, n)
 
 
 FAMILIES = {
     "all_gather": reshaped(
         variants(AllGather, method=METHODS, pair=PAIRS, return_gathered=BOTH),
-        {"segment_rows": 16, "num_lanes": 3},
-        {"rows": 3, "depth": 192, "widths": (16, 144, 48), "gap": 16},
-        {"rows": 1, "num_lanes": 1},
+        {"sequences": 2, "num_gemm_streams": 3},
+        {"rows": 3, "k": 192, "ns": (16, 144, 48), "gap": 16},
+        {"rows": 1, "num_gemm_streams": 1},
         {"rows": 0},
+        *UNEQUAL,
     )
     + reshaped(
         variants(AllGather, method=METHODS, pair=PAIRS[::3]),
-        {"depth": 0},
-        {"widths": (16, 0)},
-        {"widths": (16,) * 5},
+        {"k": 0},
+        {"ns": (16, 0)},
+        {"ns": (16,) * 5},
         {"out_type": Type.FP16},
     ),
     "reduce_scatter": reshaped(
         variants(ReduceScatter, method=METHODS, pair=PAIRS, fp8_wire=BOTH),
         {},
-        {"rows": 3, "depth": 192, "width": 200, "gap": 16},
+        {"rows": 3, "k": 192, "n": 200, "gap": 16},
         {"rows": 0},
-        {"depth": 0},
+        {"k": 0},
         {"out_type": Type.FP16},
+        *UNEQUAL,
     ),
     "all_reduce": reshaped(
         variants(AllReduce, method=METHODS, pair=PAIRS[1::2] + PAIRS[:1], fp8_wire=BOTH),
         {"rows": 48},
         {"rows": 4, "out_type": Type.FP16},
-        {"rows": 17, "depth": 192, "width": 200, "gap": 16},
+        {"rows": 17, "k": 192, "n": 200, "gap": 16},
         {"rows": 1},
         {"rows": 0},
-        {"width": 0},
-        {"rows": 2050, "width": 512},
+        {"n": 0},
+        {"rows": 2050, "n": 512},
     ),
     "forward": variants(Forward, layer=layers(True) + layers(False), save_input=BOTH),
     "backward_sharded": backwards(layers(True)),
@@ -180,12 +189,15 @@ def test_with_one_hardware_queue_only_streams_wait_for_an_unfused_gather(world):
             call = plan(case, world, link_rate=1.0, one_queue=one_queue)
             checker.check([call, call], "direct")
             for part in call:
-                assert any(isinstance(step, Poll) for step in part.schedule.steps) != one_queue
+                assert (
+                    any(isinstance(step, KernelWaitFlag) for step in part.schedule.steps)
+                    != one_queue
+                )
 
 
 def test_with_one_hardware_queue_auto_scatters_with_the_fused_kernel_if_it_can():
     def picked(pair, one_queue):
-        case = ReduceScatter("auto", pair, rows=1024, depth=512, width=4096)
+        case = ReduceScatter("auto", pair, rows=1024, k=512, n=4096)
         return set(map(methods_of, plan(case, 8, one_queue=one_queue)))
 
     assert picked(("tensor", "tensor"), False) == {("reduce-scatter: split",)}
@@ -195,7 +207,7 @@ def test_with_one_hardware_queue_auto_scatters_with_the_fused_kernel_if_it_can()
 
 def methods_of(part):
     """The planner's choices without their details: chunks and bands may differ by rank."""
-    return tuple(choice.partition(",")[0] for choice in part.schedule.choices)
+    return tuple(choice.agreed for choice in part.schedule.choices)
 
 
 def test_auto_picks_the_same_method_on_all_ranks():
@@ -212,4 +224,4 @@ def test_auto_picks_the_same_method_on_all_ranks():
         picked.update(*methods)
     # The cases reach every decision.
     names = itertools.product(("all-gather", "reduce-scatter"), ("fused", "split", "sequential"))
-    assert picked == {"all-reduce: one step", *map(": ".join, names)}
+    assert picked == {"all-reduce: one-shot", *map(": ".join, names)}

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 import fp8overlap as fo
 from fp8overlap._cli.check.samples import random_matrix
-from fp8overlap._ops import gather, reduce
+from fp8overlap._ops import prepared
 from fp8overlap._schedule import costs
 
 #: Relative error against FP64 on the dequantised operands.
@@ -184,19 +184,14 @@ def make_problem(
     return Problem(operation, *tensors)
 
 
-def _forget_plans():
-    gather._plan.cache_clear()
-    reduce._plan.cache_clear()
-
-
 @contextlib.contextmanager
 def _planning_with(patch):
-    _forget_plans()
+    prepared.cache.clear()
     with patch as patched:
         try:
             yield patched
         finally:
-            _forget_plans()
+            prepared.cache.clear()
 
 
 @contextlib.contextmanager

@@ -4,21 +4,23 @@ A case is a small record; ``case.plan(topology)`` is one rank's part. What a cal
 stated here from its shapes, not taken from its schedule.
 """
 
+import contextlib
 import itertools
 from typing import NamedTuple
 
-from fp8overlap._schedule import checker, linear, operations, probe
+from fp8overlap._schedule import all_reduce, checker, linear, linear_backward, operations, probe
+from fp8overlap._schedule.builder import Builder
 from fp8overlap._schedule.checker import Call
-from fp8overlap._schedule.linear import padded
-from fp8overlap._schedule.memory import Operand, Scales, Type, View, scale_grid, scale_shape
-from fp8overlap._schedule.steps import Product
+from fp8overlap._schedule.memory import HEAP, Operand, Scales, Segments, Type, View, scale_shape
+from fp8overlap._schedule.shards import Shards
+from fp8overlap._schedule.steps import MAIN, Flag, KernelWaitFlag, Move, Place, Product
 from fp8overlap._schedule.topology import Options, Topology
-from support.operations import PAIRINGS
+
+from .operations import PAIRINGS
 
 ROUTES = ("direct", "staged", "collective")
 METHODS = ("auto", "fused", "split", "sequential", "per_shard")
-#: The scalings of x and of the weight.
-#: Plain operands first, then tensor scales.
+#: The scalings of x and of the weight: plain operands first, then tensor scales.
 PAIRS = tuple(sorted(PAIRINGS, key=lambda pair: pair != (None, None)))
 #: A layer's scaling and the length of its amax history.
 RECIPES = ((None, 0), ("tensor", 0), ("tensor", 4), ("row", 0), ("block", 0))
@@ -32,83 +34,84 @@ def operand(region, rows, cols, scaling, gap=0):
     return Operand(data, Scales(scaling, grid))
 
 
-def product(case, index, rows, width):
+def product(case, index, rows, n):
     return Product(
-        operand(f"weight{index}", width, case.depth, case.pair[1]),
-        View.dense(f"bias{index}", 1, width, case.out_type),
-        View(f"out{index}", 0, rows, width, case.out_type, width + case.gap),
+        operand(f"weight{index}", n, case.k, case.pair[1]),
+        View.dense(f"bias{index}", 1, n, case.out_type),
+        View(f"out{index}", 0, rows, n, case.out_type, n + case.gap),
     )
+
+
+def shards_of(case, world):
+    """A case's ``rows`` are every rank's, or a tuple that the ranks go through in turn."""
+    rows = case.rows if isinstance(case.rows, tuple) else (case.rows,)
+    return Shards(tuple(itertools.islice(itertools.cycle(rows), world)), case.sequences)
 
 
 class AllGather(NamedTuple):
     method: str = "split"
     pair: tuple = ("tensor", "tensor")
-    rows: int = 32
-    depth: int = 64
-    widths: tuple = (48,)
-    segment_rows: int | None = None
+    rows: int | tuple = 32
+    k: int = 64
+    ns: tuple = (48,)
+    sequences: int = 1
     return_gathered: bool = False
-    num_lanes: int = 2
+    num_gemm_streams: int = 2
     #: Elements between the rows of x and of the outputs.
     gap: int = 0
     out_type: Type = Type.BF16
 
     def plan(self, topology):
-        world, scaling = topology.world, self.pair[0]
-        x = operand("x", self.rows, self.depth, scaling, self.gap)
-        products = [
-            product(self, index, world * self.rows, width)
-            for index, width in enumerate(self.widths)
-        ]
-        schedule, _, floats = operations.all_gather_gemm(
-            topology, x, products, Options(self.method), segment_rows=self.segment_rows,
-            return_gathered=self.return_gathered, num_lanes=self.num_lanes,
-        )  # fmt: skip
-        outputs, scales = [each.out for each in products], []
+        builder, shards = Builder(topology, self.num_gemm_streams), shards_of(self, topology.world)
+        scaling, gathered = self.pair[0], None
+        x = operand("x", shards.rows[topology.rank], self.k, scaling, self.gap)
+        products = [product(self, index, shards.total, n) for index, n in enumerate(self.ns)]
+        outputs, scales = [each.out for each in products], ()
         if self.return_gathered:
-            outputs.append(View.dense("gathered", world * self.rows, self.depth, x.data.type))
-        if self.return_gathered and scaling:
-            used = x.scales.grid.rows * x.scales.grid.cols
-            scales.append(View("gathered_scale", 0, world, used, Type.FP32, floats))
-        # The scale of an empty shard says nothing, so it may be written or not.
-        if not x.data.num_bytes:
-            return Call(schedule, tuple(outputs), updated=tuple(scales))
-        return Call(schedule, tuple(outputs), tuple(scales))
+            by_row = "row" if scaling == "tensor" else scaling
+            gathered = operand("gathered", shards.total, self.k, by_row)
+            outputs.append(gathered.data)
+            scales = (gathered.scales.grid,) if scaling else ()
+        operations.all_gather_gemm(builder, shards, x, products, Options(self.method), gathered)
+        return Call(builder.finish(outputs), tuple(outputs), scales)
 
 
 class ReduceScatter(NamedTuple):
     method: str = "split"
     pair: tuple = ("tensor", "tensor")
     #: Rows of each rank's result.
-    rows: int = 32
-    depth: int = 64
-    width: int = 48
+    rows: int | tuple = 32
+    k: int = 64
+    n: int = 48
     fp8_wire: bool = False
     gap: int = 0
     out_type: Type = Type.BF16
+    sequences: int = 1
 
     def plan(self, topology):
-        return self.plan_with(operations.gemm_reduce_scatter, topology, self.rows * topology.world)
+        builder, shards = Builder(topology), shards_of(self, topology.world)
+        x, part, options = self.arguments(shards.total, shards.rows[topology.rank])
+        operations.gemm_reduce_scatter(builder, shards, x, part, options)
+        return Call(builder.finish([part.out]), (part.out,))
 
-    def plan_with(self, planner, topology, x_rows):
-        x = operand("x", x_rows, self.depth, self.pair[0], self.gap)
-        part = product(self, 0, self.rows, self.width)
-        options = Options(self.method, fp8_wire=self.fp8_wire)
-        return Call(planner(topology, x, part, options), (part.out,))
+    def arguments(self, x_rows, out_rows):
+        x = operand("x", x_rows, self.k, self.pair[0], self.gap)
+        return x, product(self, 0, out_rows, self.n), Options(self.method, fp8_wire=self.fp8_wire)
 
 
 class AllReduce(ReduceScatter):
     def plan(self, topology):
-        return self.plan_with(operations.gemm_all_reduce, topology, self.rows)
+        builder, (x, part, options) = Builder(topology), self.arguments(self.rows, self.rows)
+        all_reduce.gemm_all_reduce(builder, x, part, options)
+        return Call(builder.finish([part.out]), (part.out,))
 
 
 class LinkTest(NamedTuple):
     polled: bool
 
     def plan(self, topology):
-        polled = self.polled and topology.route != "collective"
-        out = View.dense("out", 1 if polled else topology.world, probe.WIDTH, Type.FP32)
-        return Call((probe.total if polled else probe.gather)(topology), (out,))
+        out = View.dense("out", 1 if self.polled else topology.world, probe.WIDTH, Type.FP32)
+        return Call((probe.total if self.polled else probe.gather)(topology), (out,))
 
 
 class Layer(NamedTuple):
@@ -117,37 +120,36 @@ class Layer(NamedTuple):
     recipe: tuple = ("tensor", 0)
     method: str = "split"
     #: Tokens of one rank's share of the sequence.
-    rows: int = 32
-    depth: int = 64
-    widths: tuple = (48,)
-    segment_rows: int | None = None
+    rows: int | tuple = 32
+    k: int = 64
+    ns: tuple = (48,)
+    sequences: int = 1
     fp8_wire: bool = False
     prequantized: bool = False
 
-    def settings(self, topology):
-        scaling, history = self.recipe
-        several = topology.world > 1
-        return linear.Layer(
-            self.kind if several else "local", self.sequence_parallel and several, scaling,
-            Type.E5M2, Type.BF16, history, 0, Options(self.method, fp8_wire=self.fp8_wire),
-            self.segment_rows,
+    def settings(self, topology, save_input):
+        """The planners' layer, and the rows of its input and of its output."""
+        (scaling, history), several = self.recipe, topology.world > 1
+        shards = shards_of(self, topology.world)
+        layer = linear.Layer(
+            self.kind if several else "local",
+            shards if self.sequence_parallel and several else None,
+            scaling, Type.E5M2, Type.BF16, 0, Options(self.method, fp8_wire=self.fp8_wire),
+            View.dense("history", 3, history, Type.FP32) if history else None,
         )  # fmt: skip
-
-    def tokens(self, topology):
-        """The rows of the input and of the output."""
-        layer, whole = self.settings(topology), self.rows * topology.world
-        if layer.gathers_input:
-            return self.rows, whole
-        return (whole, self.rows) if layer.gathers_gradient else (self.rows, self.rows)
+        own = shards.rows[topology.rank if layer.shards else 0]
+        tokens = shards.total if layer.input_shards else own
+        num_scales = 0 if self.prequantized else linear.num_stats(scaling)
+        if scaling and save_input:
+            shape, num_scales = linear.saved_shapes(scaling, layer.output_shards, tokens, self.k)
+            layer = layer._replace(saved_input=View.dense("saved", *shape, Type.E4M3))
+        if num_scales or layer.saved_input:
+            layer = layer._replace(saved_scales=View.dense("scales", 1, num_scales, Type.FP32))
+        return layer, tokens, shards.total if layer.output_shards else own
 
     def weights(self, layer):
-        if layer.scaling and not self.prequantized:
-            return [operand(f"weight{i}", n, self.depth, None) for i, n in enumerate(self.widths)]
-        scaling = layer.scaling and layer.weight_scaling
-        return [
-            operand(f"weight{i}", padded(n), padded(self.depth), scaling)
-            for i, n in enumerate(self.widths)
-        ]
+        scaling = layer.weight_scaling if self.prequantized else None
+        return [operand(f"weight{i}", n, self.k, scaling) for i, n in enumerate(self.ns)]
 
 
 class Forward(NamedTuple):
@@ -155,26 +157,21 @@ class Forward(NamedTuple):
     save_input: bool = True
 
     def plan(self, topology):
-        case = self.layer
-        layer, (tokens, out_rows) = case.settings(topology), case.tokens(topology)
-        x = View.dense("x", tokens, case.depth if layer.scaling else padded(case.depth), Type.BF16)
-        has_bias = [index % 2 == 0 for index in range(len(case.widths))]
-        weights = case.weights(layer)
-        schedule, _ = linear.forward(topology, layer, x, weights, has_bias, self.save_input)
-        outputs = [
-            View.dense(f"out{index}", out_rows, padded(width), Type.BF16)
-            for index, width in enumerate(case.widths)
+        case, builder = self.layer, Builder(topology)
+        # An FP8 weight is frozen, so its layer saves no input.
+        layer, tokens, out_rows = case.settings(topology, self.save_input and not case.prequantized)
+        products = [
+            Product(
+                weight,
+                None if index % 2 else View.dense(f"bias{index}", 1, n, Type.BF16),
+                View.dense(f"out{index}", out_rows, n, Type.BF16),
+            )
+            for index, (weight, n) in enumerate(zip(case.weights(layer), case.ns, strict=True))
         ]
-        saved = []
-        if self.save_input and layer.scaling:
-            shape = linear.saved_layout(layer.gathers_input, tokens, case.depth)
-            saved.append(View.dense("saved", *shape, Type.E4M3))
-            saved.append(scale_grid("saved_scale", 0, layer.activation_scaling, *shape))
-        if linear.keeps_weight_scale(layer.scaling, len(weights), case.prequantized):
-            saved.append(View.dense("stats", 1, 1, Type.FP32))
-        if layer.history:
-            saved.append(View.dense("stats", 1, 2, Type.FP32, offset=4))
-        return Call(schedule, tuple(outputs), tuple(saved))
+        linear.forward(builder, layer, View.dense("x", tokens, case.k, Type.BF16), products)
+        outputs = tuple(each.out for each in products)
+        saved = filter(None, [layer.saved_input, layer.saved_scales])
+        return Call(builder.finish(outputs), outputs, tuple(saved))
 
 
 class Backward(NamedTuple):
@@ -185,40 +182,79 @@ class Backward(NamedTuple):
     wants_bias: bool = False
 
     def plan(self, topology):
-        case = self.layer
-        layer, (tokens, out_rows) = case.settings(topology), case.tokens(topology)
-        depth, widths = padded(case.depth), case.widths
-        grads = [View.dense(f"grad{i}", out_rows, n, Type.BF16) for i, n in enumerate(widths)]
-        weights, x = case.weights(layer), None
-        if layer.scaling is None:
-            x = View.dense("saved", tokens, depth, Type.BF16)
-            total = sum(map(padded, widths))
-            pieces = [(sum(map(padded, widths[:i])), padded(n)) for i, n in enumerate(widths)]
-            grads = [View.dense("grad0", out_rows, total, Type.BF16).take_cols(*p) for p in pieces]
-            weights = [operand("weight0", total, depth, None).take_rows(*p) for p in pieces]
-        wanted = tuple(
-            want
-            and linear.WeightGrad(
-                View.dense(f"grad_weight{i}", n, depth, Type.FP32), want == "accumulate"
-            )
-            for i, (n, want) in enumerate(zip(widths, itertools.cycle(self.wants_weights)))
-        )
-        wants_bias = self.wants_bias and layer.gathers_gradient
+        case, builder = self.layer, Builder(topology)
+        layer, tokens, out_rows = case.settings(topology, save_input=True)
+        wgrads, returned = [], View.dense("grad_weights", 0, case.k, Type.FP32)
+        for index, (n, want) in enumerate(zip(case.ns, itertools.cycle(self.wants_weights))):
+            out = View.dense(f"main_grad{index}", n, case.k, Type.FP32)
+            if want == "return":
+                out = returned = returned.take_rows(returned.rows, n)
+            wgrads.append(want and linear_backward.WeightGrad(out, want == "accumulate"))
+        share = total = dgrad = None
+        if self.wants_bias and layer.input_shards:
+            share, total = (View.dense(name, 1, case.ns[0], Type.FP32) for name in ("share", "sum"))
         # Layers never run a backward pass that is asked for nothing.
-        wants_input = self.wants_input or not (any(wanted) or wants_bias)
-        gradients = linear.Gradients(
-            tuple(grads), tuple(weights), x, tokens, wants_input, wanted, wants_bias
-        )
-        outputs = [grad.out for grad in wanted if grad]
-        updated = [grad.out for grad in wanted if grad and grad.accumulate]
-        if wants_input:
-            outputs.append(View.dense("grad_x", tokens, depth, Type.BF16))
-        if wants_bias:
-            outputs.append(View.dense("grad_bias", 1, padded(widths[0]), Type.FP32))
-        if layer.history:
-            updated.append(View.dense("history", 3, layer.history, Type.FP32))
-        schedule, _ = linear.backward(topology, layer, gradients)
-        return Call(schedule, tuple(outputs), updated=tuple(updated))
+        if self.wants_input or not (any(wgrads) or total):
+            dgrad = View.dense("grad_x", tokens, case.k, Type.BF16)
+        gradients = linear_backward.Gradients(
+            tuple(View.dense(f"grad{i}", out_rows, n, Type.BF16) for i, n in enumerate(case.ns)),
+            tuple(case.weights(layer)),
+            None if layer.scaling else View.dense("x", tokens, case.k, Type.BF16),
+            dgrad, tuple(wgrads), share, total,
+        )  # fmt: skip
+        linear_backward.backward(builder, layer, gradients)
+        outputs = tuple(filter(None, [*(grad.out for grad in wgrads if grad), dgrad, total]))
+        updated = [grad.out for grad in wgrads if grad and grad.accumulate]
+        updated += [layer.history] if layer.history else []
+        return Call(builder.finish(outputs), outputs, updated=tuple(updated))
+
+
+class Chain(NamedTuple):
+    """Two MLPs without activations in one schedule: two gathers and two scatters."""
+
+    method: str = "split"
+    scaling: str | None = "tensor"
+    rows: int | tuple = 32
+    sequences: int = 1
+    features: int = 64
+    scoped: bool = True
+
+    def plan(self, topology):
+        builder, shards = Builder(topology), shards_of(self, topology.world)
+        size, own = self.features, shards.rows[topology.rank]
+        options = Options(self.method)
+
+        def run(kind, name, x, out):
+            layer = linear.Layer(kind, shards, self.scaling, Type.E5M2, Type.BF16, 0, options)
+            weight = Operand(View.dense(name, size, size, Type.BF16))
+            with builder.scope() if self.scoped else contextlib.nullcontext():
+                linear.forward(builder, layer, x, [Product(weight, None, out)])
+
+        x, out = (View.dense(region, own, size, Type.BF16) for region in ("x", "out"))
+        between, hidden = (builder.matrix(rows, size, Type.BF16) for rows in (own, shards.total))
+        for index, (source, target) in enumerate([(x, between), (between, out)]):
+            run("column", f"up{index}", source, hidden)
+            run("row", f"down{index}", hidden, target)
+        return Call(builder.finish([out]), (out,))
+
+
+class KernelStores(NamedTuple):
+    """Each rank's kernel converts "x" into the next rank's heap, and that rank copies it out."""
+
+    rows: int = 5
+
+    def plan(self, topology):
+        builder = Builder(topology, num_gemm_streams=0)
+        x = View.dense("x", self.rows, 24, Type.BF16)
+        out = View.dense("out", self.rows, 24, Type.FP32)
+        inbox, channel = builder.matrix(self.rows, 24, Type.FP32, HEAP), builder.channel()
+        builder.publish()
+        builder.repack(MAIN, [Move(Segments(x), Segments(inbox.on(topology.receiver(1))))])
+        builder.publish(announce=Flag(Place.POLLED, channel, topology.rank))
+        senders = map(topology.sender, range(1, topology.world))
+        builder.add(KernelWaitFlag(MAIN, tuple(Flag(Place.POLLED, channel, r) for r in senders)))
+        builder.copy(MAIN, inbox, out)
+        return Call(builder.finish([out]), (out,))
 
 
 def plan(case, world, route="direct", hopper=True, link_rate=370.0, one_queue=False):

@@ -29,13 +29,13 @@ def steps_of(buffer, call):
     def spy(plan):
         sent = set()
         for step in plan.schedule.steps:
-            if isinstance(step, steps.Record) and step.stream == steps.SEND:
+            if isinstance(step, steps.RecordEvent) and step.stream == steps.SEND:
                 sent.add(step.event)
-            elif isinstance(step, steps.Await) and step.event in sent:
+            elif isinstance(step, steps.WaitEvent) and step.event in sent:
                 letters.append("w")
             elif isinstance(step, steps.Exchange) and step.distance:
                 letters.append("x")
-            elif isinstance(step, steps.Gemm | steps.Fused):
+            elif isinstance(step, steps.Gemm | steps.FusedGemm):
                 letters.append("G")
         agree(buffer._transport, plan)
 

@@ -19,7 +19,7 @@ class Mainloop {
       : params_(params), shared_(shared), warp_(warp) {}
 
   __device__ __forceinline__ void run() {
-    Epilogue<kTileN> writer(params_, shared_, warp_);
+    Epilogue<kTileN> epilogue(params_, shared_, warp_);
     for (TileCursor cursor;; ++cursor.count) {
       code_ = cursor.await(barriers());
       if (code_ == kNoTile) break;
@@ -31,8 +31,8 @@ class Mainloop {
       } else {
         multiply<Type::kE4M3, Type::kE4M3>(sums);
       }
-      if constexpr (kMode != Mode::kBlock) writer.scale(tile_, sums, row_scales_, tensor_scale_);
-      writer.write(tile_, sums);
+      if constexpr (kMode != Mode::kBlock) epilogue.scale(tile_, sums, row_scales_, tensor_scale_);
+      epilogue.write(tile_, sums);
       if (params_.has_signals) unreported_ = cursor.slot();
     }
     report_stored();
@@ -183,7 +183,8 @@ __device__ __forceinline__ void set_up(const FusedParams& params, Barriers& barr
     ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);
   }
   if (index == 32) {
-    for (const CUtensorMap* map : {&params.x_map, &params.own_map, &params.weights[0].map}) {
+    for (const CUtensorMap* map :
+         {&params.source_maps[0], &params.source_maps[1], &params.weight_maps[0]}) {
       asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
     }
   }
@@ -217,14 +218,14 @@ __global__ void __cluster_dims__(kClusterSize, 1, 1) __launch_bounds__(kThreads,
 }
 
 template <Mode kMode>
-void launch_mode(const FusedParams& params, int width, int num_clusters, int shared_bytes,
+void launch_mode(const FusedParams& params, int tile_n, int num_clusters, int shared_bytes,
                  cudaStream_t stream) {
-  const auto kernel = width == 256   ? fused_gemm<256, kMode>
-                      : width == 192 ? fused_gemm<192, kMode>
-                      : width == 160 ? fused_gemm<160, kMode>
-                      : width == 128 ? fused_gemm<128, kMode>
-                      : width == 96  ? fused_gemm<96, kMode>
-                                     : fused_gemm<64, kMode>;
+  const auto kernel = tile_n == 256   ? fused_gemm<256, kMode>
+                      : tile_n == 192 ? fused_gemm<192, kMode>
+                      : tile_n == 160 ? fused_gemm<160, kMode>
+                      : tile_n == 128 ? fused_gemm<128, kMode>
+                      : tile_n == 96  ? fused_gemm<96, kMode>
+                                      : fused_gemm<64, kMode>;
   launch(kernel, "launching the fused kernel",
          {dim3(num_clusters * kClusterSize), kThreads, shared_bytes}, stream, params);
 }

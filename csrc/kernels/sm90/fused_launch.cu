@@ -1,9 +1,9 @@
-// Turns a Fused step into the kernel's parameters.
+// Turns a FusedGemm step into the kernel's parameters.
 #include <algorithm>
 #include <stdexcept>
 
+#include "cuda/context.h"
 #include "cuda/runtime.h"
-#include "kernels/kernels.h"
 #include "kernels/sm90/fused_params.h"
 
 namespace fp8overlap {
@@ -13,117 +13,176 @@ using namespace sm90;
 
 constexpr int kSwizzleAlignment = 1024;
 
-// `segments` matrices like `matrix`, `segment_bytes` apart; with 0 segments the map has two axes.
-CUtensorMap tensor_map(const Matrix& matrix, uint32_t box_rows, uint32_t box_cols,
-                       uint64_t segments = 0, uint64_t segment_bytes = 0) {
+CUtensorMap tensor_map(const Matrix& matrix, uint32_t box_rows, uint32_t box_cols) {
   const int size = size_of(matrix.type);
-  const cuuint64_t extents[] = {cuuint64_t(matrix.cols), cuuint64_t(matrix.rows), segments};
-  const cuuint64_t strides[] = {cuuint64_t(matrix.leading_bytes()), segment_bytes};
-  const cuuint32_t box[] = {box_cols, box_rows, 1}, steps[] = {1, 1, 1};
+  const cuuint64_t extents[] = {cuuint64_t(matrix.cols), cuuint64_t(matrix.rows)};
+  const cuuint64_t strides[] = {cuuint64_t(matrix.leading_bytes())};
+  const cuuint32_t box[] = {box_cols, box_rows}, steps[] = {1, 1};
   CUtensorMap map;
   check(driver().cuTensorMapEncodeTiled(
-            &map, size == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16,
-            segments ? 3 : 2, matrix.data, extents, strides, box, steps,
-            CU_TENSOR_MAP_INTERLEAVE_NONE,
+            &map, size == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 2,
+            matrix.data, extents, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
             box_cols * size == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
         "describing a matrix to TMA");
   return map;
 }
 
-void describe_operands(const FusedProblem& problem, FusedParams& params) {
-  const int width = problem.width;
-  params.has_own = problem.own.data.data;
-  params.has_wire = problem.wire.data.data;
-  params.x_map = tensor_map(problem.x.data, kTileM, kTileK);
-  params.own_map = params.has_own ? tensor_map(problem.own.data, kTileM, kTileK) : params.x_map;
-  if (params.has_wire) {
-    params.wire_map =
-        tensor_map(problem.wire.data, kWarpRows, kBlock, problem.order.size(), problem.wire_stride);
-  }
-  params.x_scales = problem.x.scales;
-  params.own_scales = problem.own.scales;
-  params.wire_scales = problem.wire.scales;
-  params.wire_stride = problem.wire_stride;
-  params.x_type = problem.x.data.type;
-  params.weight_type = problem.products.front().weight.data.type;
-  FusedParams::Weight* next = params.weights;
-  for (const auto& [weight, bias, out] : problem.products) {
-    params.col_tiles += ceil_div(out.cols, width);
-    *next = {tensor_map(weight.data, width / kClusterSize, kTileK),
-             {},
-             weight.scales,
-             out,
-             bias,
-             params.col_tiles};
-    if (out.type != Type::kFP32) {
-      const int64_t rows = problem.segment_rows;
-      next->out_map = tensor_map(out.take_rows(0, rows), kWarpRows, chunk_cols(width),
-                                 out.rows / rows, rows * out.leading_bytes());
+void require(bool condition, const char* rule) {
+  if (!condition) throw std::logic_error(std::string("the fused kernel needs ") + rule);
+}
+
+// The smallest matrix of which several others are rows. One tensor map then serves them all.
+struct Cover {
+  Matrix whole;
+
+  // False if the part is no rows of the same matrix.
+  bool add(const Matrix& part) {
+    if (!whole) whole = part;
+    if (part.region != whole.region || part.rank != whole.rank ||
+        part.row_stride != whole.row_stride || (part.data - whole.data) % whole.leading_bytes()) {
+      return false;
     }
-    ++next;
+    const int64_t start = std::min<int64_t>(row_of(part), 0);
+    whole = whole.take_rows(start, std::max(row_of(part) + part.rows, whole.rows) - start);
+    return true;
+  }
+  int64_t row_of(const Matrix& part) const {
+    return (part.data - whole.data) / whole.leading_bytes();
+  }
+};
+
+void describe_sources(const steps::FusedGemm& step, FusedParams& params) {
+  Cover covers[kNumSources];
+  for (int index = 0; index < params.num_shards; ++index) {
+    const Matrix& source = step.shards[index].source.data;
+    if (covers[0].add(source)) continue;
+    require(covers[1].add(source), "sources that are rows of two matrices");
+    params.second_source |= 1u << index;
+  }
+  params.source_maps[0] = tensor_map(covers[0].whole, kTileM, kTileK);
+  params.source_maps[1] =
+      params.second_source ? tensor_map(covers[1].whole, kTileM, kTileK) : params.source_maps[0];
+  int row_tiles = 0;
+  for (int index = 0; index < params.num_shards; ++index) {
+    const auto& [source, scales] = step.shards[index].source;
+    require(std::max(scales.row_stride, scales.col_stride) <= INT32_MAX, "closer scales");
+    ShardEntry& entry = params.shards[index];
+    entry.rows = source.rows;
+    entry.end_tile = row_tiles += ceil_div(source.rows, kTileM);
+    entry.source_row = covers[params.second_source >> index & 1].row_of(source);
+    entry.scales = scales.data;
+    entry.scale_row_stride = scales.scaling == Scaling::kTensor ? 0 : scales.row_stride;
+    entry.scale_col_stride = scales.col_stride;
+  }
+  params.x_type = covers[0].whole.type;
+  params.k_steps = ceil_div(covers[0].whole.cols, kTileK);
+}
+
+void describe_weights(const steps::FusedGemm& step, FusedParams& params) {
+  const int tile_n = step.tiling.tile_n;
+  for (size_t index = 0; index < step.weights.size(); ++index) {
+    const auto& [data, scales] = step.weights[index];
+    params.weight_maps[index] = tensor_map(data, tile_n / kClusterSize, kTileK);
+    FusedParams::Weight& weight = params.weights[index];
+    weight.scales = scales;
+    weight.bias = step.biases.at(index).data;
+    weight.n = data.rows;
+    weight.end_tile = params.col_tiles += ceil_div(data.rows, tile_n);
+  }
+  params.weight_type = step.weights.front().data.type;
+}
+
+// One weight's output, and for the first weight the FP8 wire.
+void describe_destinations(const steps::FusedGemm& step, size_t weight, FusedParams& params) {
+  const int tile_n = step.tiling.tile_n;
+  Cover out, wire;
+  for (const steps::Shard& shard : step.shards) {
+    const auto& [first, repeats, period] = shard.destinations.at(weight);
+    const Matrix extent = first.take_rows(0, (repeats - 1) * period + first.rows);
+    require((shard.scales ? wire : out).add(extent), "destinations that are rows of one matrix");
+    if (repeats > 1) params.segment_period = period;
+  }
+  for (int index = 0; index < params.num_shards; ++index) {
+    const steps::Shard& shard = step.shards[index];
+    const Matrix& first = shard.destinations[weight].first;
+    ShardEntry& entry = params.shards[index];
+    const int row = (shard.scales ? wire : out).row_of(first);
+    require(weight == 0 || (row == entry.out_row && !shard.scales), "outputs of one layout");
+    entry.out_row = row;
+    entry.segment_rows = first.rows;
+    entry.wire_scales = shard.scales ? (shard.scales.data - wire.whole.data) / 16 : -1;
+  }
+  if (out.whole) {
+    params.out_type = out.whole.type;
+    params.weights[weight].out = {out.whole.data, out.whole.leading_bytes()};
+    if (params.out_type != Type::kFP32) {
+      params.out_maps[weight] = tensor_map(out.whole, kWarpRows, chunk_cols(tile_n));
+    }
+  }
+  if (wire.whole) {
+    require(tile_n % kBlock == 0, "whole scale blocks in a tile for an FP8 destination");
+    params.wire = {wire.whole.data, wire.whole.leading_bytes()};
+    params.wire_map = tensor_map(wire.whole, kWarpRows, kBlock);
   }
 }
 
-void describe_shards(const FusedProblem& problem, FusedParams& params) {
-  params.num_shards = problem.order.size();
-  params.total_rows = problem.x.data.rows;
-  params.shard_rows = problem.shard_rows;
-  params.segment_rows = problem.segment_rows;
-  params.row_tiles_per_shard = ceil_div(problem.shard_rows, kTileM);
-  params.k_steps = ceil_div(problem.x.data.cols, kTileK);
-  for (int position = 0; position < params.num_shards; ++position) {
-    params.order[position] = problem.order[position];
-    params.waits[position] = problem.waits[position];
-    params.signals[position] = problem.signals[position];
-    params.has_signals |= problem.signals[position] != nullptr;
+void describe_order(const steps::FusedGemm& step, const Context& context, FusedParams& params) {
+  for (int index = 0; index < params.num_shards; ++index) {
+    ShardEntry& entry = params.shards[index];
+    entry.wait = context.address_of(step.shards[index].wait);
+    entry.signal = context.address_of(step.shards[index].signal);
+    params.has_signals |= entry.signal != nullptr;
   }
   int shards = 0, *end = params.band_ends;
-  for (int band : problem.bands) {
+  for (int band : step.tiling.bands) {
     shards += band;
-    *end++ = ceil_div(shards * params.row_tiles_per_shard, kClusterSize);
+    *end++ = ceil_div(params.shards[shards - 1].end_tile, kClusterSize);
   }
   params.num_tiles = end[-1] * params.col_tiles;
 }
 
 // Divides shared memory among stages and output chunks, and returns how much of it is used.
-int lay_out_shared_memory(const FusedProblem& problem, Mode mode, FusedParams& params) {
-  const int width = problem.width, available = current_device_info().shared_bytes;
+int lay_out_shared_memory(int tile_n, Mode mode, FusedParams& params) {
+  const int available = current_device_info().shared_bytes;
   const auto total_bytes = [&] {
     const int scales = mode == Mode::kBlock ? params.num_stages * sizeof(StageScales) : 0;
     params.stages_offset = round_up(sizeof(Barriers) + scales, kSwizzleAlignment);
-    return params.stages_offset + params.num_stages * stage_bytes(width) +
-           kConsumerWarps * params.chunks_per_warp * chunk_bytes(width);
+    return params.stages_offset + params.num_stages * stage_bytes(tile_n) +
+           kConsumerWarps * params.chunks_per_warp * chunk_bytes(tile_n);
   };
   params.num_stages = kMaxStages;
-  params.chunks_per_warp = std::min(2, width / chunk_cols(width));
+  params.chunks_per_warp = std::min(2, tile_n / chunk_cols(tile_n));
   while (total_bytes() > available) --params.num_stages;
-  const int least = std::exchange(params.chunks_per_warp, width / chunk_cols(width));
+  const int least = std::exchange(params.chunks_per_warp, tile_n / chunk_cols(tile_n));
   if (total_bytes() > available) params.chunks_per_warp = least;
   return total_bytes();
 }
 
 }  // namespace
 
-void launch_fused(const FusedProblem& problem, cudaStream_t stream) {
-  const int width = problem.width;
-  if (width % 32 || width < 64 || width == 224 || width > 256 ||
-      problem.products.size() > kMaxWeights || (problem.wire.data.data && width % kBlock)) {
-    throw std::logic_error("the fused kernel has no such variant");
-  }
-  const Mode mode = problem.x.scales.blockwise() ? Mode::kBlock
-                    : problem.fast_accum         ? Mode::kFast
-                                                 : Mode::kPromoted;
+void steps::FusedGemm::queue(const Context& context) const {
+  const int tile_n = tiling.tile_n;
+  require(tile_n % 32 == 0 && tile_n >= 64 && tile_n != 224 && tile_n <= 256, "another tile");
+  require(weights.size() <= kMaxFusedWeights && shards.size() <= kMaxRanks, "a shorter table");
+  const Mode mode = shards.at(0).source.scales.blockwise() ? Mode::kBlock
+                    : fast_accum                           ? Mode::kFast
+                                                           : Mode::kPromoted;
   FusedParams params{};
-  params.peers = problem.peers;
-  describe_operands(problem, params);
-  describe_shards(problem, params);
-  const int shared_bytes = lay_out_shared_memory(problem, mode, params);
-  const int num_sms = current_device_info().num_sms - problem.spare_sms;
+  params.peers = context.peers();
+  params.num_shards = shards.size();
+  describe_sources(*this, params);
+  describe_weights(*this, params);
+  for (size_t weight = 0; weight < weights.size(); ++weight) {
+    describe_destinations(*this, weight, params);
+  }
+  describe_order(*this, context, params);
+  const int shared_bytes = lay_out_shared_memory(tile_n, mode, params);
+  const int num_clusters = (current_device_info().num_sms - context.spare_sms()) / kClusterSize;
   const auto launch = mode == Mode::kFast       ? launch_mode<Mode::kFast>
                       : mode == Mode::kPromoted ? launch_mode<Mode::kPromoted>
                                                 : launch_mode<Mode::kBlock>;
-  launch(params, width, std::min(params.num_tiles, num_sms / kClusterSize), shared_bytes, stream);
+  launch(params, tile_n, std::min(params.num_tiles, num_clusters), shared_bytes, context.stream);
 }
 
 }  // namespace fp8overlap

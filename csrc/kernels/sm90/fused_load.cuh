@@ -35,11 +35,11 @@ __device__ __forceinline__ void claim_tiles(const FusedParams& params, Barriers&
 // Waits for a tile's shard, unless this thread has seen it before.
 __device__ __forceinline__ void await_shard(const FusedParams& params, const Tile& tile,
                                             uint32_t& seen) {
-  const uint32_t* flag = params.waits[tile.position];
-  if (!flag || seen >> tile.position & 1) return;
+  const uint32_t* flag = params.shards[tile.shard].wait;
+  if (!flag || seen >> tile.shard & 1) return;
   wait_for(params.peers, *flag);
   ptx::fence_proxy_async();  // TMA reads through another proxy than the flag was.
-  seen |= 1u << tile.position;
+  seen |= 1u << tile.shard;
 }
 
 // One thread. Each block loads its own rows of x, and half of the weight's for both blocks.
@@ -61,9 +61,8 @@ __device__ __forceinline__ void load_tiles(const FusedParams& params, SharedMemo
     if (code == kNoTile) return launch_dependents();
     const Tile tile(params, code, kTileN);
     await_shard(params, tile, seen);
-    const bool own = tile.is_own(params);
-    const CUtensorMap* x_map = own ? &params.own_map : &params.x_map;
-    const int top = tile.top + (own ? 0 : tile.shard * params.shard_rows);
+    const CUtensorMap* x_map = &params.source_maps[params.second_source >> tile.shard & 1];
+    const int top = params.shards[tile.shard].source_row + tile.top;
     for (int step = 0; step < params.k_steps; ++step, stage.advance(params.num_stages)) {
       if (step == claim_at && block == 0) ptx::mbarrier_arrive(&barriers.running_out);
       wait_barrier(barriers.consumed[stage.index], stage.parity ^ 1);
@@ -74,7 +73,7 @@ __device__ __forceinline__ void load_tiles(const FusedParams& params, SharedMemo
                                 {step * kTileK, top}, &loaded);
       ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global,
                                 x + (kTileM + block * kHalf) * kTileK,
-                                &params.weights[tile.weight].map,
+                                &params.weight_maps[tile.weight],
                                 {step * kTileK, tile.left + block * kHalf}, &loaded, kBothBlocks);
     }
   }
@@ -95,8 +94,8 @@ __device__ __forceinline__ void load_scales(const FusedParams& params, SharedMem
     if (lane == 0) await_shard(params, tile, seen);
     __syncwarp();
     const FusedParams::Weight& weight = params.weights[tile.weight];
-    const int64_t row_step = (tile.is_own(params) ? params.own_scales : params.x_scales).col_stride;
-    const float* col = weight.scales.at(min(tile.left + lane * kRun, int(weight.out.cols) - 1));
+    const int64_t row_step = params.shards[tile.shard].scale_col_stride;
+    const float* col = weight.scales.at(min(tile.left + lane * kRun, weight.n - 1));
     const float* rows[kTileM / 32];
 #pragma unroll
     for (int i = 0; i < kTileM / 32; ++i) rows[i] = tile.row_scale(params, 32 * i + lane);
@@ -115,20 +114,21 @@ __device__ __forceinline__ void load_scales(const FusedParams& params, SharedMem
   }
 }
 
-// One thread. It takes the fences, which would stall the multiplying warps.
+// One thread. It takes the fences, which would stall the consumer warps.
 template <int kTileN>
 __device__ __forceinline__ void signal_shards(const FusedParams& params, SharedMemory shared) {
   Barriers& barriers = shared.barriers();
-  const uint32_t last_of_shard = params.row_tiles_per_shard * params.col_tiles - 1;
   for (TileCursor cursor;; ++cursor.count) {
     const uint64_t code = cursor.await(barriers);
     if (code == kNoTile) return;
     const Tile tile(params, code, kTileN);
     wait_barrier(barriers.stored[cursor.slot()], cursor.parity());
-    if (uint32_t* flag = params.signals[tile.position]; flag && tile.exists) {
+    const ShardEntry& shard = params.shards[tile.shard];
+    if (uint32_t* flag = shard.signal; flag && tile.exists(params)) {
+      const uint32_t last_of_shard = (shard.rows + kTileM - 1) / kTileM * params.col_tiles - 1;
       ptx::fence_proxy_async();
       __threadfence();
-      uint32_t* tiles_done = &params.peers.state->tiles_done[tile.position];
+      uint32_t* tiles_done = &params.peers.state->tiles_done[tile.shard];
       if (atomicInc(tiles_done, last_of_shard) == last_of_shard) {
         __threadfence_system();
         store_relaxed(*flag, 1);

@@ -1,5 +1,5 @@
-// The end of a tile: scales and bias, then the store. Each warp does its own 16 rows, so no warp
-// waits for another.
+// The epilogue of a tile: scales and bias, then the store. Each warp does its own 16 rows, so no
+// warp waits for another.
 //
 // A lane's sums[4 j] and [4 j + 1] are columns 8 j + 2 (lane % 4) and the next of row lane / 4;
 // sums[4 j + 2] and [4 j + 3] are the same columns eight rows further down.
@@ -45,11 +45,12 @@ class Epilogue {
 
   __device__ __forceinline__ void write(const Tile& tile, Sums& sums) {
     const FusedParams::Weight& weight = params_.weights[tile.weight];
-    if (!tile.exists || tile.top + warp_top_ >= params_.shard_rows) return;
+    const ShardEntry& shard = params_.shards[tile.shard];
+    if (tile.top + warp_top_ >= shard.rows) return;
     if constexpr (kTileN % kBlock == 0) {
-      if (params_.has_wire && params_.signals[tile.position]) return write_fp8(tile, sums);
+      if (shard.wire_scales >= 0) return write_fp8(tile, sums);
     }
-    with_wide_type(weight.out.type, [&](auto type) {
+    with_wide_type(params_.out_type, [&](auto type) {
       if (weight.bias) add_bias<type()>(tile, sums);
       if constexpr (type() == Type::kFP32) {
         write_fp32(tile, sums);
@@ -69,15 +70,23 @@ class Epilogue {
   }
   // The lane's j-th pair of columns exists if 8 j is less than this.
   __device__ __forceinline__ int cols_left(const Tile& tile) const {
-    return static_cast<int>(params_.weights[tile.weight].out.cols) - first_col(tile);
+    return params_.weights[tile.weight].n - first_col(tile);
   }
 
-  // The warp's first row within its segment, and that segment's index in the output.
-  __device__ __forceinline__ int2 place(const Tile& tile) const {
-    const int row = tile.top + warp_top_;
-    if (params_.segment_rows == params_.shard_rows) return {row, tile.shard};
-    const int sequence = row / params_.segment_rows;
-    return {row - sequence * params_.segment_rows, sequence * params_.num_shards + tile.shard};
+  // Where one of the warp's rows goes in the output. Negative past the shard's end.
+  __device__ __forceinline__ int out_row(const Tile& tile, int row) const {
+    const ShardEntry& shard = params_.shards[tile.shard];
+    row += tile.top + warp_top_;
+    if (row < shard.segment_rows) return shard.out_row + row;
+    if (row >= shard.rows) return -1;
+    return shard.out_row + row +
+           row / shard.segment_rows * (params_.segment_period - shard.segment_rows);
+  }
+
+  // The warp's first row in the output if all its rows follow that, and otherwise negative.
+  __device__ __forceinline__ int first_out_row(const Tile& tile) const {
+    const int first = out_row(tile, 0);
+    return out_row(tile, kWarpRows - 1) == first + kWarpRows - 1 ? first : -1;
   }
 
   template <Type kType>
@@ -108,45 +117,64 @@ class Epilogue {
     return chunks_ + (whole ? chunk : turn_) * chunk_bytes(kTileN);
   }
 
-  // TMA leaves out whatever lies past the segment's rows or the output's columns.
-  __device__ __forceinline__ static void send(const CUtensorMap& map, const char* chunk, int left,
-                                              int2 place) {
+  // How the 16-byte vectors of a chunk's row are permuted, as TMA expects it.
+  template <int kRowBytes>
+  __device__ __forceinline__ static int swizzle(int row) {
+    return kRowBytes == 128 ? row % 8 : row / 2 % 4;
+  }
+
+  // Stores a chunk of elements of kSize bytes. TMA takes it if the warp's rows adjoin in the
+  // output, from `first_row` on. At the end of a shard or a segment the lanes store it row by row.
+  template <int kRowBytes, int kSize>
+  __device__ __forceinline__ void send(const Tile& tile, const CUtensorMap& map, const Output& out,
+                                       const char* chunk, int left, int first_row) const {
     ptx::fence_proxy_async(ptx::space_shared);
     __syncwarp();
-    if (lane() == 0) {
-      ptx::cp_async_bulk_tensor(ptx::space_global, ptx::space_shared, &map,
-                                {left, place.x, place.y}, chunk);
-      ptx::cp_async_bulk_commit_group();
+    if (first_row < 0) {
+      constexpr int kVectors = kRowBytes / 16;
+      const int vector = lane() % kVectors, col = left + vector * (16 / kSize);
+#pragma unroll 1
+      for (int row = lane() / kVectors; row < kWarpRows; row += 32 / kVectors) {
+        const int to = out_row(tile, row);
+        if (to < 0 || col >= params_.weights[tile.weight].n) continue;
+        *reinterpret_cast<uint4*>(out.data + to * out.row_bytes + int64_t{col} * kSize) =
+            reinterpret_cast<const uint4*>(chunk +
+                                           row * kRowBytes)[vector ^ swizzle<kRowBytes>(row)];
+      }
+    } else if (lane() == 0) {
+      ptx::cp_async_bulk_tensor(ptx::space_global, ptx::space_shared, &map, {left, first_row},
+                                chunk);
     }
+    // Even an empty group counts, which keeps `acquire` in step.
+    if (lane() == 0) ptx::cp_async_bulk_commit_group();
   }
 
   template <Type kType>
   __device__ __forceinline__ void write_16_bits(const Tile& tile, const Sums& sums) {
-    const int2 where = place(tile);
-    const int row = lane() % 16;
-    const int swizzle = kChunkCols == 64 ? row % 8 : row / 2 % 4;
+    constexpr int kRowBytes = 2 * kChunkCols;
+    const int first_row = first_out_row(tile), row = lane() % 16;
 #pragma unroll
     for (int chunk = 0; chunk < kNumChunks; ++chunk) {
       char* room = acquire(chunk);
 #pragma unroll
       for (int j = 0; j < kChunkCols / 8; j += 2) {
         const float* from = &sums[chunk * kChunkCols / 2 + 4 * j];
-        store_matrices(room + row * 2 * kChunkCols + ((j + lane() / 16) ^ swizzle) * 16,
+        store_matrices(room + row * kRowBytes + ((j + lane() / 16) ^ swizzle<kRowBytes>(row)) * 16,
                        {pack_pair<kType>(from[0], from[1]), pack_pair<kType>(from[2], from[3]),
                         pack_pair<kType>(from[4], from[5]), pack_pair<kType>(from[6], from[7])});
       }
-      send(params_.weights[tile.weight].out_map, room, tile.left + chunk * kChunkCols, where);
+      send<kRowBytes, 2>(tile, params_.out_maps[tile.weight], params_.weights[tile.weight].out,
+                         room, tile.left + chunk * kChunkCols, first_row);
     }
   }
 
   __device__ __forceinline__ void write_fp32(const Tile& tile, const Sums& sums) const {
-    const Matrix& out = params_.weights[tile.weight].out;
-    const int2 where = place(tile);
+    const Output& out = params_.weights[tile.weight].out;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int row = where.x + lane() / 4 + 8 * half;
-      if (row >= params_.segment_rows) continue;
-      float2* at = out.at<float2>(int64_t{where.y} * params_.segment_rows + row, first_col(tile));
+      const int row = out_row(tile, lane() / 4 + 8 * half);
+      if (row < 0) continue;
+      float2* at = reinterpret_cast<float2*>(out.data + row * out.row_bytes) + first_col(tile) / 2;
 #pragma unroll
       for (int j = 0; j < kTileN / 8; ++j) {
         if (8 * j < cols_left(tile))
@@ -157,8 +185,9 @@ class Epilogue {
 
   // E4M3 with 1x128 scales, for the wire.
   __device__ __forceinline__ void write_fp8(const Tile& tile, const Sums& sums) {
-    const int2 where = place(tile);
-    const Scales& scales = params_.wire_scales;
+    const ShardEntry& shard = params_.shards[tile.shard];
+    const int first_row = first_out_row(tile), top = tile.top + warp_top_;
+    float* scales = reinterpret_cast<float*>(params_.wire.data + int64_t{shard.wire_scales} * 16);
 #pragma unroll
     for (int chunk = 0; chunk < kTileN / kBlock; ++chunk) {
       const int left = tile.left + chunk * kBlock;
@@ -173,19 +202,18 @@ class Epilogue {
           amax = larger(larger(amax, from[4 * j]), from[4 * j + 1]);
         const float scale = scale_for<Type::kE4M3>(largest_of_lanes<4>(amax), false);
         const float inverse = __frcp_rn(scale);
-        if (lane() % 4 == 0 && where.x + row < params_.shard_rows &&
-            left < params_.weights[0].out.cols) {
-          scales.data[tile.shard * (params_.wire_stride / 4) + (where.x + row) * scales.row_stride +
-                      left / kBlock * scales.col_stride] = scale;
+        if (lane() % 4 == 0 && top + row < shard.rows && left < params_.weights[0].n) {
+          scales[int64_t{left / kBlock} * shard.rows + top + row] = scale;
         }
 #pragma unroll
         for (int j = 0; j < kBlock / 8; ++j) {
-          char* at = room + row * kBlock + (j / 2 ^ row % 8) * 16 + j % 2 * 8 + lane() % 4 * 2;
+          char* at = room + row * kBlock + (j / 2 ^ swizzle<kBlock>(row)) * 16 + j % 2 * 8 +
+                     lane() % 4 * 2;
           *reinterpret_cast<uint16_t*>(at) =
               pack_pair<Type::kE4M3>(from[4 * j] * inverse, from[4 * j + 1] * inverse);
         }
       }
-      send(params_.wire_map, room, left, where);
+      send<kBlock, 1>(tile, params_.wire_map, params_.wire, room, left, first_row);
     }
   }
 

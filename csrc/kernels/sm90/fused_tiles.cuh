@@ -25,41 +25,38 @@ __device__ __forceinline__ uint64_t nth_tile(const FusedParams& params, int n) {
   return static_cast<uint64_t>(col) << 32 | (start + n % height);
 }
 
-// One block's half of that. If the row tiles are odd in number, the last block has none.
+// One block's half of such a tile. If the row tiles are odd in number, the last block has none.
 struct Tile {
-  int position;  // In the order of shards.
-  int shard;
-  int top;  // Within the shard.
+  int shard;  // In the table.
+  int top;    // Within the shard.
   int weight;
   int left;
-  bool exists;
 
   Tile() = default;
-  __device__ __forceinline__ Tile(const FusedParams& params, uint64_t code, int width) {
+  __device__ __forceinline__ Tile(const FusedParams& params, uint64_t code, int tile_n) {
     const int row_tile = static_cast<int>(code) * kClusterSize + blockIdx.x % kClusterSize;
     const int col_tile = code >> 32;
-    position = row_tile / params.row_tiles_per_shard;
-    top = (row_tile - position * params.row_tiles_per_shard) * kTileM;
-    exists = position < params.num_shards;
-    if (!exists) position = params.num_shards - 1;
-    shard = params.order[position];
     int first = 0;
+    for (shard = 0; shard + 1 < params.num_shards && row_tile >= params.shards[shard].end_tile;) {
+      first = params.shards[shard++].end_tile;
+    }
+    top = (row_tile - first) * kTileM;
+    first = 0;
     for (weight = 0; col_tile >= params.weights[weight].end_tile; ++weight) {
       first = params.weights[weight].end_tile;
     }
-    left = (col_tile - first) * width;
+    left = (col_tile - first) * tile_n;
   }
 
-  __device__ __forceinline__ bool is_own(const FusedParams& params) const {
-    return params.has_own && position == 0;
+  __device__ __forceinline__ bool exists(const FusedParams& params) const {
+    return top < params.shards[shard].rows;
   }
 
   // The scale of one of the tile's rows. Rows past the shard's end are computed but never stored;
   // they borrow the last row's scale.
   __device__ __forceinline__ const float* row_scale(const FusedParams& params, int row) const {
-    row = min(top + row, params.shard_rows - 1);
-    if (is_own(params)) return params.own_scales.at(row);
-    return params.x_scales.at(min(shard * params.shard_rows + row, params.total_rows - 1));
+    const ShardEntry& entry = params.shards[shard];
+    return entry.scales + int64_t{min(top + row, entry.rows - 1)} * entry.scale_row_stride;
   }
 };
 
@@ -95,14 +92,14 @@ struct SharedMemory {
     return reinterpret_cast<StageScales*>(base + sizeof(Barriers))[stage];
   }
   // The rows of x, then those of the weight. The chunks start where a further stage would.
-  __device__ __forceinline__ char* stage(const FusedParams& params, int width, int index) const {
-    return base + params.stages_offset + index * stage_bytes(width);
+  __device__ __forceinline__ char* stage(const FusedParams& params, int tile_n, int index) const {
+    return base + params.stages_offset + index * stage_bytes(tile_n);
   }
 };
 
-// A tile starts on a multiple of its width, so a run of this many columns has one block scale.
-FO_ANYWHERE constexpr int scale_run(int width) {
-  return width % kBlock ? chunk_cols(width) : kBlock;
+// A tile starts on a multiple of its tile_n, so a run of this many columns has one block scale.
+FO_ANYWHERE constexpr int scale_run(int tile_n) {
+  return tile_n % kBlock ? chunk_cols(tile_n) : kBlock;
 }
 
 }  // namespace fp8overlap::sm90

@@ -30,10 +30,10 @@ def _shape(text: str) -> tuple[int, int, int]:
     sizes = text.split("x")
     if len(sizes) != 3 or not all(size.isdecimal() and int(size) for size in sizes):
         raise argparse.ArgumentTypeError(f"{text!r} is not TOKENSxNxK, as in 8192x3584x4096")
-    tokens, width, depth = map(int, sizes)
-    if width % 16 or depth % 16:
+    tokens, n, k = map(int, sizes)
+    if n % 16 or k % 16:
         raise argparse.ArgumentTypeError(f"N and K of {text} must be multiples of 16")
-    return tokens, width, depth
+    return tokens, n, k
 
 
 def _count(text: str) -> int:

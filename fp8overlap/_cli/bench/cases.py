@@ -65,8 +65,8 @@ class Selection(NamedTuple):
     def shapes(self, suite: str, multiple: int = 1) -> list[Shape]:
         """The shapes of a suite whose token counts must be multiples of ``multiple``."""
         shapes = [
-            (tokens, width, depth)
-            for usual, width, depth in self.given_shapes or SHAPES[suite]
+            (tokens, n, k)
+            for usual, n, k in self.given_shapes or SHAPES[suite]
             for tokens in self.tokens or [usual]
         ]
         for tokens, _, _ in shapes:
@@ -83,9 +83,9 @@ def normal(rows: int, cols: int) -> torch.Tensor:
 
 
 def operands(shape: Shape, block: bool = False) -> tuple[QuantizedTensor, QuantizedTensor]:
-    tokens, width, depth = shape
-    x = quantize(normal(tokens, depth), "1x128" if block else "tensor")
-    return x, quantize(normal(width, depth), "128x128" if block else "tensor")
+    tokens, n, k = shape
+    x = quantize(normal(tokens, k), "1x128" if block else "tensor")
+    return x, quantize(normal(n, k), "128x128" if block else "tensor")
 
 
 def verify(what: str, result: torch.Tensor, expected: torch.Tensor) -> None:

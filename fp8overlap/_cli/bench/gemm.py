@@ -7,12 +7,15 @@ from collections.abc import Callable
 
 import torch
 
+from ... import _torch
 from ..._executor.plan import Plan
-from ..._ops import operands as layouts
+from ..._ops.arguments import Arguments
 from ..._ops.gemm import gemm
 from ..._ops.quantized import QuantizedTensor
-from ..._schedule import costs, steps
-from ..._schedule.memory import round_up
+from ..._schedule import costs
+from ..._schedule.memory import Segments, round_up
+from ..._schedule.steps import Product, Schedule, Shard
+from ..._schedule.strategy import fused_gemm
 from . import timing
 from .cases import Job, Row, Selection, Shape, operands, verify
 from .simulated import WORLD, SimulatedTransport, simulated_buffer
@@ -41,7 +44,7 @@ def scaled_mm(
         # cuBLASLt reads each row of this grid as if padded to a multiple of four.
         room = scale.new_ones(len(scale) * round_up(scale.shape[1], 4))
         scale = room[: scale.numel()].view(scale.shape).copy_(scale).t()
-    return lambda: torch._scaled_mm(
+    return lambda: _torch.scaled_mm(
         x.data, data, x.scale, scale, out_dtype=torch.bfloat16, use_fast_accum=fast_accum
     )
 
@@ -54,20 +57,24 @@ def kernel_alone(
     fast_accum: bool,
 ) -> timing.Variant:
     """The fused kernel on eight shards that are all in place."""
-    tensors: list[torch.Tensor] = []
-    x_layout = layouts.unpack("kernel", "x", x, tensors)
-    product = layouts.unpack_product("kernel", weight, None, out, out.dtype, tensors)
-    call = layouts.problem("kernel", x_layout, [product], out.shape[:1], out.dtype)
-    rows, depth = len(out) // WORLD, x.data.shape[1]
-    mode = costs.accumulation(call.x, fast_accum)
-    problem = costs.Problem(transport.topology, rows, (out.shape[1],), depth, mode, 0)
-    no_flags = (None,) * WORLD
-    step = steps.Fused(
-        steps.MAIN, call.x, call.products, rows, rows, tuple(range(WORLD)), no_flags, no_flags,
-        costs.gather_tiling(problem)[1], fast_accum,
-    )  # fmt: skip
-    plan = Plan("kernel", steps.Schedule((step,), 0, 0, ()), call.regions, out.device)
-    return transport.variant(plan, [*tensors, out])
+    tensors = {
+        "x": x.data,
+        "x_scale": x.scale,
+        "w": weight.data,
+        "w_scale": weight.scale,
+        "out": out,
+    }
+    arguments = Arguments("kernel", transport.topology, tensors, {})
+    whole, rows = arguments.operand("x", x.scaling), len(out) // WORLD
+    product = Product(arguments.operand("w", weight.scaling), None, arguments.output("out"))
+    table = [
+        Shard(whole.take_rows(start, rows), (Segments(product.out.take_rows(start, rows)),))
+        for start in range(0, len(out), rows)
+    ]
+    mode = costs.accumulation(whole, fast_accum)
+    problem = costs.Problem(transport.topology, rows, (out.shape[1],), whole.data.cols, mode, 0)
+    step = fused_gemm(table, [product], costs.gather_tiling(problem), fast_accum)
+    return transport.variant(Plan("kernel", Schedule((step,), 0, 0, ()), out.device), tensors)
 
 
 def _time(suite: str, shape: Shape, rounds: int) -> list[Row]:

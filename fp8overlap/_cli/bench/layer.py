@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from ..._executor.plan import Plan
+from ..._nn.functional import column_parallel_linear
 from ..._nn.layers import ColumnParallelLinear, Linear, RowParallelLinear
 from ..._nn.recipe import Recipe
 from ..._schedule import casts, steps
@@ -23,6 +24,7 @@ from .simulated import WORLD, simulated_buffer
 
 _RECIPES = ("tensor", "delayed", "row", "block")
 _CAST_SHAPE = (8192, 8192)
+_HOST_SHAPE = (1024, 1024, 1024)
 
 
 def jobs(selection: Selection, notes: list[str]) -> list[Job]:
@@ -33,6 +35,7 @@ def jobs(selection: Selection, notes: list[str]) -> list[Job]:
     rounds = selection.rounds
     return [
         *(functools.partial(_layer, s, rounds, with_torchao) for s in selection.shapes("layer")),
+        functools.partial(_host_times, rounds),
         functools.partial(_casts, rounds),
         *(functools.partial(_mlp, shape, rounds) for shape in selection.shapes("mlp", WORLD)),
     ]
@@ -44,11 +47,11 @@ def _training_step(module: nn.Module, x: torch.Tensor, grad: torch.Tensor) -> ti
 
 
 def _layer(shape: Shape, rounds: int, with_torchao: bool) -> list[Row]:
-    tokens, width, depth = shape
-    x, grad = normal(tokens, depth), normal(tokens, width)
+    tokens, n, k = shape
+    x, grad = normal(tokens, k), normal(tokens, n)
 
     def plain() -> nn.Linear:
-        return nn.Linear(depth, width, bias=False, device="cuda", dtype=torch.bfloat16)
+        return nn.Linear(k, n, bias=False, device="cuda", dtype=torch.bfloat16)
 
     def step(module: nn.Module) -> timing.Variant:
         return _training_step(module, x, grad)
@@ -69,6 +72,36 @@ def _layer(shape: Shape, rounds: int, with_torchao: bool) -> list[Row]:
     return timing.rows("layer", shape, "none", timings)
 
 
+def _host_times(rounds: int) -> list[Row]:
+    """What it takes to queue a step of a layer that is not plain. The GPU is never the limit."""
+    tokens, n, k = _HOST_SHAPE
+
+    def weights(*ns: int, k: int = k, main_grad: bool = False) -> timing.Variant:
+        x, *matrices = leaves = [normal(rows, k).requires_grad_() for rows in (tokens, *ns)]
+        grads = [normal(tokens, rows) for rows in ns]
+        if main_grad:
+            matrices[0].main_grad = torch.zeros(n, k, device="cuda")  # type: ignore[attr-defined]
+
+        def step() -> None:
+            for leaf in leaves:
+                leaf.grad = None
+            torch.autograd.backward(column_parallel_linear(x, matrices), grads)
+
+        return step
+
+    variants = {
+        "plain": weights(n),
+        "main_grad": weights(n, main_grad=True),
+        "padded_n": weights(n - 3),
+        "padded_k": weights(n, k=k - 3),
+        "three_weights": weights(n // 2, n // 4, n // 4),
+    }
+    rows = timing.rows("layer_host", _HOST_SHAPE, "none", timing.race(variants, 4 * rounds))
+    with torch.autograd.set_multithreading_enabled(False):
+        timings = timing.race(variants, 4 * rounds)
+    return rows + timing.rows("layer_host_1thread", _HOST_SHAPE, "none", timings)
+
+
 def _casts(rounds: int) -> list[Row]:
     """Each kernel alone, on matrices taken in turn so that none is found in L2."""
     rows, cols = _CAST_SHAPE
@@ -81,22 +114,22 @@ def _casts(rounds: int) -> list[Row]:
         kept = tuple(step for step in whole.steps if isinstance(step, kind))
         # The measuring pass runs once, so that the cast finds real bounds in the same scratch.
         first, plan = (
-            Plan(name, each, ["x"], copy.device) for each in (whole, whole._replace(steps=kept))
+            Plan(name, each, copy.device) for each in (whole, whole._replace(steps=kept))
         )
-        first.run(matrices[:1])
+        first.run({"x": matrices[0]})
 
         def run() -> None:
             for x in matrices:
-                plan.run([x])
+                plan.run({"x": x})
 
         variants[name], bytes_per_value[name] = run, moved
 
     for scaling in ("tensor", "row", "1x128", "128x128"):
         for both in (False, True):
-            builder = Builder(Topology())
-            straight = builder.quantized(rows, cols, Type.E4M3, scaling)
-            transposed = builder.quantized(cols, rows, Type.E4M3, scaling) if both else None
-            casts.quantize(builder, [casts.Part(source, straight, transposed)])
+            builder = Builder(Topology(), num_gemm_streams=0)
+            rowwise = builder.quantized(rows, cols, Type.E4M3, scaling)
+            columnwise = builder.quantized(cols, rows, Type.E4M3, scaling) if both else None
+            casts.quantize(builder, [casts.Part(source, rowwise, columnwise)])
             schedule = builder.finish()
             add(f"cast{'_transpose' * both}_{scaling}", 3 + both, schedule, steps.Cast)
             if both and scaling in ("tensor", "row"):
@@ -116,23 +149,23 @@ class _Gate(nn.Module):
 
 
 def _mlp(shape: Shape, rounds: int) -> list[Row]:
-    tokens, width, depth = shape
+    tokens, n, k = shape
     # Backward holds a 16-bit gather and a reduce-scatter at once.
-    buffer, transport = simulated_buffer("model", 4 * tokens * depth + (1 << 20))
+    buffer, transport = simulated_buffer("model", 4 * tokens * k + (1 << 20))
     # The calls lay the heap out differently, so it gets bytes that are ordinary numbers as FP8,
     # as bf16 and as FP32. Zeros or NaNs would multiply faster.
     pairs = transport.heap.view(-1, 2)
     pairs[:, 0].random_(0, 0x78)
     pairs[:, 1].random_(0x3A, 0x3E)
     pairs |= torch.empty_like(pairs).random_(0, 2) << 7
-    x, grad = normal(tokens // WORLD, depth), normal(tokens // WORLD, depth)
+    x, grad = normal(tokens // WORLD, k), normal(tokens // WORLD, k)
 
     def block(scaling: str | None, method: str) -> timing.Variant:
         options = {"group": buffer, "recipe": Recipe(scaling), "method": method, "device": "cuda"}
         module = nn.Sequential(
-            ColumnParallelLinear(depth, WORLD * width, False, **options),  # type: ignore[arg-type]
+            ColumnParallelLinear(k, WORLD * n, False, **options),  # type: ignore[arg-type]
             _Gate(),
-            RowParallelLinear(WORLD * width // 2, depth, False, **options),  # type: ignore[arg-type]
+            RowParallelLinear(WORLD * n // 2, k, False, **options),  # type: ignore[arg-type]
         )
         return _training_step(module.bfloat16(), x, grad)
 

@@ -4,23 +4,22 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from unittest import mock
 
 import torch
 
 from ..._buffer.user_buffer import UserBuffer
-from ..._ops import overlap
 from ..._ops.gather import all_gather_gemm
 from ..._ops.gemm import gemm
 from ..._ops.quantized import QuantizedTensor
 from ..._ops.reduce import gemm_reduce_scatter
 from ..._schedule.builder import ALIGNMENT_BYTES
 from ..._schedule.memory import round_up
+from ..._schedule.strategy import PER_SHARD
 from . import timing
 from .cases import Job, Row, Selection, Shape, normal, operands, verify
 from .simulated import RANK, WORLD, SimulatedTransport, simulated_buffer
 
-_METHODS = ("per_shard", "sequential", "split", "fused", "auto")
+_METHODS = (PER_SHARD, "sequential", "split", "fused", "auto")
 _NAN_BYTE = 0xFF
 
 
@@ -84,7 +83,7 @@ def _time(suite: str, shape: Shape, link: str, selection: Selection) -> list[Row
         "gemm": lambda: gemm(case.x, case.weight, fast_accum=True),
         "link": transport.link_alone(case.shard_bytes),
     }
-    with buffer, mock.patch.object(overlap, "METHODS", _METHODS):
+    with buffer:
         for method in _METHODS:
             if method != "fused" or transport.topology.hopper:
                 variants[method] = variant = case.variant(buffer, method)

@@ -15,7 +15,7 @@ from ..._ops.gather import all_gather_gemm
 from ..._ops.gemm import gemm
 from ..._ops.quantized import QuantizedTensor
 from ..._ops.reduce import gemm_reduce_scatter
-from ..._schedule.methods import METHODS
+from ..._schedule.strategy import METHODS
 from . import timing
 from .cases import Job, Row, Selection, Shape, operands, verify
 from .gemm import scaled_mm

@@ -17,7 +17,7 @@ import functools
 import math
 import os
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import torch
 
@@ -26,12 +26,12 @@ from ..._buffer.heaps import shared_file
 from ..._buffer.sockets import Sockets
 from ..._buffer.transport import Transport
 from ..._buffer.user_buffer import UserBuffer
-from ..._executor.plan import Plan
+from ..._executor.plan import Plan, Tensors
 from ..._native import core, is_hopper, require_cuda
 from ..._schedule import steps
 from ..._schedule.builder import Builder
-from ..._schedule.memory import HEAP, Type, View
-from ..._schedule.steps import MAIN, PULL, SEND, Await, Copy, Place, Record
+from ..._schedule.memory import HEAP, OWN, SCRATCH, Type, View
+from ..._schedule.steps import MAIN, PULL, SEND, Copy, Place, RecordEvent, WaitEvent
 from ..._schedule.topology import Topology
 from ..._settings import has_one_queue
 from . import timing
@@ -45,7 +45,6 @@ MODEL_RATE = 370.0
 #: What the planner is told of each link, in GB/s.
 _RATES = {"none": math.inf, "pcie": 50.0, "model": MODEL_RATE}
 _TIMEOUT_S = 5.0
-_REGIONS = ("peers_out", "peers_in", "sink")
 
 
 @functools.cache
@@ -75,7 +74,12 @@ class SimulatedTransport(Transport):
         self._sink = torch.empty_like(self.heap)
         self._flags = torch.zeros(4096, dtype=torch.uint8, device=device)
         self._simulated: weakref.WeakKeyDictionary[Plan, Plan] = weakref.WeakKeyDictionary()
-        self._extra = [each.data_ptr() for each in (self.peers_out, self.peers_in, self._sink)]
+        self._stand_ins = {
+            "peers_out": self.peers_out,
+            "peers_in": self.peers_in,
+            "sink": self._sink,
+        }
+        self._extra = {name: each.data_ptr() for name, each in self._stand_ins.items()}
         torch.cuda.synchronize()
 
         page = shared_file(core.Control.num_bytes)
@@ -105,62 +109,56 @@ class SimulatedTransport(Transport):
     def refuse(self, name: str, error: BaseException) -> None:
         """The peers refuse it too."""
 
-    def _simulate(self, push: steps.Push, slot_bytes: int, event: int) -> Iterator[steps.Step]:
+    def _simulate(self, send: Copy, slot_bytes: int, event: int) -> Iterator[steps.Step]:
+        """The steps that stand in for a copy to a peer."""
         if self.name == "model":
-            size = max(16, int(push.source.num_bytes * _pcie_rate() / MODEL_RATE) // 256 * 256)
+            size = max(16, int(send.source.num_bytes * _pcie_rate() / MODEL_RATE) // 256 * 256)
             yield Copy(SEND, _bytes("peers_out", size), _bytes("sink", size))
         elif self.name == "pcie":
-            shift = (self._mirror(push.peer) - RANK) * slot_bytes
-            slot = push.target._replace(offset=push.target.offset + shift)
-            yield from (Record(SEND, event), Await(PULL, event))
+            shift = (self._mirror(send.target.rank) - RANK) * slot_bytes
+            slot = send.target._replace(offset=send.target.offset + shift, rank=OWN)
+            yield from (RecordEvent(SEND, event), WaitEvent(PULL, event))
             yield Copy(PULL, slot._replace(region="peers_out"), slot)
-            yield Copy(SEND, push.source, slot._replace(region="peers_in"))
-            yield from (Record(PULL, event), Await(SEND, event))
+            yield Copy(SEND, send.source, slot._replace(region="peers_in"))
+            yield from (RecordEvent(PULL, event), WaitEvent(SEND, event))
 
     def _rewritten(self, plan: Plan) -> Plan:
         original = plan.schedule.steps
-        event = sum(isinstance(step, Record) for step in original)
+        event = sum(isinstance(step, RecordEvent) for step in original)
+        sends = [step for step in original if isinstance(step, Copy) and step.target.rank != OWN]
         # The slots start the heap, so where this rank first writes gives their size.
-        first = next((step.target for step in original if isinstance(step, steps.Push)), None)
-        slot_bytes = first.offset // RANK if first else 0
+        slot_bytes = sends[0].target.offset // RANK if sends else 0
         simulated: list[steps.Step] = []
         for step in original:
-            simulated += (
-                self._simulate(step, slot_bytes, event) if isinstance(step, steps.Push) else [step]
-            )
-        schedule = plan.schedule._replace(steps=tuple(simulated))
-        return Plan(plan.name, schedule, (*plan.regions[:-2], *_REGIONS), self.device)
+            is_send = isinstance(step, Copy) and step.target.rank != OWN
+            simulated += self._simulate(step, slot_bytes, event) if is_send else [step]  # type: ignore[arg-type]
+        return Plan(plan.name, plan.schedule._replace(steps=tuple(simulated)), self.device)
 
     def queue(
         self, link: core.Link, plan: Plan, addresses: list[int], scratch: torch.Tensor, stream: int
     ) -> None:
         if plan not in self._simulated:
             self._simulated[plan] = self._rewritten(plan)
-        simulated, addresses = (
-            self._simulated[plan],
-            [*addresses[:-2], *self._extra, *addresses[-2:]],
-        )
+        simulated, named = self._simulated[plan], self._extra | plan.named(addresses)
+        addresses = [named[region] for region in simulated.regions]
         simulated.prepare(addresses, stream)
         super().queue(link, simulated, addresses, scratch, stream)
 
-    def variant(self, plan: Plan, tensors: Sequence[torch.Tensor]) -> timing.Variant:
+    def variant(self, plan: Plan, tensors: Tensors) -> timing.Variant:
         """A plan that no public call runs."""
-        return lambda: self.run(plan, *self.stage(plan, tensors))
+        return lambda: self.run(plan, self.stage(plan, tensors), tensors.pop(SCRATCH))
 
     def link_alone(self, shard_bytes: int) -> timing.Variant:
         """The seven copies, each followed by a flag, and nothing else."""
-        builder = Builder(self.topology)
+        builder = Builder(self.topology, num_gemm_streams=0)
         builder.follow(SEND, MAIN)
         slot = _bytes(HEAP, shard_bytes)._replace(offset=RANK * shard_bytes)
         flag = steps.Signal(SEND, RANK, steps.Flag(Place.LOCAL, 0, 0))
         for peer in map(self.topology.receiver, range(1, WORLD)):
-            push = steps.Push(SEND, peer, _bytes("sink", shard_bytes), slot)
-            for step in (*self._simulate(push, shard_bytes, event=2), flag):
+            send = Copy(SEND, _bytes("sink", shard_bytes), slot.on(peer))
+            for step in (*self._simulate(send, shard_bytes, event=2), flag):
                 builder.add(step)
-        builder.join([SEND])
-        schedule = builder.finish()
-        tensors = (self.peers_out, self.peers_in, self._sink)
-        return self.variant(Plan("link", schedule, _REGIONS, self.device), tensors)
+        return self.variant(Plan("link", builder.finish(), self.device), self._stand_ins.copy())
 
 
 def simulated_buffer(

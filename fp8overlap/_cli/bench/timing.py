@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from ... import _torch
 from .cases import Row, Shape
 
 Variant = Callable[[], object]
@@ -53,7 +54,7 @@ def race(
             if before:
                 before()
             if head_start_ms:
-                torch.cuda._sleep(head_start_ms * _CYCLES_PER_MS)
+                _torch.sleep_on_gpu(head_start_ms * _CYCLES_PER_MS)
             variant()
             start.record()
             began = time.perf_counter()

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from ..._buffer.connect import TRANSPORTS
-from ..._schedule.methods import METHODS
+from ..._schedule.strategy import METHODS
 from . import report
 from .ranks import join
 from .samples import OPERATIONS, SCALINGS, Shape

@@ -79,10 +79,12 @@ class _Overlapped(torch.nn.Module):
         if hasattr(weight, "__fsdp_param__"):
             # Megatron-FSDP leaves a stale main_grad on its parameters. A view has none.
             weight = weight.view_as(weight)
-        return functional.apply(
-            self._kind, x, [weight], [bias], self._peers if communicates else peers.ALONE,
-            0 if sequence_parallel else None, self.recipe, self.method, self.amax_history,
-        )[0]  # fmt: skip
+        y: torch.Tensor = functional.apply(
+            type(self).__name__, self._kind, x, weight, bias,
+            self._peers if communicates else peers.ALONE, sequence_parallel, 0,
+            self.recipe, self.method, history=self.amax_history, training=self.training,
+        )  # fmt: skip
+        return y
 
     def get_extra_state(self) -> torch.Tensor | None:
         """This rank's amax history; without delayed scaling None, as from Megatron's layers."""

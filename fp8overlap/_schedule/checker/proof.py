@@ -16,27 +16,27 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from . import rules
-from .effects import Effect, awaited, effects
-from .ledger import Cell, Content, Ledger, runs
-from .memory import HEAP, SCRATCH, View
-from .rules import ProtocolError, Rule
-from .steps import (
+from ..memory import EVERY, HEAP, OWN, SCRATCH, View
+from ..steps import (
     MAIN,
-    Await,
     Begin,
+    Copy,
     Exchange,
     Finish,
     Flag,
-    Fused,
+    FusedGemm,
     Place,
-    Push,
-    Record,
+    RecordEvent,
     Schedule,
     Signal,
     Step,
+    WaitEvent,
 )
-from .topology import Route
+from ..topology import Route
+from . import rules
+from .effects import Effect, awaited, effects
+from .ledger import Cell, Content, Ledger, runs
+from .rules import ProtocolError, Rule
 
 
 class Call(NamedTuple):
@@ -245,9 +245,9 @@ class _Proof:
     def perform(self, rank: _Rank, step: Step, past: int) -> int:
         """Runs a step after ``past``, and returns the past of the stream's next step."""
         match step:
-            case Record():
+            case RecordEvent():
                 rank.events[step.event] = past
-            case Await():
+            case WaitEvent():
                 past |= rank.events[step.event]
             case Begin():
                 past = self.begin(rank, step, past)
@@ -256,30 +256,39 @@ class _Proof:
             case Signal():
                 _, past = action = self.act(rank, past)
                 self.signal(self.ranks[step.peer], step.flag, action)
-            case Push():
+            case Copy() if step.target.rank != OWN:
                 _, past = action = self.act(rank, past)
-                self.move(rank, step.source, action, self.ranks[step.peer], step.target, action)
+                peer = self.ranks[step.target.rank]
+                self.move(rank, step.source, action, peer, step.target, action)
             case Exchange():
                 raise AssertionError("all ranks make an exchange together")
             case _:
                 start = past
                 for effect in effects(step):
-                    past |= self.apply(rank, effect, start if isinstance(step, Fused) else past)
+                    action = self.act(rank, start if isinstance(step, FusedGemm) else past)
+                    past |= self.apply(rank, effect, action)
         return past
 
-    def apply(self, rank: _Rank, effect: Effect, past: int) -> int:
-        action = self.act(rank, past)
+    def apply(self, rank: _Rank, effect: Effect, action: _Action) -> int:
         if effect.wait:
             action = self.wait(rank, effect.wait, action)
         for view in filter(None, effect.reads):
             self.read(rank, view, action)
         for view in filter(None, effect.writes):
-            self.write(rank, view, action)
+            for owner in self.owners(rank, view):
+                self.write(owner, view, action)
         for view in effect.spoils:
             self.write(rank, view, action, Content.GARBAGE)
-        if effect.signal:
-            self.signal(rank, effect.signal, action)
+        if flag := effect.signal:
+            for reader in [rank] if flag.place == Place.LOCAL else self.peers(rank):
+                self.signal(reader, flag, action)
         return action.past
+
+    def owners(self, rank: _Rank, view: View) -> list[_Rank]:
+        """Whose memory a view of that rank's names."""
+        if view.rank == EVERY:
+            return self.ranks
+        return [rank if view.rank == OWN else self.ranks[view.rank]]
 
     def begin(self, rank: _Rank, step: Begin, past: int) -> int:
         while rank.acknowledged:
@@ -287,13 +296,8 @@ class _Proof:
         action = self.act(rank, past)
         rank.begin = action.bit
         self.lower(rank, action, local=True)
-        for source, target in step.shares:
-            self.read(rank, source, action)
-            for each in (rank, *self.peers(rank)) if target.region == HEAP else (rank,):
-                self.write(each, target, action)
-        for peer in self.peers(rank) if step.announce else ():
-            self.signal(peer, Flag(Place.POLLED, 0, rank.number), action)
-        return action.past
+        (effect,) = effects(step)
+        return self.apply(rank, effect, action)
 
     def finish(self, rank: _Rank, step: Finish, past: int) -> int:
         action = self.act(rank, past)
@@ -304,6 +308,10 @@ class _Proof:
             for (_, sender), raised in rank.up[False].items()
             if raised.signal.past & self.ranks[sender].begin
         }
+        for (channel, _), raised in rank.up[False].items():
+            if channel >= step.num_channels:
+                details = f"{self.name(action.bit)} does not lower {self.name(raised.signal.bit)}"
+                raise ProtocolError(Rule.FLAGS, details)
         self.lower(rank, action, local=False)
         for peer in self.peers(rank):
             if peer.number not in heard:

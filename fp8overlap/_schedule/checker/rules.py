@@ -5,29 +5,26 @@ from __future__ import annotations
 import enum
 from collections.abc import Sequence
 
-from .effects import awaited
-from .ledger import runs
-from .memory import HEAP, SCRATCH, View
-from .steps import (
+from ..memory import EVERY, HEAP, OWN, SCRATCH, View
+from ..steps import (
     MAIN,
-    Await,
+    MAX_CHANNELS,
     Begin,
     Copy,
     Exchange,
     Finish,
-    Fused,
     Place,
-    Push,
-    Record,
+    RecordEvent,
     Schedule,
+    Share,
     Signal,
     Step,
-    Wait,
+    StreamWaitFlag,
+    WaitEvent,
 )
-from .topology import Route
-
-#: Flags between two ranks: kNumChannels in csrc/host/page.h.
-_NUM_CHANNELS = 2
+from ..topology import Route
+from .effects import all_effects, awaited
+from .ledger import runs
 
 
 class Rule(enum.Enum):
@@ -63,7 +60,7 @@ def check_streams(rank: int, steps: Sequence[Step]) -> None:
     kernels = 0
     for index, step in enumerate(steps):
         past = pasts.get(step.stream)
-        if isinstance(step, Await):
+        if isinstance(step, WaitEvent):
             if step.event not in events:
                 details = f"{describe(rank, index, step)} awaits an event that is not yet recorded"
                 raise ProtocolError(Rule.STREAMS, details)
@@ -72,13 +69,13 @@ def check_streams(rank: int, steps: Sequence[Step]) -> None:
             details = f"{describe(rank, index, step)} is on a stream that has not forked"
             raise ProtocolError(Rule.STREAMS, details)
         # A kernel that spins may hold every SM, and so starve a kernel that was queued earlier.
-        if not isinstance(step, Record | Await | Wait | Signal | Push | Copy):
+        if not isinstance(step, RecordEvent | WaitEvent | StreamWaitFlag | Signal | Copy):
             if kernels & ~past and awaited(step):
                 details = f"{describe(rank, index, step)} may spin before earlier kernels have run"
                 raise ProtocolError(Rule.DEADLOCK, details)
             kernels |= 1 << index
         pasts[step.stream] = past | 1 << index
-        if isinstance(step, Record):
+        if isinstance(step, RecordEvent):
             events[step.event] = pasts[step.stream]
     for index, step in enumerate(steps):
         if not pasts[MAIN] >> index & 1:
@@ -94,40 +91,40 @@ def check_form(rank: int, world: int, route: Route, steps: Sequence[Step]) -> No
 
 
 def _flag_flaw(rank: int, world: int, step: Step) -> str | None:
-    waits = awaited(step)
-    wrong = Place.POLLED if isinstance(step, Wait) else Place.STREAMED
-    if any(flag.place == wrong for flag in waits):
+    wrong = Place.POLLED if isinstance(step, StreamWaitFlag) else Place.STREAMED
+    if any(flag.place == wrong for flag in awaited(step)):
         return f"waits for a {wrong.name} flag"
-    raised = [(step.peer, step.flag)] if isinstance(step, Signal) else []
-    if isinstance(step, Fused):
-        raised = [(rank, flag) for flag in step.signals if flag]
-    for peer, flag in raised:
+    # A step that stores to the peers announces that to all of them, and any other tells its rank.
+    told = EVERY if isinstance(step, Begin | Share) else rank
+    raised = [(told, effect.signal) for effect in all_effects(step) if effect.signal]
+    for peer, flag in [(step.peer, step.flag)] if isinstance(step, Signal) else raised:
         local = flag.place == Place.LOCAL
-        if local != (peer == rank) or not (local or flag.index == rank) or not 0 <= peer < world:
+        reachable = 0 <= peer < world or (peer, flag.place) == (EVERY, Place.POLLED)
+        if local != (peer == rank) or not (local or flag.index == rank) or not reachable:
             return f"cannot raise {flag} on rank {peer}"
-        if not (0 <= flag.channel < _NUM_CHANNELS and 0 <= flag.index < world):
+        if not (0 <= flag.channel < MAX_CHANNELS and 0 <= flag.index < world):
             return f"raises {flag}, which does not exist"
     return None
 
 
 def _transfer_flaw(rank: int, world: int, route: Route, step: Step) -> str | None:
     collective = route == "collective"
-    pairs: Sequence[tuple[View, View]] = ()
     if isinstance(step, Exchange):
         views = (step.source, step.target)
         if not collective or any(v.region != SCRATCH or len(runs(v)) > 1 for v in views):
             return "needs the collective route, and dense scratch memory"
-    elif isinstance(step, Push | Signal) and step.peer != rank and collective:
+    pieces = all_effects(step)
+    if any(view and view.rank != OWN for effect in pieces for view in effect.reads):
+        return "reads a peer's memory"
+    remote = [view for effect in pieces for view in effect.writes if view and view.rank != OWN]
+    if collective and (remote or (isinstance(step, Signal) and step.peer != rank)):
         return "reaches for a peer on the collective route"
-    elif isinstance(step, Push):
-        if step.target.region != HEAP or step.peer == rank or not 0 <= step.peer < world:
+    for view in remote:
+        to_all = view.rank == EVERY and isinstance(step, Begin | Share)
+        if view.region != HEAP or view.rank == rank or not (to_all or 0 <= view.rank < world):
             return "does not write into a peer's heap"
-        pairs = [(step.source, step.target)]
-    elif isinstance(step, Begin):
-        pairs = step.shares
-    elif isinstance(step, Copy):
-        pairs = [(step.source, step.target)]
-    for source, target in pairs:
+    pairs: Sequence[tuple[View, View]] = step.stores if isinstance(step, Begin | Share) else ()
+    for source, target in [(step.source, step.target)] if isinstance(step, Copy) else pairs:
         if (source.rows, source.cols, source.type) != (target.rows, target.cols, target.type):
             return f"copies {source} to {target}, which differ in shape or type"
     return None
@@ -152,9 +149,11 @@ def check_permutations(schedules: Sequence[Schedule]) -> None:
     for rank, schedule in enumerate(schedules):
         count = 0
         for step in schedule.steps:
-            if isinstance(step, Push | Signal) and step.peer != rank:
-                other = senders.setdefault((count, step.peer), rank)
+            peer = step.peer if isinstance(step, Signal) else OWN
+            peer = step.target.rank if isinstance(step, Copy) else peer
+            if peer not in (OWN, rank):
+                other = senders.setdefault((count, peer), rank)
                 if other != rank:
-                    details = f"send {count} of ranks {other} and {rank} goes to rank {step.peer}"
+                    details = f"send {count} of ranks {other} and {rank} goes to rank {peer}"
                     raise ProtocolError(Rule.PERMUTATION, details)
                 count += isinstance(step, Signal)

@@ -1,0 +1,310 @@
+"""A layer's forward and backward pass as calls: their checks, results and schedules."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from .._executor.plan import Tensors
+from .._executor.types import FP8_DTYPES, TYPES, WIDE_DTYPES
+from .._ops.arguments import Arguments, Result, check_devices
+from .._ops.operands import NAMES, Names
+from .._ops.operators import Sizes
+from .._ops.overlap import describe_options
+from .._ops.tokens import Tokens
+from .._schedule import linear, linear_backward
+from .._schedule.builder import Builder
+from .._schedule.linear_backward import Gradients, WeightGrad
+from .._schedule.steps import Product, Schedule
+from .._schedule.topology import Options
+from .recipe import decode
+
+#: What becomes of a weight's gradient.
+NOTHING, RETURNED, ACCUMULATED = "-", "r", "a"
+
+
+class Linear(NamedTuple):
+    """What both passes know about a layer."""
+
+    name: str
+    #: "column" or "row".
+    kind: str
+    sequence_parallel: bool
+    tokens: Tokens
+    recipe: str
+    #: The scaling of weights that are FP8 already; otherwise empty.
+    weight_scaling: str
+    method: str
+    out_dtype: torch.dtype
+    num_weights: int
+    #: Whether the module is in training mode.
+    training: bool
+
+    @property
+    def weights(self) -> tuple[Names, ...]:
+        return NAMES[self.num_weights]
+
+    @property
+    def scaling(self) -> str | None:
+        """The input's scaling: the recipe's, unless FP8 weights need another."""
+        scaling = self.recipe.partition("/")[0]
+        if self.weight_scaling in ("128x128", "1x128"):
+            return "block"
+        if self.weight_scaling and scaling not in ("tensor", "row"):
+            return self.weight_scaling
+        return {"delayed": "tensor", "None": None}.get(scaling, scaling)
+
+    @property
+    def shards_tokens(self) -> bool:
+        return self.sequence_parallel and self.tokens.world > 1
+
+    def out_shape(self, x_shape: Sequence[int]) -> Sizes:
+        """The outputs' shape without the features. It checks the token counts."""
+        if self.shards_tokens and self.kind == "column":
+            return self.tokens.gathered(self.name, x_shape)[:-1]
+        if self.shards_tokens:
+            return self.tokens.scattered(self.name, x_shape)[:-1]
+        if self.tokens.counts is not None:
+            self.tokens.scattered(self.name, x_shape)  # Every rank has all tokens.
+        return tuple(x_shape[:-1])
+
+    def saved_shapes(self, x_shape: Sequence[int]) -> tuple[tuple[int, int], int]:
+        gathers = self.shards_tokens and self.kind == "column"
+        tokens = math.prod(x_shape[:-1])
+        return linear.saved_shapes(self.scaling or "", gathers, tokens, x_shape[-1])
+
+    def options(self, backward: bool) -> Options:
+        recipe = decode(self.recipe)
+        fast = not backward if recipe.fast_accum is None else recipe.fast_accum
+        return Options(self.method, fast, recipe.wire_dtype is not None)
+
+    def planner(
+        self, arguments: Arguments, x_shape: Sequence[int], backward: bool
+    ) -> tuple[Builder, linear.Layer]:
+        recipe, alone = decode(self.recipe), self.tokens.world == 1
+        assert recipe.grad_dtype is not None
+        whole = (*self.out_shape(x_shape), 0) if self.kind == "column" else x_shape
+        # Saved-tensor hooks may bring these back with other strides, types or alignment.
+        saved_input, saved_scales = (
+            arguments.matrix(region, dtype, dense=True) if region in arguments else None
+            for region, dtype in (("saved", torch.uint8), ("saved_scale", torch.float32))
+        )
+        # A pass that no backward pass follows would never refresh the history, so it measures.
+        delays = "amax_history" in arguments and saved_scales is not None
+        return arguments.builder(num_gemm_streams=1 if alone else 2), linear.Layer(
+            kind="local" if alone else self.kind,
+            shards=self.tokens.shards(whole) if self.shards_tokens else None,
+            scaling=self.scaling,
+            grad_type=TYPES[recipe.grad_dtype],
+            out_type=TYPES[self.out_dtype],
+            margin=recipe.margin,
+            options=self.options(backward),
+            history=arguments.output("amax_history") if delays else None,
+            measures=not self.training,
+            saved_input=saved_input,
+            saved_scales=saved_scales,
+        )
+
+    def describe(self, tensors: Tensors, x_shape: Sequence[int], backward: bool) -> str:
+        def short(dtype: torch.dtype | None) -> str:
+            return str(dtype).removeprefix("torch.")
+
+        weights = ", ".join(
+            f"weight {list(weight.shape)}"
+            + f" {short(weight.dtype)} {self.weight_scaling}" * bool(self.weight_scaling)
+            for weight in (tensors[names.weight] for names in self.weights)
+        )
+        x, recipe = f"{list(x_shape)}, sequence_parallel=False", decode(self.recipe)
+        if self.sequence_parallel:
+            x = f"{self.tokens.describe(x_shape)}, sequence_dim={self.tokens.dim % len(x_shape)}"
+        return (
+            f"x {x}, {weights}, out {short(self.out_dtype)}, scaling={self.scaling}, "
+            f"grad_dtype={short(recipe.grad_dtype)}, margin={recipe.margin}, "
+            f"{describe_options(self.options(backward))}"
+        )
+
+
+class Forward(NamedTuple):
+    layer: Linear
+    #: Whether a backward pass may follow, and whether that may want a weight's gradient.
+    saves_scales: bool
+    saves_input: bool
+
+    @property
+    def name(self) -> str:
+        return self.layer.name
+
+    @property
+    def communicates(self) -> bool:
+        layer = self.layer
+        return layer.tokens.world > 1 and (layer.kind == "row" or layer.sequence_parallel)
+
+    def results(self, tensors: Tensors) -> dict[str, Result]:
+        layer, x = self.layer, tensors["x"]
+        _check(layer, tensors)
+        leading, dtype = layer.out_shape(x.shape), layer.out_dtype
+        results = {
+            n.out: Result((*leading, tensors[n.weight].shape[0]), dtype) for n in layer.weights
+        }
+        if layer.scaling and self.saves_input and not layer.weight_scaling:
+            shape, num_scales = layer.saved_shapes(x.shape)
+            results["saved"] = Result(shape, torch.uint8)
+            results["saved_scale"] = Result((num_scales,), torch.float32)
+        elif layer.scaling == "tensor" and self.saves_scales and not layer.weight_scaling:
+            results["saved_scale"] = Result((linear.num_stats("tensor"),), torch.float32)
+        return results
+
+    def plan(self, arguments: Arguments) -> Schedule:
+        builder, layer = self.layer.planner(arguments, arguments.tensors["x"].shape, backward=False)
+        products = [
+            Product(
+                arguments.operand(names.weight, self.layer.weight_scaling),
+                arguments.matrix(names.bias) if names.bias in arguments else None,
+                arguments.output(names.out),
+            )
+            for names in self.layer.weights
+        ]
+        linear.forward(builder, layer, arguments.matrix("x"), products)
+        return builder.finish([product.out for product in products])
+
+    def describe(self, tensors: Tensors) -> str:
+        biases = ", ".join(str(names.bias in tensors) for names in self.layer.weights)
+        return f"{self.layer.describe(tensors, tensors['x'].shape, False)}, bias={biases}"
+
+
+class Backward(NamedTuple):
+    layer: Linear
+    x_shape: Sizes
+    wants_input: bool
+    #: For each weight NOTHING, RETURNED or ACCUMULATED. Those returned are rows of one result.
+    wants_weights: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.layer.name} backward"
+
+    @property
+    def communicates(self) -> bool:
+        layer, sums_input = self.layer, self.layer.kind == "column" and self.wants_input
+        return layer.tokens.world > 1 and (sums_input or layer.sequence_parallel)
+
+    def returned_rows(self, tensors: Tensors) -> list[int]:
+        pairs = zip(self.layer.weights, self.wants_weights, strict=True)
+        return [tensors[names.weight].shape[0] * (want == RETURNED) for names, want in pairs]
+
+    def results(self, tensors: Tensors) -> dict[str, Result]:
+        layer, first = self.layer, tensors[self.layer.weights[0].weight]
+        _check_backward(self, tensors)
+        results = {}
+        if self.wants_input:
+            results["grad_x"] = Result(self.x_shape, layer.out_dtype)
+        if RETURNED in self.wants_weights:
+            shape = (sum(self.returned_rows(tensors)), self.x_shape[-1])
+            dtype = first.dtype if first.dtype in WIDE_DTYPES else torch.float32
+            results["grad_weights"] = Result(shape, dtype)
+        if "bias_share" in tensors:
+            results["grad_bias"] = Result((first.shape[0],), torch.float32)
+        return results
+
+    def plan(self, arguments: Arguments) -> Schedule:
+        builder, layer = self.layer.planner(arguments, self.x_shape, backward=True)
+        weights, rows = self.layer.weights, self.returned_rows(arguments.tensors)
+
+        def wgrad(index: int, want: str) -> WeightGrad | None:
+            if want == RETURNED:
+                joined = arguments.output("grad_weights")
+                return WeightGrad(joined.take_rows(sum(rows[:index]), rows[index]), False)
+            main_grad = weights[index].main_grad
+            return WeightGrad(arguments.output(main_grad), True) if want == ACCUMULATED else None
+
+        gradients = Gradients(
+            outputs=tuple(arguments.matrix(names.grad) for names in weights),
+            weights=tuple(arguments.operand(n.weight, self.layer.weight_scaling) for n in weights),
+            x=arguments.matrix("x") if "x" in arguments else None,
+            dgrad=arguments.output("grad_x") if self.wants_input else None,
+            wgrads=tuple(wgrad(*each) for each in enumerate(self.wants_weights)),
+            bias_share=arguments.matrix("bias_share") if "bias_share" in arguments else None,
+            bias_grad=arguments.output("grad_bias") if "grad_bias" in arguments else None,
+        )
+        linear_backward.backward(builder, layer, gradients)
+        outputs = [gradients.dgrad, gradients.bias_grad, *(g and g.out for g in gradients.wgrads)]
+        return builder.finish([each for each in outputs if each])
+
+    def describe(self, tensors: Tensors) -> str:
+        wants = {
+            "x": self.wants_input,
+            "weight": bool(self.wants_weights.strip(NOTHING)),
+            "bias": "bias_share" in tensors,
+        }
+        wanted = " and ".join(name for name, is_wanted in wants.items() if is_wanted)
+        return f"{self.layer.describe(tensors, self.x_shape, True)}, gradients of {wanted}"
+
+
+def _check(layer: Linear, tensors: Tensors) -> None:
+    name, x, history = layer.name, tensors["x"], tensors.get("amax_history")
+    if x.dtype not in WIDE_DTYPES:
+        raise TypeError(f"{name}: x is {x.dtype}; cast it to bfloat16, float16 or float32.")
+    allowed = FP8_DTYPES if layer.weight_scaling else WIDE_DTYPES
+    for names in layer.weights:
+        weight, bias = tensors[names.weight], tensors.get(names.bias)
+        if weight.dtype not in allowed or weight.dtype != tensors[layer.weights[0].weight].dtype:
+            raise TypeError(
+                f"{name}: weight is {weight.dtype}; all weights must have one type of bfloat16, "
+                "float16 or float32. Wrap FP8 weights with their scales in a QuantizedTensor."
+            )
+        if x.dim() == 0 or weight.dim() != 2 or weight.shape[1] != x.shape[-1]:
+            hint = "; a row layer takes this rank's features only" * (layer.kind == "row")
+            raise ValueError(
+                f"{name}: x has shape {list(x.shape)} and weight {list(weight.shape)}; "
+                f"they must be [..., K] and [N, K]{hint}."
+            )
+        if bias is not None and (bias.shape != weight.shape[:1] or not bias.is_floating_point()):
+            raise ValueError(
+                f"{name}: bias is {bias.dtype} of shape {list(bias.shape)}; it must hold "
+                f"[{len(weight)}] floating-point values, one for each row of weight."
+            )
+    check_devices(name, {key: each for key, each in tensors.items() if "main_grad" not in key})
+    if history is not None and (history.dtype != torch.float32 or not history.is_contiguous()):
+        raise TypeError(
+            f"{name}: amax_history is {history.dtype}; it must stay a dense float32 tensor. "
+            "Leave it out of any cast of the model's buffers."
+        )
+    if history is not None and (history.shape[:-1] != (3,) or not history.shape[-1]):
+        raise ValueError(
+            f"{name}: amax_history has shape {list(history.shape)}; it must be [3, steps]. "
+            "Set its length with Recipe(amax_history=steps)."
+        )
+
+
+def _check_backward(call: Backward, tensors: Tensors) -> None:
+    """What was saved may have been through hooks, and what was not may have been replaced."""
+    layer, k = call.layer, call.x_shape[-1]
+    device, leading = tensors[layer.weights[0].grad].device, layer.out_shape(call.x_shape)
+    shapes: dict[str, Sizes] = {"x": call.x_shape}
+    for names in layer.weights:
+        shapes[names.weight] = shape = (tensors[names.grad].shape[-1], k)
+        shapes[names.grad] = (*leading, shape[0])
+        main = tensors.get(names.main_grad)
+        fits = main is None or (main.shape == shape and main.device == device)
+        if main is not None and not (fits and main.dtype in WIDE_DTYPES):
+            raise ValueError(
+                f"{layer.name}: weight.main_grad is {main.dtype} of shape {list(main.shape)} on "
+                f"{main.device}; make it float32 of shape {list(shape)} on {device}."
+            )
+    if "saved" in tensors:
+        shapes["saved"], num_scales = layer.saved_shapes(call.x_shape)
+        shapes["saved_scale"] = (num_scales,)
+    for key, tensor in tensors.items():
+        if tensor.device != device:
+            raise ValueError(
+                f"{layer.name}: a tensor saved for backward is on {tensor.device} and the "
+                f"gradient on {device}. Have the saved-tensor hook move it back."
+            )
+        if key in shapes and tensor.shape != shapes[key]:
+            raise ValueError(
+                f"{layer.name}: {key} has shape {list(tensor.shape)} in backward; forward left it "
+                f"as {list(shapes[key])}. A saved-tensor hook must give back what it was given."
+            )

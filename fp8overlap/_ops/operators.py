@@ -1,0 +1,166 @@
+"""Registers a kind of call as a torch operator, for the compiler, the profiler and dispatch modes.
+
+All operators have one form: the tensors, their names, the name of the ranks, and the call's fields.
+Their body is ``prepared.run``. The default overload returns its results. A call that changes
+tensors of the caller's takes the overload ``update``, which is given its results to write as well:
+torch.compile cannot handle an operator that does both with lists.
+"""
+
+from __future__ import annotations
+
+import functools
+import typing
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from .. import _torch
+from .._buffer.registry import buffer_of
+from .._executor.plan import Tensors
+from . import prepared
+from .prepared import Call
+
+C = TypeVar("C", bound=Call)
+
+#: Sizes may be symbolic, so that a compiled graph serves all token counts.
+Sizes = tuple[int, ...]
+_SCHEMA_TYPES: dict[object, str] = {
+    str: "str",
+    bool: "bool",
+    int: "int",
+    int | None: "int?",
+    Sizes: "SymInt[]",
+    Sizes | None: "SymInt[]?",
+    torch.dtype: "ScalarType",
+}
+
+_library = torch.library.Library("fp8overlap", "DEF")
+
+
+class Operator(Generic[C]):
+    """``torch.ops.fp8overlap.<name>``, for the calls of one named tuple.
+
+    Args:
+        writes: how the names of the caller's tensors start that a call changes.
+        autograd: its derivative, which takes what ``run`` takes. By default it has none.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        call_type: type[C],
+        writes: tuple[str, ...] = (),
+        autograd: Callable[[C, Tensors, str], None] | None = None,
+    ) -> None:
+        self._call_type, self._writes = call_type, writes
+        fields = ", ".join(f"{type} {field}" for field, type in _schema_of(call_type))
+        rest = f"str names, str peers, {fields}"
+        _library.define(f"{name}(Tensor[] read, Tensor[] written, {rest}) -> Tensor[]")
+        if writes:
+            _library.define(f"{name}.update(Tensor[] read, Tensor(a!)[] written, {rest}) -> ()")
+        self._packet = getattr(torch.ops.fp8overlap, name)
+        for overload in [name, f"{name}.update"] if writes else [name]:
+            kernel = functools.partial(self._kernel, returns=overload == name)
+            real = _torch.not_compiled(kernel(run_directly))
+            _library.impl(overload, real, "CompositeExplicitAutograd")
+            torch.library.register_fake(f"fp8overlap::{overload}", kernel(_run_fake), lib=_library)
+            derivative = kernel(autograd) if autograd else torch.library.fallthrough_kernel
+            _library.impl(overload, derivative, "Autograd")
+
+    def run(self, call: C, tensors: Tensors, peers: str = "") -> None:
+        """Adds the call's results to ``tensors``. ``peers`` names the ranks."""
+        if _torch.is_observed():
+            self.dispatch(call, tensors, peers)
+        else:
+            run_directly(call, tensors, peers)
+
+    def dispatch(self, call: C, tensors: Tensors, peers: str) -> None:
+        """``run`` through torch's dispatcher, which costs more than a small GEMM takes."""
+        try:
+            results = call.results(tensors)
+        except (TypeError, ValueError) as error:
+            if peers and communicates(call):
+                refuse(call.name, peers, list(tensors.values()), error)
+            raise
+        written = [name for name in tensors if name.startswith(self._writes)]
+        read = [name for name in tensors if name not in written]
+        if written:
+            tensors.update({name: each.like(tensors[read[0]]) for name, each in results.items()})
+            written += list(results)
+        returned = (self._packet.update if written else self._packet.default)(
+            [tensors[name] for name in read],
+            [tensors[name] for name in written],
+            ",".join(read + written),
+            peers,
+            *_flatten(call),
+        )
+        for index, name in enumerate([] if written else results):
+            tensors[name] = returned[index]
+
+    def _kernel(self, body: Callable[[C, Tensors, str], None], returns: bool) -> Callable[..., Any]:
+        def kernel(
+            read: list[torch.Tensor],
+            written: list[torch.Tensor],
+            names: str,
+            peers: str,
+            *fields: Any,
+        ) -> list[torch.Tensor] | None:
+            call = _unflatten(self._call_type, iter(fields))
+            tensors = dict(zip(names.split(","), read + written, strict=True))
+            results = list(call.results(tensors)) if returns else []
+            body(call, tensors, peers)
+            return [tensors[name] for name in results] if returns else None
+
+        return kernel
+
+
+def run_directly(call: Call, tensors: Tensors, peers: str) -> None:
+    """The body of every operator."""
+    if peers and communicates(call):
+        prepared.run(call, tensors, buffer_of(peers, next(iter(tensors.values())).device))
+    else:
+        prepared.run(call, tensors)
+
+
+def communicates(call: Call) -> bool:
+    """A call that names its peers does, unless it says otherwise."""
+    return getattr(call, "communicates", True)
+
+
+def _run_fake(call: Call, tensors: Tensors, peers: str) -> None:
+    first = next(iter(tensors.values()))
+    tensors.update({name: result.like(first) for name, result in call.results(tensors).items()})
+
+
+def refuse(name: str, peers: str, arguments: Sequence[object], error: Exception) -> None:
+    """Tells the peers that this rank raised. Else their call would pair with its next one."""
+    for each in arguments if not torch.compiler.is_compiling() else ():
+        if isinstance(each, torch.Tensor) and (each.is_cuda or each.is_cpu):
+            buffer_of(peers, each.device)._refuse(name, error)
+            return
+
+
+_hints: dict[type, dict[str, Any]] = {}
+
+
+def _schema_of(record: type) -> Iterator[tuple[str, str]]:
+    """The fields of a named tuple. Those that are named tuples themselves stand for theirs."""
+    _hints[record] = typing.get_type_hints(record)
+    for field, hint in _hints[record].items():
+        yield from [(field, _SCHEMA_TYPES[hint])] if hint in _SCHEMA_TYPES else _schema_of(hint)
+
+
+def _flatten(record: Any) -> list[Any]:
+    fields = []
+    for value in record:
+        fields += _flatten(value) if hasattr(value, "_fields") else [value]
+    return fields
+
+
+def _unflatten(record: type[C], fields: Iterator[Any]) -> C:
+    values = (
+        next(fields) if hint in _SCHEMA_TYPES else _unflatten(hint, fields)
+        for hint in _hints[record].values()
+    )
+    return record(*(tuple(value) if isinstance(value, list) else value for value in values))

@@ -1,0 +1,105 @@
+"""The one way in which every operation and layer runs, eagerly or as a registered operator.
+
+A *call* is a hashable record of the arguments that are not tensors. Together with the layouts of
+its tensors it is the key of a *prepared call*, which holds all that follows from them: the checks
+have passed, the results' shapes are known, and the plan is compiled. Running it allocates the
+results and binds the tensors to the plan by name.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple, Protocol
+
+import torch
+
+from .. import _torch
+from .._buffer.user_buffer import UserBuffer
+from .._executor.plan import Plan, Tensors
+from .._native import core
+from .._schedule.steps import Schedule
+from .._schedule.topology import Topology
+from .arguments import Arguments, Result, check_layout, check_memory
+from .cache import RandomEvictionCache
+
+
+class Call(Protocol):
+    @property
+    def name(self) -> str:
+        """The function, as error messages call it."""
+
+    def results(self, tensors: Tensors) -> dict[str, Result]:
+        """Checks shapes, types and devices, and says what to allocate. The tensors may be fake."""
+
+    def plan(self, arguments: Arguments) -> Schedule: ...
+
+    def describe(self, tensors: Tensors) -> str:
+        """The arguments that all ranks must agree on, in words."""
+
+
+class _Prepared(NamedTuple):
+    plan: Plan
+    copies: tuple[tuple[str, torch.dtype], ...]
+    #: Each result's name, sizes, strides and type.
+    results: tuple[tuple[str, tuple[int, ...], tuple[int, ...], torch.dtype], ...]
+
+
+_ALONE = Topology()
+#: A prepared call weighs as much as its steps, and this many more.
+_BASE_WEIGHT = 3
+#: A unit takes about 1.3 KB. This holds 512 token counts of a transformer block on eight ranks.
+cache: RandomEvictionCache[_Prepared] = RandomEvictionCache(capacity=200_000)
+
+
+def run(call: Call, tensors: Tensors, buffer: UserBuffer | None = None) -> None:
+    """Runs a call, on the buffer if it communicates, and adds its results to ``tensors``."""
+    if buffer is None:
+        _stage(call, tensors, None).run(tensors)
+    else:
+        buffer._call(call.name, lambda: _stage(call, tensors, buffer), tensors)
+
+
+def _stage(call: Call, tensors: Tensors, buffer: UserBuffer | None) -> Plan:
+    place = buffer and (buffer._transport.topology, buffer.device)
+    layouts = core.layouts(tensors)
+    key = (type(call), call, place, layouts)
+    prepared = cache.get(key)
+    if prepared is None:
+        prepared = _prepare(call, tensors, buffer)
+        if layouts:
+            cache.put(key, prepared, len(prepared.plan.schedule.steps) + _BASE_WEIGHT)
+    plan, copies, results = prepared
+    for name, dtype in copies:
+        tensor = tensors[name].detach()
+        tensors[name] = torch.empty(tensor.shape, dtype=dtype, device=plan.device).copy_(tensor)
+    empty = _torch.allocator(plan.gpu)
+    for name, sizes, strides, dtype in results:
+        tensors[name] = empty(sizes, strides, dtype)
+    return plan
+
+
+def _prepare(call: Call, tensors: Tensors, buffer: UserBuffer | None) -> _Prepared:
+    name, first = call.name, next(iter(tensors))
+    device = tensors[first].device
+    if buffer and device != buffer.device:
+        raise ValueError(
+            f"{name}: {first} is on {device} and the buffer on {buffer.device}. Move it there, or "
+            "create a UserBuffer for its device."
+        )
+    for argument, tensor in tensors.items():
+        check_layout(name, argument, tensor)
+    results = {key: each for key, each in call.results(tensors).items() if key not in tensors}
+    for argument, tensor in tensors.items():
+        check_memory(name, argument, tensor)
+    arguments = Arguments(name, buffer._transport.topology if buffer else _ALONE, tensors, results)
+    plan = Plan(
+        name,
+        call.plan(arguments),
+        device,
+        inputs=arguments.aligned_inputs,
+        outputs=arguments.aligned_outputs,
+        call=call.describe(tensors) if buffer else "",
+    )
+    specs = tuple(
+        (key, tuple(each.shape), each.strides, each.dtype) for key, each in results.items()
+    )
+    return _Prepared(plan, tuple(arguments.copies.items()), specs)

@@ -1,0 +1,230 @@
+"""An all-gather and the GEMMs that consume it: the strategies."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from . import costs, staging
+from .costs import Problem
+from .gather import Gather
+from .memory import Operand
+from .steps import MAIN, Choice, Product, Shard, Tiling
+from .strategy import PER_SHARD, Strategy, choose, fused_gemm, fused_obstacle
+from .topology import Options
+
+
+class Work(NamedTuple):
+    """This rank's shard, and what all shards are multiplied with."""
+
+    gather: Gather
+    own: Operand
+    #: Their outputs are in sequence order.
+    products: Sequence[Product]
+    fast_accum: bool
+
+
+def gather_gemm(
+    gather: Gather, own: Operand, products: Sequence[Product], options: Options
+) -> None:
+    """Gathers the shards and multiplies them with each weight. Afterwards all have arrived."""
+    topology, rows = gather.builder.topology, max(gather.shards.rows)
+    weights = [product.weight for product in products]
+    problem = Problem(
+        topology,
+        rows,
+        tuple(product.out.cols for product in products),
+        own.data.cols,
+        costs.accumulation(own, options.fast_accum),
+        rows * own.data.cols * own.data.type.size,
+        gather.sender.kernel_obstacle or fused_obstacle(topology, own, weights),
+        # Only cuBLASLt's row scales let one GEMM span shards whose tensor scales differ.
+        can_span=topology.hopper or own.scaling != "tensor",
+    )
+    strategy = choose(STRATEGIES, options.method if products else "sequential", problem)
+    strategy.emit(problem, Work(gather, own, products, options.fast_accum))
+
+
+class GatherStrategy(Strategy):
+    @abc.abstractmethod
+    def emit(self, problem: Problem, work: Work) -> None: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class SequentialGather(GatherStrategy):
+    """Waits for all shards, then multiplies."""
+
+    method = "sequential"
+    #: Whether one GEMM spans all shards.
+    spans: bool
+
+    @classmethod
+    def suits(cls, problem: Problem) -> bool:
+        return problem.topology.hopper
+
+    @classmethod
+    def candidates(cls, problem: Problem) -> Iterator[SequentialGather]:
+        yield cls(problem.can_span and problem.topology.world > 1 and not problem.is_empty)
+
+    def estimate(self, problem: Problem) -> float:
+        peers = problem.topology.world - 1
+        waiting_us = costs.POLL_US if problem.topology.polls else costs.STREAM_WAIT_US * peers
+        arrival_us = peers * problem.send_us + waiting_us
+        return arrival_us + problem.gemm_us(peers + 1) + costs.SEQUENTIAL_GATHER_US
+
+    def emit(self, problem: Problem, work: Work) -> None:
+        gather, world = work.gather, problem.topology.world
+        gather.builder.choices.append(Choice("all-gather: sequential"))
+        with _cublas(work, self.spans) as gemms:
+            gather.send(work.own, "poll", at_once=True, spans=self.spans)
+            gather.complete()
+            for first in [0] if self.spans else range(world):
+                gemms.multiply(MAIN, first, world if self.spans else 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class SplitGather(GatherStrategy):
+    """cuBLASLt on chunks: the local shard alone, then together those that will have arrived."""
+
+    method = "split"
+    #: Whether a small kernel waits before each GEMM. It would keep an SM from a GEMM beside it, so
+    #: all then run on one stream. Otherwise they take turns on two, which wait for the flags.
+    polls: bool
+    #: Whether a typical rank's GEMMs span shards. Each rank cuts its own chunks.
+    spans: bool
+
+    @classmethod
+    def suits(cls, problem: Problem) -> bool:
+        return True
+
+    @classmethod
+    def candidates(cls, problem: Problem) -> Iterator[SplitGather]:
+        typical = costs.gather_chunks(problem, problem.typical_wrap)[1]
+        yield cls(problem.split_polls, problem.can_span and max(typical) > 1)
+
+    def estimate(self, problem: Problem) -> float:
+        time_us, chunks = costs.gather_chunks(problem, problem.typical_wrap)
+        if not self.polls:
+            waits_us = costs.STREAM_WAIT_US * (problem.topology.world - 1)
+            return time_us + waits_us + costs.SECOND_STREAM_US
+        busy_us = sum(problem.gemm_us(n) + problem.ragged_us + costs.POLL_US for n in chunks)
+        return max(time_us + costs.POLL_US, busy_us)
+
+    def chunks(self, problem: Problem) -> tuple[int, ...]:
+        """How many shards each of this rank's GEMMs takes, in order of arrival."""
+        rank, world = problem.topology.rank, problem.topology.world
+        return costs.gather_chunks(problem, world - rank)[1] if problem.can_span else (1,) * world
+
+    def emit(self, problem: Problem, work: Work) -> None:
+        gather, builder, chunks = work.gather, work.gather.builder, self.chunks(problem)
+        builder.choices.append(Choice(f"all-gather: {self.method}", f"chunks {chunks}"))
+        streams = builder.gemm_streams[: 1 if self.polls else len(chunks)]
+        with _cublas(work, max(chunks) > 1) as gemms:
+            gather.send(work.own, "poll" if self.polls else "stream", spans=self.spans)
+            for stream in streams:
+                builder.follow(stream, MAIN)
+            for index, distances in enumerate(costs.spans(chunks)):
+                stream = streams[index % len(streams)]
+                gather.sender.wait(stream, distances if index else ())
+                gemms.multiply(stream, problem.topology.sender(distances[0]), len(distances))
+            builder.join(streams)
+
+
+@dataclasses.dataclass(frozen=True)
+class PerShardGather(SplitGather):
+    """The benchmark's baseline: one GEMM a shard, on two streams."""
+
+    method = PER_SHARD
+
+    @classmethod
+    def suits(cls, problem: Problem) -> bool:
+        return False
+
+    @classmethod
+    def candidates(cls, problem: Problem) -> Iterator[PerShardGather]:
+        yield cls(polls=False, spans=False)
+
+    def chunks(self, problem: Problem) -> tuple[int, ...]:
+        return (1,) * problem.topology.world
+
+
+@dataclasses.dataclass(frozen=True)
+class FusedGather(GatherStrategy):
+    """One persistent kernel, which waits for each shard just before it loads it."""
+
+    method = "fused"
+    tiling: Tiling
+
+    @classmethod
+    def suits(cls, problem: Problem) -> bool:
+        # In one hardware queue the kernel may start only after this rank's last signal.
+        return not (problem.fused_obstacle or problem.topology.one_queue)
+
+    @classmethod
+    def candidates(cls, problem: Problem) -> Iterator[FusedGather]:
+        yield cls(costs.gather_tiling(problem))
+
+    def estimate(self, problem: Problem) -> float:
+        return costs.fused_gather_us(problem, self.tiling.tile_n) + costs.FUSED_GATHER_US
+
+    def emit(self, problem: Problem, work: Work) -> None:
+        gather, builder, shards = work.gather, work.gather.builder, work.gather.shards
+        tile = f"tile 128x{self.tiling.tile_n}, bands {self.tiling.bands}"
+        builder.choices.append(Choice("all-gather: fused", tile))
+        gather.send(work.own, "kernel")
+
+        def entry(distance: int) -> Shard | None:
+            rank = problem.topology.sender(distance)
+            if not shards.rows[rank]:
+                return None
+            outs = tuple(shards.in_sequence_order(each.out, rank) for each in work.products)
+            if not distance:
+                return Shard(gather.own, outs)
+            return Shard(gather.shard(rank), outs, wait=gather.sender.flag(distance))
+
+        table = [entry(distance) for distance in range(problem.topology.world)]
+        builder.add(fused_gemm(table, work.products, self.tiling, work.fast_accum))
+        gather.sender.wait(MAIN, [each for each in range(1, len(table)) if not table[each]])
+
+
+STRATEGIES = (SequentialGather, FusedGather, SplitGather, PerShardGather)
+
+
+class _Gemms(NamedTuple):
+    """cuBLASLt's GEMMs on chunks of shards. Their outputs are in shard order."""
+
+    work: Work
+    #: The weights for GEMMs that span shards.
+    spanning: Sequence[Operand]
+
+    def multiply(self, stream: int, first: int, count: int) -> None:
+        gather, _, products, fast_accum = self.work
+        rows = gather.shards.span(first, count)
+        if not rows[1] or not any(product.out.cols for product in products):
+            return
+        is_own = (first, count) == (gather.builder.topology.rank, 1)
+        x = gather.own if is_own else gather.span(stream, first, count)
+        for (weight, bias, out), spanning in zip(products, self.spanning, strict=True):
+            part = Product(spanning if count > 1 else weight, bias, out.take_rows(*rows))
+            gather.builder.gemm(stream, x, part, fast_accum)
+
+
+@contextlib.contextmanager
+def _cublas(work: Work, spans: bool) -> Iterator[_Gemms]:
+    """Enter it before the gather is sent. At its end the outputs are put into sequence order."""
+    builder, shards = work.gather.builder, work.gather.shards
+    weights = [product.weight for product in work.products]
+    for index, (data, scales) in enumerate(weights):
+        if spans and scales and scales.scaling == "tensor":
+            # cuBLASLt needs row scales on both operands or on neither.
+            by_row = builder.scales("row", data.rows, data.cols)
+            builder.store(scales.grid.repeated(data.rows), by_row.grid)
+            weights[index] = Operand(data, by_row)
+    outs = [product.out for product in work.products]
+    with staging.written_in_shard_order(builder, outs, shards) as staged:
+        pairs = zip(work.products, staged, strict=True)
+        products = [product._replace(out=out) for product, out in pairs]
+        yield _Gemms(work._replace(products=products), weights)

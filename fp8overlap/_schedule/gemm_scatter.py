@@ -1,0 +1,214 @@
+"""A GEMM and the reduce-scatter of its product: the strategies."""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from . import costs
+from .builder import Builder
+from .costs import Problem
+from .memory import Operand, Segments, Type
+from .scatter import Scatter
+from .shards import Shards
+from .steps import (
+    MAIN,
+    SEND,
+    Cast,
+    CastJob,
+    Choice,
+    Flag,
+    Place,
+    Product,
+    Shard,
+    StreamWaitFlag,
+    Target,
+    Tiling,
+)
+from .strategy import PER_SHARD, Strategy, choose, fused_gemm, fused_obstacle
+from .topology import Options
+
+
+class Work(NamedTuple):
+    scatter: Scatter
+    #: All tokens, in shard order.
+    x: Operand
+    weight: Operand
+    fast_accum: bool
+
+    def multiply(self, stream: int, first: int, count: int) -> None:
+        """cuBLASLt computes the partial sums of consecutive ranks."""
+        rows = self.scatter.shards.span(first, count)
+        product = Product(self.weight, None, self.scatter.partials.take_rows(*rows))
+        self.scatter.builder.gemm(stream, self.x.take_rows(*rows), product, self.fast_accum)
+
+    def send_after(self, stream: int, distances: range) -> None:
+        """Sends the partial sums that a stream has computed."""
+        scatter, builder = self.scatter, self.scatter.builder
+        jobs = tuple(
+            CastJob(Operand(scatter.partial(peer)), Target(scatter.outgoing(peer)))
+            for peer in map(builder.topology.receiver, distances)
+            if scatter.fp8_wire and scatter.partial(peer).num_bytes
+        )
+        if jobs:
+            builder.add(Cast(stream, jobs, power_of_two=False))
+        if distances:
+            builder.follow(SEND, stream)
+        for distance in distances:
+            scatter.send(distance)
+
+
+def gemm_scatter(
+    builder: Builder, shards: Shards, x: Operand, weight: Operand, type: Type, options: Options
+) -> Scatter:
+    """Queues the GEMMs and the sends. Other work may follow before the caller's ``reduce``."""
+    scatter = Scatter(builder, shards, weight.data.rows, type, options.fp8_wire)
+    problem = Problem(
+        builder.topology,
+        max(shards.rows),
+        (weight.data.rows,),
+        x.data.cols,
+        costs.accumulation(x, options.fast_accum),
+        scatter.packet_bytes,
+        fused_obstacle(builder.topology, x, [weight]),
+        fp8_wire=options.fp8_wire,
+        sends_need_sms=scatter.sender.kernel_obstacle is not None,
+    )
+    strategy = choose(STRATEGIES, options.method, problem)
+    scatter.sender.open("kernel")
+    strategy.emit(problem, Work(scatter, x, weight, options.fast_accum))
+    return scatter
+
+
+class ScatterStrategy(Strategy):
+    """Estimates leave out the final sum, which all strategies share."""
+
+    @abc.abstractmethod
+    def emit(self, problem: Problem, work: Work) -> None: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class SequentialScatter(ScatterStrategy):
+    """One GEMM, then the sends."""
+
+    method = "sequential"
+
+    @classmethod
+    def suits(cls, problem: Problem) -> bool:
+        return problem.topology.hopper and not problem.sends_need_sms
+
+    @classmethod
+    def candidates(cls, problem: Problem) -> Iterator[SequentialScatter]:
+        yield cls()
+
+    def estimate(self, problem: Problem) -> float:
+        world = problem.topology.world
+        return problem.gemm_us(world) + (world - 1) * problem.send_us
+
+    def emit(self, problem: Problem, work: Work) -> None:
+        work.scatter.builder.choices.append(Choice("reduce-scatter: sequential"))
+        work.multiply(MAIN, 0, problem.topology.world)
+        work.send_after(MAIN, range(1, problem.topology.world))
+
+
+@dataclasses.dataclass(frozen=True)
+class SplitScatter(ScatterStrategy):
+    """cuBLASLt on chunks of shards, each sent as soon as it is done. The local shard comes last."""
+
+    method = "split"
+
+    @classmethod
+    def suits(cls, problem: Problem) -> bool:
+        # In one hardware queue each signal may hold up the GEMMs behind it, so nothing overlaps.
+        return not (problem.topology.one_queue and FusedScatter.suits(problem))
+
+    @classmethod
+    def candidates(cls, problem: Problem) -> Iterator[SplitScatter]:
+        yield cls()
+
+    def estimate(self, problem: Problem) -> float:
+        time_us, chunks = costs.scatter_chunks(problem, problem.typical_wrap)
+        return time_us + problem.ragged_us * (len(chunks) - 1) + costs.SPLIT_SCATTER_US
+
+    def chunks(self, problem: Problem) -> tuple[tuple[int, ...], int]:
+        """How many shards each of this rank's GEMMs takes, and on how many streams they run."""
+        chunks = costs.scatter_chunks(problem, problem.topology.rank)[1]
+        # With few GEMMs, forking a second stream takes longer than it saves.
+        return chunks, 2 if len(chunks) > 3 else 1
+
+    def emit(self, problem: Problem, work: Work) -> None:
+        builder, topology = work.scatter.builder, problem.topology
+        chunks, num_streams = self.chunks(problem)
+        builder.choices.append(Choice(f"reduce-scatter: {self.method}", f"chunks {chunks}"))
+        streams = builder.gemm_streams[:num_streams]
+        for stream in streams:
+            builder.follow(stream, MAIN)
+        for index, positions in enumerate(costs.spans(chunks)):
+            stream, stop = streams[index % len(streams)], positions.stop
+            work.multiply(stream, topology.receiver(stop), len(positions))
+            work.send_after(stream, range(positions.start + 1, min(stop + 1, topology.world)))
+        builder.join(streams)
+
+
+@dataclasses.dataclass(frozen=True)
+class PerShardScatter(SplitScatter):
+    """The benchmark's baseline: one GEMM a shard, on two streams."""
+
+    method = PER_SHARD
+
+    @classmethod
+    def suits(cls, problem: Problem) -> bool:
+        return False
+
+    def chunks(self, problem: Problem) -> tuple[tuple[int, ...], int]:
+        return (1,) * problem.topology.world, problem.topology.world
+
+
+@dataclasses.dataclass(frozen=True)
+class FusedScatter(ScatterStrategy):
+    """One persistent kernel, which raises a flag for the send of each shard that is complete."""
+
+    method = "fused"
+    tiling: Tiling
+
+    @classmethod
+    def suits(cls, problem: Problem) -> bool:
+        return not (problem.fused_obstacle or problem.sends_need_sms)
+
+    @classmethod
+    def candidates(cls, problem: Problem) -> Iterator[FusedScatter]:
+        yield cls(costs.scatter_tiling(problem))
+
+    def estimate(self, problem: Problem) -> float:
+        return costs.fused_scatter_us(problem, self.tiling)
+
+    def emit(self, problem: Problem, work: Work) -> None:
+        scatter, builder, topology = work.scatter, work.scatter.builder, problem.topology
+        tile = f"tile 128x{self.tiling.tile_n}, bands {self.tiling.bands}"
+        builder.choices.append(Choice("reduce-scatter: fused", tile))
+
+        def entry(owner: int) -> Shard | None:
+            x = work.x.take_rows(*scatter.shards.span(owner))
+            if not x.data.rows:
+                return None
+            if owner == topology.rank:
+                return Shard(x, (Segments(scatter.partial(owner)),))
+            data, scales = scatter.outgoing(owner)
+            done = Flag(Place.LOCAL, scatter.sender.channel, owner)
+            return Shard(x, (Segments(data),), scales and scales.grid, signal=done)
+
+        table = [entry(topology.receiver(each)) for each in range(1, topology.world + 1)]
+        builder.follow(SEND, MAIN)
+        products = [Product(work.weight, None, scatter.partials)]
+        builder.add(fused_gemm(table, products, self.tiling, work.fast_accum))
+        for positions in costs.spans(costs.wait_groups(problem, self.tiling)):
+            entries = table[positions.start : positions.stop]
+            if flags := tuple(each.signal for each in entries if each and each.signal):
+                builder.add(StreamWaitFlag(SEND, flags))
+            for position in positions:
+                scatter.send(position + 1)
+
+
+STRATEGIES = (SequentialScatter, FusedScatter, SplitScatter, PerShardScatter)

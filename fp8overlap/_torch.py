@@ -1,0 +1,196 @@
+"""All that this library takes from torch's private interface.
+
+Nothing here is needed to import the library. A name that a release of torch lacks is replaced by a
+slower public equivalent; where there is none, the one feature that needs it raises. A test fails as
+soon as a name is missing.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import functools
+import pkgutil
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+#: The names that were looked up and not found. Those of CUDA are absent from CPU builds.
+missing: list[str] = []
+
+
+def _find(name: str, fallback: Any = None) -> Any:
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError):
+        missing.append(name)
+
+    def unavailable(*arguments: object, **options: object) -> None:
+        raise RuntimeError(
+            f"fp8overlap needs {name.replace(':', '.')} here, and torch {torch.__version__} has "
+            "none. Use torch 2.11 to 2.13, or a newer fp8overlap."
+        )
+
+    return fallback or unavailable
+
+
+# Allocation and streams, in a fraction of the public functions' host time.
+
+#: Takes sizes and strides as plain tuples, and a type.
+Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]
+
+
+@functools.cache
+def _public_allocator(device: str) -> Allocator:
+    return lambda sizes, strides, dtype: torch.empty_strided(
+        sizes, strides, dtype=dtype, device=device
+    )
+
+
+_on_cpu = _find("torch:_C._dynamo.guards._empty_strided_cpu", _public_allocator("cpu"))
+_on_gpu = _find("torch:_C._dynamo.guards._empty_strided_cuda", _public_allocator("cuda"))
+_current_gpu = _find("torch:_C._cuda_getDevice", torch.cuda.current_device)
+#: The raw handle of a GPU's current stream.
+current_stream: Callable[[int], int] = _find(
+    "torch:_C._cuda_getCurrentRawStream", lambda gpu: torch.cuda.current_stream(gpu).cuda_stream
+)
+
+
+def allocator(gpu: int | None) -> Allocator:
+    """For that GPU, or for the CPU. Use it at once: it may depend on the current device."""
+    if gpu is None:
+        return _on_cpu  # type: ignore[no-any-return]
+    return _on_gpu if gpu == _current_gpu() else _public_allocator(f"cuda:{gpu}")
+
+
+# What watches the operators. If one cannot be asked, every call goes through the dispatcher.
+
+
+def _maybe() -> bool:
+    return True
+
+
+_dispatch_modes = _find("torch:_C._len_torch_dispatch_stack", _maybe)
+_function_modes = _find("torch:_C._is_torch_function_mode_enabled", _maybe)
+_jit_tracing = _find("torch:_C._is_tracing", _maybe)
+_profiling = _find("torch:autograd._profiler_enabled", _maybe)
+# Dynamo's hook is also set in the frames that it has given up on.
+_frame_hook = _find("torch:_C._dynamo.eval_frame.get_eval_frame_callback", _maybe)
+functorch_is_active: Callable[[], bool] = _find("torch:_C._are_functorch_transforms_active", bool)
+
+
+def is_observed() -> bool:
+    """Whether a compiler, a mode or a profiler has to see a call as an operator."""
+    return bool(
+        torch.compiler.is_compiling()
+        or _dispatch_modes()
+        or _function_modes()
+        or _profiling()
+        or _frame_hook()
+        or _jit_tracing()
+    )
+
+
+#: ``torch.compiler.disable``, but it imports the compiler only when the function is called.
+not_compiled = _find("torch:_disable_dynamo", torch.compiler.disable)
+without_dispatch_modes = _find(
+    "torch.utils._python_dispatch:_disable_current_modes", contextlib.nullcontext
+)
+
+
+# Autograd.
+
+below_autograd = _find("torch:_C._AutoDispatchBelowAutograd")
+_forward_mode_allowed = _find("torch:_C._is_fwd_grad_enabled", _maybe)
+_computes_all_gradients = _find("torch:autograd._is_checkpoint_valid", bool)
+_will_execute = _find("torch:_C._will_engine_execute_node")
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """``function.apply`` without its support for functorch, which takes most of its time."""
+    return getattr(super(torch.autograd.Function, function), "apply", function.apply)
+
+
+def in_forward_mode() -> bool:
+    return getattr(torch.autograd.forward_ad, "_current_level", 0) >= 0
+
+
+def in_function_forward() -> bool:
+    """Whether this runs inside an ``autograd.Function``'s forward, as reentrant checkpoints do."""
+    return not (_forward_mode_allowed() or torch.is_inference_mode_enabled())
+
+
+def asked_for(ctx: Any) -> list[bool]:
+    """For each tensor that a Function was given: whether the running backward pass wants it."""
+    nodes = [node for node, _ in ctx.next_functions]
+    if _computes_all_gradients():
+        return [node is not None for node in nodes]
+    return [node is not None and _is_asked_for(node) for node in nodes]
+
+
+def _is_asked_for(node: object) -> bool:
+    try:
+        return bool(_will_execute(node))
+    except RuntimeError as error:
+        # It refuses to answer for exactly those leaves that torch.autograd.grad returns.
+        if "leaf node" not in str(error):
+            raise
+        return True
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Goes up with each change in place."""
+    return tensor._version
+
+
+def allow_changes_before_backward(tensors: Iterable[torch.Tensor]) -> None:
+    """Marks traced tensors as torch.compile marks those that a Function keeps on its ctx.
+
+    Unmarked, they become saved tensors, and the second of two pending backward passes raises.
+    """
+    from torch.fx.experimental import proxy_tensor
+
+    for tensor in tensors if proxy_tensor.get_proxy_mode() else ():
+        # torch 2.11 has no such mark, and a constant of the graph needs none.
+        with contextlib.suppress(AttributeError, RuntimeError):
+            for proxy in proxy_tensor._get_proxies(tensor):
+                proxy.node.meta["saved_tensor_with_no_vc_check"] = True
+
+
+# torch.distributed.
+
+store_of = _find("torch.distributed.distributed_c10d:_get_process_group_store")
+group_named = _find("torch.distributed.distributed_c10d:_resolve_process_group")
+all_gather_options = _find("torch:_C._distributed_c10d.AllgatherOptions")
+all_to_all_options = _find("torch:_C._distributed_c10d.AllToAllOptions")
+_gloo_options = _find("torch.distributed:ProcessGroupGloo._Options")
+
+
+def all_gather(backend: Any, target: torch.Tensor, source: torch.Tensor, options: Any) -> Any:
+    return backend._allgather_base(target, source, options)
+
+
+def gloo_options(timeout: datetime.timedelta, device: object) -> Any:
+    options = _gloo_options()
+    options._timeout, options._devices = timeout, [device]
+    return options
+
+
+def nccl_options(timeout: datetime.timedelta) -> Any:
+    options = torch.distributed.ProcessGroupNCCL.Options()
+    options._timeout = timeout
+    return options
+
+
+def strided_shard() -> type:
+    """The placement that FSDP2 gives a dimension which is sharded twice. It imports DTensor."""
+    name = "torch.distributed.tensor.placement_types:_StridedShard"
+    return _find(name, type("Absent", (), {}))  # type: ignore[no-any-return]
+
+
+# The benchmark.
+
+scaled_mm = _find("torch:_scaled_mm")
+#: Keeps the current stream busy for that many cycles.
+sleep_on_gpu = _find("torch.cuda:_sleep")
