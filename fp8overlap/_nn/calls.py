@@ -193,7 +193,7 @@ class Backward(NamedTuple):
 
     def returned_rows(self, tensors: Tensors) -> list[int]:
         pairs = zip(self.layer.weights, self.wants_weights, strict=True)
-        return [tensors[names.weight].shape[0] * (want == RETURNED) for names, want in pairs]
+        return [tensors[n.weight].shape[0] if want == RETURNED else 0 for n, want in pairs]
 
     def results(self, tensors: Tensors) -> dict[str, Result]:
         layer, first = self.layer, tensors[self.layer.weights[0].weight]

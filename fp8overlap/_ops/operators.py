@@ -154,7 +154,8 @@ def _schema_of(record: type) -> Iterator[tuple[str, str]]:
 def _flatten(record: Any) -> list[Any]:
     fields = []
     for value in record:
-        fields += _flatten(value) if hasattr(value, "_fields") else [value]
+        nested = isinstance(value, tuple) and hasattr(value, "_fields")
+        fields += _flatten(value) if nested else [value]
     return fields
 
 

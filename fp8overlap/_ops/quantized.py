@@ -86,11 +86,12 @@ def check_scale(name: str, data: torch.Tensor, scale: object, scaling: str) -> N
         )
     grid = scale_shape(scaling, *matrix_shape(data.shape))
     if scaling == "tensor":
-        fits, wanted = scale.numel() == 1, "[] or [1]"
+        fits = scale.numel() == 1
     else:
         unflattened = scaling != "128x128" and scale.shape == (*data.shape[:-1], grid[1])
-        fits, wanted = scale.shape == grid or unflattened, str(list(grid))
+        fits = scale.shape == grid or unflattened
     if not fits:
+        wanted = "[] or [1]" if scaling == "tensor" else list(grid)
         raise ValueError(
             f"{name}: scale has shape {list(scale.shape)}; {scaling!r} scaling of data "
             f"{list(data.shape)} needs {wanted}. Reshape it, or name the scaling that it is for."

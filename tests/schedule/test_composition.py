@@ -60,11 +60,12 @@ def test_the_second_gather_needs_its_own_scales():
 @pytest.mark.cpu
 def test_scopes_reuse_scratch_and_wait_for_its_readers():
     scoped, flat = (plan(Chain(rows=4096, features=1024, scoped=s), 3) for s in (True, False))
-    assert scoped[0].schedule.scratch_bytes < 0.6 * flat[0].schedule.scratch_bytes
+    # Without scopes, each scatter's partial sums take 24 MiB of their own.
+    assert scoped[0].schedule.scratch_bytes < flat[0].schedule.scratch_bytes - (24 << 20)
     # The first wait for the sends is the one that ends the first scope.
     schedule = plan(Chain("sequential"), 3)
     hasty = with_fault(schedule, remove(steps.WaitEvent, steps.MAIN))
-    assert objection([hasty]).rule in (Rule.OVERWRITE, Rule.DEADLOCK)
+    assert objection([hasty]).rule == Rule.OVERWRITE
 
 
 @pytest.mark.cpu
