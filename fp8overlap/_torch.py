@@ -11,7 +11,7 @@ import contextlib
 import datetime
 import functools
 import pkgutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -99,12 +99,22 @@ without_dispatch_modes = _find(
 )
 
 
+_register_effect = _find("torch.library:Library._register_effectful_op", lambda *arguments: None)
+_ORDERED = _find("torch._library.effects:EffectType.ORDERED")
+
+
+def declare_side_effect(library: torch.library.Library, operator: str) -> None:
+    """Keeps the compiler from dropping an operator."""
+    _register_effect(library, operator, _ORDERED)
+
+
 # Autograd.
 
 below_autograd = _find("torch:_C._AutoDispatchBelowAutograd")
 _forward_mode_allowed = _find("torch:_C._is_fwd_grad_enabled", _maybe)
 _computes_all_gradients = _find("torch:autograd._is_checkpoint_valid", bool)
 _will_execute = _find("torch:_C._will_engine_execute_node")
+_running_node = _find("torch:_C._current_autograd_node")
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
@@ -121,19 +131,33 @@ def in_function_forward() -> bool:
     return not (_forward_mode_allowed() or torch.is_inference_mode_enabled())
 
 
-def asked_for(ctx: Any) -> list[bool]:
-    """For each tensor that a Function was given: whether the running backward pass wants it."""
-    nodes = [node for node, _ in ctx.next_functions]
+def asked_for(ctx: Any) -> Sequence[bool]:
+    """For each input of a Function but its first: whether the running backward pass wants it."""
     if _computes_all_gradients():
-        return [node is not None for node in nodes]
-    return [node is not None and _is_asked_for(node) for node in nodes]
+        return ctx.needs_input_grad[1:]  # type: ignore[no-any-return]
+    return [node is not None and _is_asked_for(node) for node, _ in ctx.next_functions]
 
 
-def _is_asked_for(node: object) -> bool:
+def leaves_not_asked_for() -> set[int]:
+    """The addresses of those leaves of the running node whose gradients this pass does not want."""
+    running = None if _computes_all_gradients() else _running_node()
+    leaves = [
+        node for node, _ in getattr(running, "next_functions", ()) if hasattr(node, "variable")
+    ]
+    return {node.variable.data_ptr() for node in leaves if not _is_asked_for(node)}
+
+
+def _is_asked_for(node: Any) -> bool:
+    # torch refuses to answer for the leaves that torch.autograd.grad returns. Its own nodes know,
+    # so an alias of the leaf is asked for a gradient. That takes a third as long as the exception.
+    if type(leaf := getattr(node, "variable", None)) in (torch.Tensor, torch.nn.Parameter):
+        with torch.enable_grad():
+            alias = leaf[...].grad_fn
+        if alias and alias.next_functions[0][0] is node:
+            return alias(leaf) is not None
     try:
         return bool(_will_execute(node))
     except RuntimeError as error:
-        # It refuses to answer for exactly those leaves that torch.autograd.grad returns.
         if "leaf node" not in str(error):
             raise
         return True

@@ -25,21 +25,23 @@ def test_the_answers_mean_what_they_are_taken_for():
 
     class Spy(torch.autograd.Function):
         @staticmethod
-        def forward(ctx, first, second):
+        def forward(ctx, state, first, second):
             seen.append(_torch.in_function_forward())
             return first + second
 
         @staticmethod
         def backward(ctx, grad):
-            seen.append(_torch.asked_for(ctx))
-            return grad, grad
+            seen.append(list(_torch.asked_for(ctx)))
+            return None, grad, grad
 
     a, b = (torch.ones((), requires_grad=True) for _ in range(2))
-    y = _torch.direct_apply(Spy)(a, b)
+    y = _torch.direct_apply(Spy)(None, a, b)
     y.backward(retain_graph=True)
     y.backward(inputs=[b], retain_graph=True)
-    torch.autograd.grad(y, [a])
-    assert seen == [True, [True, True], [False, True], [True, False]]
+    torch.autograd.grad(y, [a], retain_graph=True)
+    a.data = a.data.double()  # This gives it a new node, so that only the engine knows the old one.
+    torch.autograd.grad(y, [torch.autograd.graph.GradientEdge(*y.grad_fn.next_functions[0])])
+    assert seen == [True, [True, True], [False, True], [True, False], [True, False]]
     assert not (_torch.is_observed() or _torch.in_forward_mode() or _torch.functorch_is_active())
     for mode in (torch.no_grad(), torch.inference_mode()):
         with mode:

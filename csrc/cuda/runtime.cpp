@@ -100,8 +100,11 @@ const DeviceInfo& current_device_info() {
 
 DeviceGuard::DeviceGuard(int device) : device_(device) {
   check(cudaGetDevice(&previous_), "finding the current device");
-  // Also when it is current already: a new thread has no context until it asks for one.
+  // A new thread has no context until it selects a device, even the one that counts as current.
+  thread_local int last_selected = -1;
+  if (previous_ == device && last_selected == device) return;
   check(cudaSetDevice(device), "selecting the device");
+  last_selected = device;
 }
 
 DeviceGuard::~DeviceGuard() {

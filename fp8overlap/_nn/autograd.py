@@ -1,139 +1,200 @@
-"""The layers' one ``autograd.Function``, and the two operators around it."""
+"""The layers' one ``autograd.Function``, and the two operators around it.
+
+A small layer's host time is as long as its GEMMs, so all that follows from the tensors' names
+alone is worked out once, in ``_Roles``.
+"""
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
 
 from .. import _torch
 from .._executor.plan import Tensors
-from .._ops.operators import Operator, run_directly
+from .._ops import prepared
+from .._ops.operands import NAMES
+from .._ops.operators import Operator
 from .calls import ACCUMULATED, NOTHING, RETURNED, Backward, Forward, Linear
 
 PLAIN_TYPES = frozenset((torch.Tensor, torch.nn.Parameter))
 
 
-def differentiate(call: Forward, tensors: Tensors, peers: str) -> None:
-    """Runs the forward pass and records it. This is the forward operator's autograd kernel.
+class _Roles:
+    """The names of a forward pass's tensors, by what autograd does with them."""
 
-    What backward will need follows from the tensors, not from ``call``: an exported graph may be
-    run with other gradients wanted than it was traced with.
+    def __init__(self, num_weights: int, *given: str) -> None:
+        names = NAMES[num_weights]
+        self.weights = [each.weight for each in names]
+        self.outs, self.grads = [each.out for each in names], [each.grad for each in names]
+        #: The outputs' gradients from which those of the biases follow.
+        self.biased = [each.grad for each in names if each.bias in given]
+        self.inputs = ["x", *self.weights, *(each.bias for each in names if each.bias in given)]
+        self.saved = [*self.weights, *(each.scale for each in names if each.scale in given)]
+        self.main_grads = [each.main_grad if each.main_grad in given else "" for each in names]
+        #: These change between forward and backward by design, which saved tensors must not.
+        self.changing = [key for key in ("amax_history", *self.main_grads) if key in given]
+        self.wants = functools.cache(self._wants)
+
+    def _wants(self, *asked: bool) -> str:
+        """What becomes of each weight's gradient."""
+        pairs = zip(asked, self.main_grads, strict=False)
+        return "".join((ACCUMULATED if main else RETURNED) if w else NOTHING for w, main in pairs)
+
+
+_roles = functools.lru_cache(1024)(_Roles)
+
+
+def differentiate(
+    layer: Linear, tensors: Tensors, peers: str, traced: Forward | None = None
+) -> None:
+    """Runs the forward pass and records it.
+
+    What backward needs follows from the tensors. ``traced`` only adds to that: an exported graph
+    may be run with other gradients wanted than it was traced with.
     """
-    layer, x, records = call.layer, tensors["x"], torch.is_grad_enabled()
-    weights = [tensors[names.weight] for names in layer.weights]
-    trains = True in [weight.requires_grad for weight in weights]
     if _torch.functorch_is_active():
         raise RuntimeError(
             f"{layer.name}: torch.func transforms (functorch) cannot go through the FP8 layers. "
             "Use torch.autograd.grad, or nn.Linear here."
         )
+    saves_scales, saves_input = traced[1:] if traced else (False, False)
     # Forward-mode autograd ignores no_grad. It must reach the Function, which refuses it.
-    if not (records or _torch.in_forward_mode()):
+    if not (torch.is_grad_enabled() or _torch.in_forward_mode()):
         # A reentrant checkpoint's first pass must use the scales that its second will.
-        if trains and "amax_history" in tensors and _torch.in_function_forward():
-            call = Forward(layer, True, call.saves_input)
-        _run(FORWARD, call, tensors, peers)
+        if "amax_history" in tensors and tensors["weight"].requires_grad:
+            saves_scales = saves_scales or _torch.in_function_forward()
+        _run(FORWARD, Forward(layer, saves_scales, saves_input), tensors, peers)
         return
-    follows = call.saves_scales or trains or x.requires_grad
-    call = Forward(layer, follows, call.saves_input or trains)
-    biases = [tensors[names.bias] for names in layer.weights if names.bias in tensors]
-    outs = _apply((call, tensors, peers), x, *weights, *biases)
-    for names, out in zip(layer.weights, outs, strict=True):
-        tensors[names.out] = out
+    roles = _roles(layer.num_weights, *tensors)
+    for key in roles.weights:
+        saves_input = saves_input or tensors[key].requires_grad
+    call = Forward(layer, saves_scales or saves_input or tensors["x"].requires_grad, saves_input)
+    outs = _apply((call, tensors, peers, roles), *map(tensors.get, roles.inputs))
+    tensors.update(zip(roles.outs, outs))  # noqa: B905
 
 
 def _run(operator: Operator[Any], call: Forward | Backward, tensors: Tensors, peers: str) -> None:
     """Runs a pass below autograd."""
-    plain = PLAIN_TYPES.issuperset(map(type, tensors.values()))
-    if plain and not (_torch.is_observed() or next(iter(tensors.values())).is_meta):
-        run_directly(call, tensors, peers)
-        return
+    for tensor in tensors.values():
+        if type(tensor) not in PLAIN_TYPES:
+            break
+    else:
+        if not (_torch.is_observed() or tensor.is_meta):
+            return prepared.run(call, tensors, peers)
     with _torch.below_autograd():
-        operator.dispatch(call, tensors, peers)
+        return operator.dispatch(call, tensors, peers)
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, state: tuple[Forward, Tensors, str], *inputs: torch.Tensor) -> Any:
+    def forward(ctx: Any, state: tuple[Forward, Tensors, str, _Roles], *inputs: Any) -> Any:
         """``inputs`` repeats x, the weights and the biases, where autograd can see them."""
-        call, tensors, peers = state
-        layer, given = call.layer, tensors.copy()
-        # These change between forward and backward by design, which saved tensors must not.
-        changing = {
-            n.main_grad: tensors.pop(n.main_grad) for n in layer.weights if n.main_grad in given
-        }
-        if "amax_history" in given:
-            changing["amax_history"] = given["amax_history"]
+        call, tensors, peers, roles = state
+        saved, changing, x = {key: tensors[key] for key in roles.saved}, {}, inputs[0]
+        if roles.changing:
+            changing = {key: tensors[key] for key in roles.changing}
+            if type(x) not in PLAIN_TYPES:
+                _torch.allow_changes_before_backward(changing.values())
+            for key, weight in zip(roles.main_grads, inputs[1:], strict=False):
+                if tensors.pop(key, None) is not None and hasattr(
+                    weight, "grad_added_to_main_grad"
+                ):
+                    changing[f"owner of {key}"] = weight
         _run(FORWARD, call, tensors, peers)
-        saved = {names.weight: given[names.weight] for names in layer.weights}
-        for names in layer.weights if layer.weight_scaling else ():
-            saved[names.scale] = given[names.scale]
-        for key in ("saved", "saved_scale"):
-            if key in tensors:
-                saved[key] = tensors[key]
-        if call.saves_input and "saved" not in tensors:
-            saved["x"] = inputs[0]
+        if "saved" in tensors:
+            saved["saved"] = tensors["saved"]
+        elif call.saves_input:
+            saved["x"] = x  # With 16-bit operands nothing is quantised.
         ctx.save_for_backward(*saved.values())
-        ctx.set_materialize_grads(False)
-        if changing and type(inputs[0]) not in PLAIN_TYPES:
-            _torch.allow_changes_before_backward(changing.values())
-        biased = [names.bias in given for names in layer.weights]
-        ctx.state = layer, peers, tuple(inputs[0].shape), tuple(saved), changing, biased
-        # Megatron's parameters, which must be told that their gradient is in main_grad.
-        ctx.tell = changing and [
-            w if hasattr(w, "grad_added_to_main_grad") else None for w in inputs[1:]
-        ]
-        return tuple([tensors[names.out] for names in layer.weights])
+        ctx.state = call, peers, roles, x.shape, tuple(saved), changing
+        return tuple(map(tensors.get, roles.outs))
 
     @staticmethod
-    def backward(ctx: Any, *grads: torch.Tensor | None) -> Any:
-        layer: Linear
-        layer, peers, x_shape, keys, changing, biased = ctx.state
+    def backward(ctx: Any, *grads: torch.Tensor) -> Any:
+        forward, peers, roles, x_shape, keys, changing = ctx.state
+        layer = forward.layer
         if torch.is_grad_enabled():
             raise RuntimeError(
                 f"{layer.name}: backward was called with create_graph=True, but the FP8 layers "
                 "have no second derivative. Use nn.Linear where you need one."
             )
-        saved = dict(zip(keys, ctx.saved_tensors, strict=True))
         wants_input, *asked = _torch.asked_for(ctx)
-        tensors, wants = {}, ""
-        bias_grads: list[torch.Tensor | None] = []
-        for names, grad, wanted, has_bias in zip(layer.weights, grads, asked, biased, strict=False):
-            if grad is None:  # The loss does not use this output.
-                shape = (*layer.out_shape(x_shape), saved[names.weight].shape[0])
-                grad = saved[names.weight].new_zeros(shape, dtype=layer.out_dtype)
-            tensors[names.grad] = grad = grad.to_dense() if grad.is_sparse else grad
-            accumulates = wanted and names.main_grad in changing
-            wants += ACCUMULATED if accumulates else RETURNED if wanted else NOTHING
-            if accumulates:
-                tensors[names.main_grad] = changing[names.main_grad]
-            if has_bias:
-                bias_grads.append(_sum_rows(grad) if asked[len(grads) + len(bias_grads)] else None)
-        # A row layer's ranks have different tokens, so they add up the bias's gradient.
-        if bias_grads and bias_grads[0] is not None and layer.kind == "row" and layer.shards_tokens:
-            tensors["bias_share"] = bias_grads[0]
-        call = Backward(layer, x_shape, wants_input, wants)
-        if wants_input or wants.strip(NOTHING) or "bias_share" in tensors:
-            tensors |= saved
-            if "amax_history" in changing and "saved_scale" in saved:
-                tensors["amax_history"] = changing["amax_history"]
-            _run(BACKWARD, call, tensors, peers)
+        wants, tensors = roles.wants(*asked), {}
+        for key, grad in zip(roles.grads, grads):  # noqa: B905
+            tensors[key] = grad.to_dense() if grad.is_sparse else grad
+        bias_grads = []
+        if roles.biased:
+            pairs = zip(roles.biased, asked[len(grads) :], strict=True)
+            bias_grads = [_sum_rows(tensors[key]) if wanted else None for key, wanted in pairs]
+            # A row layer's ranks have different tokens, so they add up the bias's gradient.
+            if bias_grads[0] is not None and layer.kind == "row" and layer.shards_tokens:
+                tensors["bias_share"] = bias_grads[0]
+        if not (wants_input or wants.strip(NOTHING) or "bias_share" in tensors):
+            return None, None, *[None] * len(wants), *bias_grads
+        tensors.update(zip(keys, ctx.saved_tensors))  # noqa: B905
+        if changing:
+            is_partial = [wants_input, *asked] != [*ctx.needs_input_grad[1:]]
+            _add_changing(roles, wants, changing, tensors, is_partial)
+        call = Backward(forward, x_shape, wants_input, wants)
+        _run(BACKWARD, call, tensors, peers)
         if "grad_bias" in tensors:
             bias_grads = [tensors["grad_bias"]]
-        return None, tensors.get("grad_x"), *_weight_grads(ctx, call, tensors), *bias_grads
+        if wants == RETURNED:
+            return None, tensors.get("grad_x"), tensors["grad_weights"], *bias_grads
+        return (
+            None,
+            tensors.get("grad_x"),
+            *_weight_grads(call, roles, changing, tensors),
+            *bias_grads,
+        )
 
 
-def _weight_grads(ctx: Any, call: Backward, tensors: Tensors) -> list[torch.Tensor | None]:
+def _add_changing(
+    roles: _Roles, wants: str, changing: Tensors, tensors: Tensors, is_partial: bool
+) -> None:
+    for key, want in zip(roles.main_grads, wants, strict=True):
+        if want == ACCUMULATED:
+            tensors[key] = changing[key]
+    if "amax_history" in changing and "saved" in tensors:
+        tensors["amax_history"] = history = changing["amax_history"]
+        if is_partial:
+            # The rest of a split backward pass gets the same scales, and records nothing again.
+            changing["amax_history"] = history.clone()
+
+
+def _weight_grads(call: Backward, roles: _Roles, changing: Tensors, tensors: Tensors) -> list[Any]:
     wants, joined = call.wants_weights, tensors.get("grad_weights")
-    grads: list[torch.Tensor | None] = [joined] * len(wants)
-    if joined is not None and len(wants) > 1:
+    grads: list[Any] = [None] * len(wants)
+    if joined is not None:
         grads = [*joined.split_with_sizes(call.returned_rows(tensors))]
     for index, want in enumerate(wants):
         if want != RETURNED:
-            tells = want == ACCUMULATED and ctx.tell[index] is not None
-            grads[index] = _megatron_placeholder(ctx.tell[index]) if tells else None
+            owner = changing.get(f"owner of {roles.main_grads[index]}")
+            grads[index] = (
+                None if owner is None or want == NOTHING else _megatron_placeholder(owner)
+            )
     return grads
+
+
+def _run_traced_backward(call: Backward, tensors: Tensors, peers: str) -> None:
+    """The backward operator's body.
+
+    A compiled graph computes all its gradients, whichever autograd asked for. That is harmless
+    but for main gradients, which would then be added to in each half of a split backward pass.
+    """
+    if ACCUMULATED in call.wants_weights:
+        unwanted = _torch.leaves_not_asked_for()
+        wants = "".join(
+            NOTHING
+            if want == ACCUMULATED and tensors[names.weight].data_ptr() in unwanted
+            else want
+            for names, want in zip(call.layer.weights, call.wants_weights, strict=True)
+        )
+        call = call._replace(wants_weights=wants)
+    if call.wants_input or call.wants_weights.strip(NOTHING) or "bias_share" in tensors:
+        prepared.run(call, tensors, peers)
 
 
 def _sum_rows(grad: torch.Tensor) -> torch.Tensor:
@@ -150,5 +211,11 @@ def _megatron_placeholder(weight: Any) -> torch.Tensor:
 _apply = _torch.direct_apply(_Linear)
 # Forward only reads the amax history, and only hands the main gradients on to backward. So a
 # recomputation under activation checkpointing sees what the first pass saw.
-FORWARD = Operator("linear_forward", Forward, autograd=differentiate)
-BACKWARD = Operator("linear_backward", Backward, writes=("amax_history", "main_grad"))
+FORWARD: Operator[Forward] = Operator(
+    "linear_forward",
+    Forward,
+    autograd=lambda call, tensors, peers: differentiate(call.layer, tensors, peers, call),
+)
+BACKWARD = Operator(
+    "linear_backward", Backward, writes=("amax_history", "main_grad"), body=_run_traced_backward
+)

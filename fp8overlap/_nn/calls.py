@@ -18,6 +18,7 @@ from .._ops.tokens import Tokens
 from .._schedule import linear, linear_backward
 from .._schedule.builder import Builder
 from .._schedule.linear_backward import Gradients, WeightGrad
+from .._schedule.memory import Type, View
 from .._schedule.steps import Product, Schedule
 from .._schedule.topology import Options
 from .recipe import decode
@@ -53,8 +54,9 @@ class Linear(NamedTuple):
         scaling = self.recipe.partition("/")[0]
         if self.weight_scaling in ("128x128", "1x128"):
             return "block"
-        if self.weight_scaling and scaling not in ("tensor", "row"):
-            return self.weight_scaling
+        if self.weight_scaling and scaling != "tensor":
+            # By token, so that no token's result depends on the others.
+            return self.weight_scaling if scaling == "delayed" else "row"
         return {"delayed": "tensor", "None": None}.get(scaling, scaling)
 
     @property
@@ -71,42 +73,10 @@ class Linear(NamedTuple):
             self.tokens.scattered(self.name, x_shape)  # Every rank has all tokens.
         return tuple(x_shape[:-1])
 
-    def saved_shapes(self, x_shape: Sequence[int]) -> tuple[tuple[int, int], int]:
-        gathers = self.shards_tokens and self.kind == "column"
-        tokens = math.prod(x_shape[:-1])
-        return linear.saved_shapes(self.scaling or "", gathers, tokens, x_shape[-1])
-
     def options(self, backward: bool) -> Options:
         recipe = decode(self.recipe)
         fast = not backward if recipe.fast_accum is None else recipe.fast_accum
         return Options(self.method, fast, recipe.wire_dtype is not None)
-
-    def planner(
-        self, arguments: Arguments, x_shape: Sequence[int], backward: bool
-    ) -> tuple[Builder, linear.Layer]:
-        recipe, alone = decode(self.recipe), self.tokens.world == 1
-        assert recipe.grad_dtype is not None
-        whole = (*self.out_shape(x_shape), 0) if self.kind == "column" else x_shape
-        # Saved-tensor hooks may bring these back with other strides, types or alignment.
-        saved_input, saved_scales = (
-            arguments.matrix(region, dtype, dense=True) if region in arguments else None
-            for region, dtype in (("saved", torch.uint8), ("saved_scale", torch.float32))
-        )
-        # A pass that no backward pass follows would never refresh the history, so it measures.
-        delays = "amax_history" in arguments and saved_scales is not None
-        return arguments.builder(num_gemm_streams=1 if alone else 2), linear.Layer(
-            kind="local" if alone else self.kind,
-            shards=self.tokens.shards(whole) if self.shards_tokens else None,
-            scaling=self.scaling,
-            grad_type=TYPES[recipe.grad_dtype],
-            out_type=TYPES[self.out_dtype],
-            margin=recipe.margin,
-            options=self.options(backward),
-            history=arguments.output("amax_history") if delays else None,
-            measures=not self.training,
-            saved_input=saved_input,
-            saved_scales=saved_scales,
-        )
 
     def describe(self, tensors: Tensors, x_shape: Sequence[int], backward: bool) -> str:
         def short(dtype: torch.dtype | None) -> str:
@@ -142,6 +112,52 @@ class Forward(NamedTuple):
         layer = self.layer
         return layer.tokens.world > 1 and (layer.kind == "row" or layer.sequence_parallel)
 
+    def _saved_shapes(self, x_shape: Sequence[int]) -> tuple[tuple[int, int] | None, int]:
+        """The shape of the FP8 input that backward needs, if any; and the number of scales."""
+        layer = self.layer
+        if layer.weight_scaling or not (layer.scaling and self.saves_scales):
+            return None, 0
+        if not self.saves_input:
+            return None, linear.num_stats(layer.scaling)
+        gathers = layer.shards_tokens and layer.kind == "column"
+        return linear.saved_shapes(layer.scaling, gathers, math.prod(x_shape[:-1]), x_shape[-1])
+
+    def saved_bytes(self, x_shape: Sequence[int]) -> int:
+        """The length of the one tensor that is saved: that input, then the scales."""
+        shape, num_scales = self._saved_shapes(x_shape)
+        return (shape[0] * shape[1] if shape else 0) + 4 * num_scales
+
+    def planner(
+        self, arguments: Arguments, x_shape: Sequence[int], backward: bool
+    ) -> tuple[Builder, linear.Layer]:
+        layer, saved_input, saved_scales = self.layer, None, None
+        if "saved" in arguments:
+            # Saved-tensor hooks may bring it back with other strides, type or alignment.
+            saved = arguments.matrix("saved", torch.uint8, dense=True)
+            shape, num_scales = self._saved_shapes(x_shape)
+            saved_input = shape and View.dense("saved", *shape, Type.E4M3)
+            saved_scales = View.dense(
+                "saved", 1, num_scales, Type.FP32, saved.cols - 4 * num_scales
+            )
+        recipe, alone = decode(layer.recipe), layer.tokens.world == 1
+        assert recipe.grad_dtype is not None
+        whole = (*layer.out_shape(x_shape), 0) if layer.kind == "column" else x_shape
+        # A pass that no backward pass follows would never refresh the history, so it measures.
+        delays = "amax_history" in arguments and self.saves_scales
+        return arguments.builder(num_gemm_streams=1 if alone else 2), linear.Layer(
+            kind="local" if alone else layer.kind,
+            shards=layer.tokens.shards(whole) if layer.shards_tokens else None,
+            scaling=layer.scaling,
+            grad_type=TYPES[recipe.grad_dtype],
+            out_type=TYPES[layer.out_dtype],
+            margin=recipe.margin,
+            options=layer.options(backward),
+            history=arguments.output("amax_history") if delays else None,
+            measures=not layer.training,
+            saved_input=saved_input,
+            saved_scales=saved_scales,
+        )
+
     def results(self, tensors: Tensors) -> dict[str, Result]:
         layer, x = self.layer, tensors["x"]
         _check(layer, tensors)
@@ -149,16 +165,13 @@ class Forward(NamedTuple):
         results = {
             n.out: Result((*leading, tensors[n.weight].shape[0]), dtype) for n in layer.weights
         }
-        if layer.scaling and self.saves_input and not layer.weight_scaling:
-            shape, num_scales = layer.saved_shapes(x.shape)
-            results["saved"] = Result(shape, torch.uint8)
-            results["saved_scale"] = Result((num_scales,), torch.float32)
-        elif layer.scaling == "tensor" and self.saves_scales and not layer.weight_scaling:
-            results["saved_scale"] = Result((linear.num_stats("tensor"),), torch.float32)
+        shape, num_scales = self._saved_shapes(x.shape)
+        if shape or num_scales:
+            results["saved"] = Result((self.saved_bytes(x.shape),), torch.uint8)
         return results
 
     def plan(self, arguments: Arguments) -> Schedule:
-        builder, layer = self.layer.planner(arguments, arguments.tensors["x"].shape, backward=False)
+        builder, layer = self.planner(arguments, arguments.tensors["x"].shape, backward=False)
         products = [
             Product(
                 arguments.operand(names.weight, self.layer.weight_scaling),
@@ -176,11 +189,15 @@ class Forward(NamedTuple):
 
 
 class Backward(NamedTuple):
-    layer: Linear
+    forward: Forward
     x_shape: Sizes
     wants_input: bool
     #: For each weight NOTHING, RETURNED or ACCUMULATED. Those returned are rows of one result.
     wants_weights: str
+
+    @property
+    def layer(self) -> Linear:
+        return self.forward.layer
 
     @property
     def name(self) -> str:
@@ -200,7 +217,7 @@ class Backward(NamedTuple):
         _check_backward(self, tensors)
         results = {}
         if self.wants_input:
-            results["grad_x"] = Result(self.x_shape, layer.out_dtype)
+            results["grad_x"] = Result(tuple(self.x_shape), layer.out_dtype)
         if RETURNED in self.wants_weights:
             shape = (sum(self.returned_rows(tensors)), self.x_shape[-1])
             dtype = first.dtype if first.dtype in WIDE_DTYPES else torch.float32
@@ -210,7 +227,7 @@ class Backward(NamedTuple):
         return results
 
     def plan(self, arguments: Arguments) -> Schedule:
-        builder, layer = self.layer.planner(arguments, self.x_shape, backward=True)
+        builder, layer = self.forward.planner(arguments, self.x_shape, backward=True)
         weights, rows = self.layer.weights, self.returned_rows(arguments.tensors)
 
         def wgrad(index: int, want: str) -> WeightGrad | None:
@@ -283,7 +300,7 @@ def _check_backward(call: Backward, tensors: Tensors) -> None:
     """What was saved may have been through hooks, and what was not may have been replaced."""
     layer, k = call.layer, call.x_shape[-1]
     device, leading = tensors[layer.weights[0].grad].device, layer.out_shape(call.x_shape)
-    shapes: dict[str, Sizes] = {"x": call.x_shape}
+    shapes = {"x": tuple(call.x_shape), "saved": (call.forward.saved_bytes(call.x_shape),)}
     for names in layer.weights:
         shapes[names.weight] = shape = (tensors[names.grad].shape[-1], k)
         shapes[names.grad] = (*leading, shape[0])
@@ -294,9 +311,6 @@ def _check_backward(call: Backward, tensors: Tensors) -> None:
                 f"{layer.name}: weight.main_grad is {main.dtype} of shape {list(main.shape)} on "
                 f"{main.device}; make it float32 of shape {list(shape)} on {device}."
             )
-    if "saved" in tensors:
-        shapes["saved"], num_scales = layer.saved_shapes(call.x_shape)
-        shapes["saved_scale"] = (num_scales,)
     for key, tensor in tensors.items():
         if tensor.device != device:
             raise ValueError(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,11 +13,14 @@ from .._ops.operands import NAMES, Input, as_lists
 from .._ops.operators import refuse
 from .._ops.overlap import check_method
 from .._ops.quantized import QuantizedTensor, describe_value
-from .._ops.tokens import Tokens
+from .._ops.tokens import Tokens, as_counts, check_dim
+from .._schedule.strategy import METHODS
 from . import peers
 from .autograd import FORWARD, PLAIN_TYPES, differentiate
 from .calls import Forward, Linear
 from .recipe import DEFAULT_RECIPE, Recipe, check_recipe
+
+_BY_TOKEN = Recipe("row")
 
 
 def column_parallel_linear(
@@ -49,7 +53,8 @@ def column_parallel_linear(
     """
     return apply(
         "column_parallel_linear", "column", x, weight, bias, peers.identify(group),
-        sequence_parallel, sequence_dim, recipe, method, token_counts=token_counts,
+        sequence_parallel, sequence_dim, _recipe_for(weight, recipe), method,
+        token_counts=token_counts,
     )  # fmt: skip
 
 
@@ -78,9 +83,16 @@ def row_parallel_linear(
     """
     y: torch.Tensor = apply(
         "row_parallel_linear", "row", x, weight, bias, peers.identify(group),
-        sequence_parallel, sequence_dim, recipe, method, token_counts=token_counts,
+        sequence_parallel, sequence_dim, _recipe_for(weight, recipe), method,
+        token_counts=token_counts,
     )  # fmt: skip
     return y
+
+
+def _recipe_for(weight: object, recipe: Recipe) -> Recipe:
+    """Beside an FP8 weight the default is to scale by token: a batch holds unrelated requests."""
+    first = weight[0] if isinstance(weight, (list, tuple)) and weight else weight
+    return _BY_TOKEN if recipe is DEFAULT_RECIPE and isinstance(first, QuantizedTensor) else recipe
 
 
 def apply(
@@ -108,12 +120,15 @@ def apply(
         history: delayed scaling's state, for a single weight.
         training: whether a pass that backward can follow takes its scales from that history.
     """
-    listed = kind == "column" and isinstance(weight, list | tuple)
+    listed = kind == "column" and isinstance(weight, (list, tuple))
+    compiling = torch.compiler.is_compiling()
     try:
-        check_recipe(name, recipe)
-        check_method(name, method)
         weights, biases = as_lists(name, weight, bias=bias) if listed else ([weight], [bias])
         tensors, scaling = _named_tensors(name, x, weights, biases)
+        if type(recipe) is not Recipe or method not in METHODS or type(sequence_dim) is not int:
+            check_recipe(name, recipe)
+            check_method(name, method)
+            check_dim(name, sequence_dim)
         if recipe.scaling == "delayed" and not scaling:
             if history is None:
                 raise ValueError(
@@ -121,37 +136,49 @@ def apply(
                     'Build a layer with it, or use Recipe("tensor").'
                 )
             tensors["amax_history"] = history
-        tokens = Tokens.of(name, ranks.rank, ranks.world, sequence_dim, token_counts)
+        counts = None if token_counts is None else as_counts(name, token_counts)
     except (TypeError, ValueError) as error:
         if ranks.world > 1 and (kind == "row" or sequence_parallel):
             matrices = weight if isinstance(weight, list | tuple) else [weight]
-            refuse(
-                name, ranks.name, [*(getattr(each, "data", each) for each in matrices), x], error
-            )
+            refuse(name, ranks.name, [*(getattr(w, "data", w) for w in matrices), x], error)
         raise
     place = "cuda" if x.is_cuda else "cpu"
     autocast = torch.is_autocast_enabled(place) and not x.is_meta
-    layer = Linear(
-        name, kind, bool(sequence_parallel), tokens, recipe._code, scaling, method,
+    layer = (_linear if compiling else _known_linear)(
+        name, kind, sequence_parallel, ranks, sequence_dim, counts, recipe._code, scaling, method,
         torch.get_autocast_dtype(place) if autocast else x.dtype, len(weights), training,
     )  # fmt: skip
-    if torch.compiler.is_compiling():
-        FORWARD.dispatch(Forward(layer, False, False), tensors, ranks.name)
+    group = ranks.name if ranks.world > 1 else ""
+    if compiling:
+        FORWARD.dispatch(Forward(layer, False, False), tensors, group)
     else:
-        differentiate(Forward(layer, False, False), tensors, ranks.name)
+        differentiate(layer, tensors, group)
     return [tensors[names.out] for names in layer.weights] if listed else tensors["out"]
+
+
+def _linear(
+    name: str, kind: str, shards: bool, ranks: peers.Peers, dim: int, counts: Any, *rest: Any
+) -> Linear:
+    return Linear(name, kind, bool(shards), Tokens(ranks.rank, ranks.world, dim, counts), *rest)
+
+
+_known_linear = functools.lru_cache(1024)(_linear)
 
 
 def _named_tensors(
     name: str, x: torch.Tensor, weights: Sequence[Any], biases: Sequence[Any]
 ) -> tuple[dict[str, torch.Tensor], str]:
     """Also returns the scaling of FP8 weights."""
-    tensors, scalings = {"x": x}, []
+    tensors, scaling = {"x": x}, ""
     for index, names in enumerate(NAMES[len(weights)]):
-        weight, scaling = weights[index], ""
-        if isinstance(weight, QuantizedTensor):
-            tensors[names.scale], scaling, weight = weight.scale, weight.scaling, weight.data
-        scalings.append(scaling)
+        weight = weights[index]
+        own = weight.scaling if isinstance(weight, QuantizedTensor) else ""
+        if index and own != scaling:
+            raise ValueError(
+                f"{name}: quantise all of the listed weights with one scaling, or none."
+            )
+        if own:
+            tensors[names.scale], weight, scaling = weight.scale, weight.data, own
         tensors[names.weight] = weight
         if biases[index] is not None:
             tensors[names.bias] = biases[index]
@@ -161,9 +188,7 @@ def _named_tensors(
     for argument, value in tensors.items():
         if type(value) not in PLAIN_TYPES:
             _check_plain(name, argument, value)
-    if scalings.count(scalings[0]) < len(scalings):
-        raise ValueError(f"{name}: quantise all of the listed weights with one scaling, or none.")
-    return tensors, scalings[0]
+    return tensors, scaling
 
 
 def _check_plain(name: str, argument: str, value: object) -> None:

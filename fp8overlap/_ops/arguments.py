@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from .. import _torch
 from .._executor.plan import Tensors
 from .._executor.types import TYPES
 from .._schedule.builder import Builder
@@ -175,6 +176,11 @@ def check_memory(name: str, argument: str, tensor: torch.Tensor) -> None:
         raise TypeError(
             f"{name}: {argument} is a {type(tensor).__name__}; it must be a plain tensor. "
             "Pass a DTensor's to_local(), or wait() for a collective's result."
+        )
+    if _torch.functorch_is_active():
+        raise RuntimeError(
+            f"{name}: torch.func transforms (functorch) hide a tensor's memory. "
+            "Call it outside them."
         )
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     needed = (int(tensor.storage_offset()) + last + 1) * tensor.element_size()

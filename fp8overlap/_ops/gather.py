@@ -107,7 +107,7 @@ def all_gather_gemm(
             add_product(_NAME, tensors, each, weights[index], biases[index], outs[index])
             for index, each in enumerate(names)
         ]
-        tokens = Tokens.of(_NAME, buffer.rank, buffer.world_size, dim, token_counts)
+        tokens = overlap.tokens_of(_NAME, buffer, dim, token_counts)
     except (TypeError, ValueError) as error:
         buffer._refuse(_NAME, error)
         raise

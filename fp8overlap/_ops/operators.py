@@ -37,6 +37,14 @@ _SCHEMA_TYPES: dict[object, str] = {
 
 _library = torch.library.Library("fp8overlap", "DEF")
 
+# The compiler drops a call whose result is empty, since nothing reads it. On a rank without tokens
+# that would leave the peers waiting, so this operator, which is never dropped, pretends to read it.
+_library.define("keep(Tensor result) -> ()")
+_library.impl("keep", lambda result: None, "CompositeExplicitAutograd")
+_library.impl("keep", torch.library.fallthrough_kernel, "Autograd")
+torch.library.register_fake("fp8overlap::keep", lambda result: None, lib=_library)
+_torch.declare_side_effect(_library, "fp8overlap::keep")
+
 
 class Operator(Generic[C]):
     """``torch.ops.fp8overlap.<name>``, for the calls of one named tuple.
@@ -44,6 +52,7 @@ class Operator(Generic[C]):
     Args:
         writes: how the names of the caller's tensors start that a call changes.
         autograd: its derivative, which takes what ``run`` takes. By default it has none.
+        body: what runs when it is dispatched.
     """
 
     def __init__(
@@ -52,6 +61,7 @@ class Operator(Generic[C]):
         call_type: type[C],
         writes: tuple[str, ...] = (),
         autograd: Callable[[C, Tensors, str], None] | None = None,
+        body: Callable[[C, Tensors, str], None] = prepared.run,
     ) -> None:
         self._call_type, self._writes = call_type, writes
         fields = ", ".join(f"{type} {field}" for field, type in _schema_of(call_type))
@@ -62,7 +72,7 @@ class Operator(Generic[C]):
         self._packet = getattr(torch.ops.fp8overlap, name)
         for overload in [name, f"{name}.update"] if writes else [name]:
             kernel = functools.partial(self._kernel, returns=overload == name)
-            real = _torch.not_compiled(kernel(run_directly))
+            real = _torch.not_compiled(kernel(body))
             _library.impl(overload, real, "CompositeExplicitAutograd")
             torch.library.register_fake(f"fp8overlap::{overload}", kernel(_run_fake), lib=_library)
             derivative = kernel(autograd) if autograd else torch.library.fallthrough_kernel
@@ -73,14 +83,14 @@ class Operator(Generic[C]):
         if _torch.is_observed():
             self.dispatch(call, tensors, peers)
         else:
-            run_directly(call, tensors, peers)
+            prepared.run(call, tensors, peers)
 
     def dispatch(self, call: C, tensors: Tensors, peers: str) -> None:
         """``run`` through torch's dispatcher, which costs more than a small GEMM takes."""
         try:
             results = call.results(tensors)
         except (TypeError, ValueError) as error:
-            if peers and communicates(call):
+            if peers and prepared.communicates(call):
                 refuse(call.name, peers, list(tensors.values()), error)
             raise
         written = [name for name in tensors if name.startswith(self._writes)]
@@ -97,6 +107,9 @@ class Operator(Generic[C]):
         )
         for index, name in enumerate([] if written else results):
             tensors[name] = returned[index]
+        for name, result in results.items() if peers else ():
+            if any(size == 0 for size in result.shape):
+                torch.ops.fp8overlap.keep.default(tensors[name])
 
     def _kernel(self, body: Callable[[C, Tensors, str], None], returns: bool) -> Callable[..., Any]:
         def kernel(
@@ -113,19 +126,6 @@ class Operator(Generic[C]):
             return [tensors[name] for name in results] if returns else None
 
         return kernel
-
-
-def run_directly(call: Call, tensors: Tensors, peers: str) -> None:
-    """The body of every operator."""
-    if peers and communicates(call):
-        prepared.run(call, tensors, buffer_of(peers, next(iter(tensors.values())).device))
-    else:
-        prepared.run(call, tensors)
-
-
-def communicates(call: Call) -> bool:
-    """A call that names its peers does, unless it says otherwise."""
-    return getattr(call, "communicates", True)
 
 
 def _run_fake(call: Call, tensors: Tensors, peers: str) -> None:

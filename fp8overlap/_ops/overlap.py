@@ -10,7 +10,7 @@ from .._schedule.strategy import METHODS, Baseline
 from .._schedule.topology import Options
 from .operands import Factors
 from .quantized import describe_value
-from .tokens import Tokens
+from .tokens import Tokens, as_counts, check_dim
 
 
 def check_buffer(name: str, buffer: object) -> None:
@@ -32,6 +32,12 @@ def check_wire_dtype(name: str, wire_dtype: object) -> None:
             f"{name}: wire_dtype is {wire_dtype}; use torch.float8_e4m3fn, or None to send "
             "partial sums in the output's type."
         )
+
+
+def tokens_of(name: str, buffer: UserBuffer, dim: int, counts: object) -> Tokens:
+    check_dim(name, dim)
+    rank, world = buffer._transport.topology[:2]
+    return Tokens(rank, world, dim, None if counts is None else as_counts(name, counts))
 
 
 def describe_options(options: Options) -> str:

@@ -13,6 +13,7 @@ from typing import NamedTuple, Protocol
 import torch
 
 from .. import _torch
+from .._buffer.registry import buffer_of
 from .._buffer.user_buffer import UserBuffer
 from .._executor.plan import Plan, Tensors
 from .._native import core
@@ -50,12 +51,18 @@ _BASE_WEIGHT = 3
 cache: RandomEvictionCache[_Prepared] = RandomEvictionCache(capacity=200_000)
 
 
-def run(call: Call, tensors: Tensors, buffer: UserBuffer | None = None) -> None:
-    """Runs a call, on the buffer if it communicates, and adds its results to ``tensors``."""
-    if buffer is None:
-        _stage(call, tensors, None).run(tensors)
-    else:
+def run(call: Call, tensors: Tensors, peers: str = "") -> None:
+    """Runs a call and adds its results to ``tensors``. ``peers`` names the ranks it has, if any."""
+    if peers and communicates(call):
+        buffer = buffer_of(peers, next(iter(tensors.values())).device)
         buffer._call(call.name, lambda: _stage(call, tensors, buffer), tensors)
+    else:
+        _stage(call, tensors, None).run(tensors)
+
+
+def communicates(call: Call) -> bool:
+    """A call that names its ranks does, unless it says otherwise."""
+    return getattr(call, "communicates", True)
 
 
 def _stage(call: Call, tensors: Tensors, buffer: UserBuffer | None) -> Plan:

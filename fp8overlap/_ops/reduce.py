@@ -106,7 +106,7 @@ def gemm_reduce_scatter(
     try:
         overlap.check_wire_dtype(_SCATTER, wire_dtype)
         tensors, factors = _operands(_SCATTER, x, weight, method, bias, out, out_dtype)
-        tokens = Tokens.of(_SCATTER, buffer.rank, buffer.world_size, dim, token_counts)
+        tokens = overlap.tokens_of(_SCATTER, buffer, dim, token_counts)
     except (TypeError, ValueError) as error:
         buffer._refuse(_SCATTER, error)
         raise

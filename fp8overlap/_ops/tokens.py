@@ -12,6 +12,22 @@ from .._schedule.shards import Shards
 from .operators import Sizes
 
 
+def check_dim(name: str, dim: object) -> None:
+    if not isinstance(dim, int):
+        raise ValueError(f"{name}: {_dim_argument(name)} is {dim!r}; it must be an integer.")
+
+
+def as_counts(name: str, counts: object) -> Sizes:
+    if not isinstance(counts, list | tuple) or not all(
+        isinstance(each, int | torch.SymInt) and not isinstance(each, bool) for each in counts
+    ):
+        raise TypeError(
+            f"{name}: token_counts is {counts!r}; it must be a list of Python integers, one for "
+            "each rank. Call tolist() on a tensor or an array."
+        )
+    return tuple(counts)
+
+
 class Tokens(NamedTuple):
     """How a tensor of [..., features] is sharded."""
 
@@ -20,22 +36,6 @@ class Tokens(NamedTuple):
     dim: int
     #: Each rank's size along ``dim``; None for equal shards.
     counts: Sizes | None
-
-    @staticmethod
-    def of(name: str, rank: int, world: int, dim: object, counts: object) -> Tokens:
-        """From a caller's arguments, whose types it checks."""
-        if not isinstance(dim, int):
-            raise ValueError(f"{name}: {_dim_argument(name)} is {dim!r}; it must be an integer.")
-        if counts is None:
-            return Tokens(rank, world, dim, None)
-        if not isinstance(counts, list | tuple) or not all(
-            isinstance(each, int | torch.SymInt) and not isinstance(each, bool) for each in counts
-        ):
-            raise TypeError(
-                f"{name}: token_counts is {counts!r}; it must be a list of Python integers, one "
-                "for each rank. Call tolist() on a tensor or an array."
-            )
-        return Tokens(rank, world, dim, tuple(counts))
 
     def axis(self, name: str, shape: Sequence[int]) -> int:
         """``dim`` counted from the front."""

@@ -73,7 +73,7 @@ def _layer(shape: Shape, rounds: int, with_torchao: bool) -> list[Row]:
 
 
 def _host_times(rounds: int) -> list[Row]:
-    """What it takes to queue a step of a layer that is not plain. The GPU is never the limit."""
+    """The host's time for a layer's step, with each thing that makes the call less plain."""
     tokens, n, k = _HOST_SHAPE
 
     def weights(*ns: int, k: int = k, main_grad: bool = False) -> timing.Variant:
@@ -96,10 +96,13 @@ def _host_times(rounds: int) -> list[Row]:
         "padded_k": weights(n, k=k - 3),
         "three_weights": weights(n // 2, n // 4, n // 4),
     }
-    rows = timing.rows("layer_host", _HOST_SHAPE, "none", timing.race(variants, 4 * rounds))
-    with torch.autograd.set_multithreading_enabled(False):
-        timings = timing.race(variants, 4 * rounds)
-    return rows + timing.rows("layer_host_1thread", _HOST_SHAPE, "none", timings)
+    rows = []
+    for suite, threads in (("layer_host", True), ("layer_host_1thread", False)):
+        with torch.autograd.set_multithreading_enabled(threads):
+            rows += timing.rows(suite, _HOST_SHAPE, "none", timing.race(variants, 4 * rounds))
+    for row in rows:
+        row["us"] = row["host_us"]
+    return rows
 
 
 def _casts(rounds: int) -> list[Row]:

@@ -1,0 +1,105 @@
+"""No scale comes from a history, or from other tokens, that do not describe the tensor."""
+
+import contextlib
+
+import pytest
+import torch
+from support.layers import Problem, assert_identical, assert_matches, every_kind, on_two_ranks
+from support.operations import exact, randn
+
+import fp8overlap as fo
+
+
+@contextlib.contextmanager
+def frozen(layer):
+    layer.requires_grad_(False)
+    yield
+
+
+@contextlib.contextmanager
+def evaluating(layer):
+    layer.eval()
+    yield
+
+
+WAYS = {
+    "no_grad": lambda layer: torch.no_grad(),
+    "inference_mode": lambda layer: torch.inference_mode(),
+    "frozen": frozen,
+    "eval": evaluating,
+}
+
+
+def trained(problem):
+    """A layer after one step, and the problem with inputs 8 times as large."""
+    layer = problem.layer(fo.Recipe("delayed"))
+    problem.run(layer)
+    problem.full_x *= 8
+    return layer, problem.local(problem.full_x, "x"), {"y": problem.expected()["y0"]}
+
+
+@on_two_ranks
+@every_kind
+@pytest.mark.parametrize("way", WAYS)
+def test_evaluation_measures_its_scales(device, kind, way):
+    layer, x, expected = trained(Problem(device, kind))
+    history = layer.amax_history.clone()
+    with WAYS[way](layer):
+        ys = [layer(x) for _ in range(2)]
+    for y in ys:
+        assert_matches({"y": y}, expected)
+    assert_identical(layer.amax_history, history)
+
+
+@pytest.mark.parametrize("how", ["aot_eager", "inductor", "export"])
+@pytest.mark.parametrize("way", ["no_grad", "inference_mode"])
+def test_compiled_evaluation_measures_too(device, how, way):
+    layer, x, expected = trained(Problem(device, "column", bias=False))
+    torch.compiler.reset()
+    if how == "export":
+        model = torch.export.export(layer, (x,)).module()
+    else:
+        model = torch.compile(layer, backend=how, fullgraph=True)
+    with WAYS[way](layer):
+        assert_matches({"y": model(x)}, expected)
+
+
+def test_a_step_in_evaluation_mode_measures_and_still_records(device):
+    problem = Problem(device, "column")
+    layer, x, _ = trained(problem)
+    assert_matches(problem.run(layer.eval()), problem.expected())
+    assert layer.amax_history[0, 0] == x.abs().max()
+    assert_matches(problem.run(layer.train()), problem.expected())
+
+
+def test_the_remedy_for_a_warm_up_on_uninitialised_gradients(device):
+    problem = Problem(device, "column")
+    model = layer = problem.layer(fo.Recipe("delayed"))
+    # make_graphed_callables takes its gradients from torch.empty. They may hold anything.
+    problem.run(layer, grads=[torch.full((32, 128), 1e30, device=device, dtype=torch.bfloat16)])
+    if device.type == "cuda":
+        x = problem.leaf(problem.full_x, "x")
+        model = torch.cuda.make_graphed_callables(torch.nn.Sequential(layer), (x,))
+    with pytest.raises(AssertionError, match="grad"):
+        assert_matches(problem.run(model), problem.expected())
+    [h.zero_() for name, h in model.named_buffers() if name.endswith("amax_history")]
+    assert_matches(problem.run(model), problem.expected())
+
+
+@pytest.mark.parametrize("scaling", ["tensor", "row"])
+@pytest.mark.parametrize("others", [1e5, torch.nan])
+@pytest.mark.parametrize("options", [{}, {"recipe": fo.Recipe(None)}], ids=["default", "bf16"])
+def test_beside_an_fp8_weight_a_token_does_not_depend_on_the_others(
+    device, scaling, others, options
+):
+    weight, x = (
+        fo.quantize(randn(0, 256, 256, device=device), scaling),
+        randn(1, 4, 256, device=device),
+    )
+    x[1:] *= others
+    expected = {"y": (exact(x[:1]) @ exact(weight).T).cpu()}
+    for function in (fo.column_parallel_linear, fo.row_parallel_linear):
+        assert_matches({"y": function(x, weight, **options)[:1]}, expected)
+    with pytest.raises(AssertionError):  # One scale for all is there for those who ask for it.
+        y = fo.column_parallel_linear(x, weight, recipe=fo.Recipe("tensor"))
+        assert_matches({"y": y[:1]}, expected)
