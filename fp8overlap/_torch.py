@@ -150,7 +150,8 @@ def leaves_not_asked_for() -> set[int]:
 def _is_asked_for(node: Any) -> bool:
     # torch refuses to answer for the leaves that torch.autograd.grad returns. Its own nodes know,
     # so an alias of the leaf is asked for a gradient. That takes a third as long as the exception.
-    if type(leaf := getattr(node, "variable", None)) in (torch.Tensor, torch.nn.Parameter):
+    leaf: Any = getattr(node, "variable", None)
+    if type(leaf) in (torch.Tensor, torch.nn.Parameter):
         with torch.enable_grad():
             alias = leaf[...].grad_fn
         if alias and alias.next_functions[0][0] is node:

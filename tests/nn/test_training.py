@@ -16,12 +16,14 @@ from support.layers import (
     every_kind,
     every_scaling,
     on_two_ranks,
+    rank_and_world,
     recorded_plans,
     shard,
     three_steps,
 )
 from support.operations import relative_error
 from torch.autograd import forward_ad
+from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import fp8overlap as fo
@@ -322,3 +324,17 @@ def test_a_refusal_on_one_rank_reaches_its_peer(device, mistake):
             fo.column_parallel_linear(**right | wrong)
     with pytest.raises(fo.PeerError, match="rank 1 refused its call"), buffer:
         fo.column_parallel_linear(**right)
+
+
+@on_two_ranks
+def test_a_sharded_loss_scaler_backs_off_on_all_ranks_if_one_overflows(device):
+    problem = Problem(device, "column", dtype=torch.float32)
+    layer, x = problem.layer(fo.Recipe()), problem.local(problem.full_x, "x")
+    optimizer, before = torch.optim.SGD(layer.parameters(), lr=1.0), layer.weight.clone()
+    scaler = ShardedGradScaler(device.type, init_scale=4.0)
+    scaler.scale(layer(x).sum() * (torch.inf if rank_and_world()[0] else 1.0)).backward()
+    overflowed = not layer.weight.grad.isfinite().all()
+    scaler.step(optimizer)
+    scaler.update()
+    assert overflowed == bool(rank_and_world()[0])
+    assert scaler.get_scale() == 2.0 and torch.equal(layer.weight, before)
