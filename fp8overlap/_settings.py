@@ -5,27 +5,29 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-from collections.abc import Iterable, Iterator
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import PurePath
 
 
-def _switch(name: str, default: bool) -> bool:
-    text = os.environ.get(name, "").strip().lower()
+def _switch(name: str, default: bool, variables: Mapping[str, str] = os.environ) -> bool:
+    text = variables.get(name, "").strip().lower()
     if text in ("1", "true", "on", "yes"):
         return True
     if text in ("0", "false", "off", "no"):
         return False
     if text:
         raise ValueError(
-            f"{name} is {os.environ[name]!r}; it must be 0 or 1. Set it so or unset it."
+            f"{name} is {variables[name]!r}; it must be 0 or 1. Set it so or unset it."
         )
     return default
 
 
-def _algorithm_ids(name: str) -> tuple[int, ...]:
-    words = os.environ.get(name, "").replace(",", " ").split()
+def _algorithm_ids(name: str, variables: Mapping[str, str]) -> tuple[int, ...]:
+    words = variables.get(name, "").replace(",", " ").split()
     if not all(word.isdecimal() for word in words):
         raise ValueError(
-            f"{name} is {os.environ[name]!r}; it must list cuBLASLt algorithm ids, as in 66,67. "
+            f"{name} is {variables[name]!r}; it must list cuBLASLt algorithm ids, as in 66,67. "
             "FP8OVERLAP_DEBUG_ALIGNMENT=1 prints the ids in use."
         )
     return tuple(map(int, words))
@@ -45,11 +47,35 @@ class Settings:
     generation: int = 0
 
 
-current = Settings(
-    debug=_switch("FP8OVERLAP_DEBUG_ALIGNMENT", False),
-    autotune=_switch("FP8OVERLAP_AUTOTUNE", True),
-    excluded_algorithms=_algorithm_ids("FP8OVERLAP_EXCLUDE_ALGORITHMS"),
-)
+def _read(variables: Mapping[str, str]) -> Settings:
+    return Settings(
+        debug=_switch("FP8OVERLAP_DEBUG_ALIGNMENT", False, variables),
+        autotune=_switch("FP8OVERLAP_AUTOTUNE", True, variables),
+        excluded_algorithms=_algorithm_ids("FP8OVERLAP_EXCLUDE_ALGORITHMS", variables),
+    )
+
+
+def why_invalid(variables: Mapping[str, str]) -> str:
+    """The error that importing the library raises under these variables; empty if none."""
+    try:
+        _read(variables)
+    except ValueError as error:
+        return str(error)
+    return ""
+
+
+def _is_the_command() -> bool:
+    """Whether this process runs ``fp8overlap ...`` or ``python -m fp8overlap ...``."""
+    program = sys.argv[0] if sys.argv else ""
+    if program == "-m" and len(sys.orig_argv) > len(sys.argv):
+        # Python is still importing the package, and has not yet put its name into argv.
+        program = sys.orig_argv[-len(sys.argv)].removeprefix("-m")
+    path = PurePath(program)
+    return path.name == "fp8overlap" or path.parts[-2:] == ("fp8overlap", "__main__.py")
+
+
+# The command imports the package before it can print anything, so it reports bad values itself.
+current = _read({} if why_invalid(os.environ) and _is_the_command() else os.environ)
 
 
 @contextlib.contextmanager

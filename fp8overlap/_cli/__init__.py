@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import os
+import sys
 from collections.abc import Sequence
 
 from .. import __version__
-from .._settings import debug_alignment
+from .._settings import debug_alignment, why_invalid
 from . import bench, check, doctor
 
 _COMMANDS = {"check": check, "bench": bench, "doctor": doctor}
@@ -25,6 +27,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.add_argument("--debug-alignment", default=argparse.SUPPRESS, **debugging)  # type: ignore[arg-type]
         module.add_arguments(command)
     arguments = parser.parse_args(argv)
+    if arguments.command != "doctor" and (problem := why_invalid(os.environ)):
+        print(f"fp8overlap {arguments.command}: {problem}", file=sys.stderr)
+        return 2
     with debug_alignment() if arguments.debug_alignment else contextlib.nullcontext():
         status: int = _COMMANDS[arguments.command].run(arguments)
     return status

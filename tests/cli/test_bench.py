@@ -55,6 +55,37 @@ def test_another_file_is_refused(content, tmp_path, capsys):
     assert "other.json" in capsys.readouterr().err
 
 
+def test_a_missing_row_is_named(earlier_run, capsys):
+    results = json.loads(earlier_run.read_text())
+    del results["rows"][6]
+    earlier_run.write_text(json.dumps(results))
+    assert main(["bench", "--from-json", str(earlier_run)]) == 2
+    message = capsys.readouterr().err
+    assert "run.json: the all_gather suite (link: model) has no row for split at 8x32x16" in message
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        rows_of("cast", "none", [8, 16, 16], quantize=5),
+        rows_of("gemm", "none", [8, 16, 16], scaled_mm=0),
+        rows_of("gemm", "none", [8, 16, 16], scaled_mm=None),
+    ],
+    ids=["no copy", "zero", "no time"],
+)
+def test_rows_that_give_no_table_are_refused(rows, tmp_path, capsys):
+    path = tmp_path / "other.json"
+    path.write_text(json.dumps({"device": "some GPU", "rows": rows}))
+    assert main(["bench", "--from-json", str(path)]) == 2
+    assert "other.json" in capsys.readouterr().err
+
+
+def test_a_bad_variable_is_refused(earlier_run, monkeypatch, capsys):
+    monkeypatch.setenv("FP8OVERLAP_AUTOTUNE", "maybe")
+    assert main(["bench", "--from-json", str(earlier_run)]) == 2
+    assert "bench: FP8OVERLAP_AUTOTUNE is 'maybe'" in capsys.readouterr().err
+
+
 def test_a_missing_folder_is_refused_before_anything_is_timed(tmp_path, capsys):
     assert main(["bench", "--json", str(tmp_path / "nowhere" / "run.json")]) == 2
     assert "nowhere" in capsys.readouterr().err

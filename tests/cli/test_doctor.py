@@ -191,6 +191,7 @@ FAULTS = {
         "warning", "/cuda/libcublasLt.so.13.8.0.4 (13.8.0)", "/site/libcublasLt.so.13"),
     "misspelt variable": (
         {"environment": {"FP8OVERLAP_AUTO_TUNE": "0"}}, "warning", "is FP8OVERLAP_AUTOTUNE."),
+    "bad value": ({"environment": {"FP8OVERLAP_AUTOTUNE": "maybe"}}, "error", "'maybe'", "0 or 1"),
     "debugging left on": ({"environment": {"FP8OVERLAP_DEBUG_ALIGNMENT": "1"}}, "warning", "Unset"),
     "one queue": ({"environment": {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}}, "note", "Megatron"),
 }  # fmt: skip
@@ -238,6 +239,26 @@ def test_doctor_knows_every_variable_of_the_library():
     named = set(re.findall(r'"(FP8OVERLAP_[A-Z_]+)"', sources))
     assert "FP8OVERLAP_HOST_ID" in named
     assert named <= set(OWN_VARIABLES)
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("start", ["module", "script"])
+def test_a_bad_value_is_a_finding_and_the_probes_still_run(start, tmp_path):
+    script = tmp_path / "fp8overlap"  # As pip writes it.
+    script.write_text(
+        "import sys\nfrom fp8overlap._cli import main\n"
+        "if __name__ == '__main__':\n    sys.exit(main())\n"
+    )
+    program = ["-m", "fp8overlap"] if start == "module" else [script]
+    result = subprocess.run(
+        [sys.executable, *program, "doctor", "--json"], capture_output=True, text=True, check=False,
+        env=os.environ | {"FP8OVERLAP_EXCLUDE_ALGORITHMS": "66;67"}, timeout=300,
+    )  # fmt: skip
+    assert result.returncode == 1 and "Traceback" not in result.stderr, result.stderr
+    printed = json.loads(result.stdout)
+    (error,) = (each for each in printed["findings"] if each["level"] == "error")
+    assert "FP8OVERLAP_EXCLUDE_ALGORITHMS is '66;67'" in error["remedy"]
+    assert printed["trials"] == [{"device": "cpu", "error": None}]
 
 
 def test_tiny_gemm_notices_a_wrong_result(monkeypatch):

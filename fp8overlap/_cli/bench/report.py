@@ -33,12 +33,18 @@ _PLOTTED = {
 }
 
 
+class _MissingRowError(ValueError):
+    """A table has a gap."""
+
+
 def load(path: Path) -> Results:
     try:
         raw = json.loads(path.read_text())
         results = Results(device=raw["device"], rows=raw["rows"], notes=raw.get("notes", []))
-        _grouped(results["rows"])
-    except (OSError, ValueError, KeyError, TypeError) as error:
+        tables(results)
+    except _MissingRowError as error:
+        raise ValueError(f"cannot report on {path}: {error}") from None
+    except (OSError, ValueError, KeyError, TypeError, ZeroDivisionError) as error:
         raise ValueError(
             f"cannot read {path} ({error!r}). Give a file that --json wrote."
         ) from None
@@ -101,9 +107,21 @@ def _bandwidths(table: Table) -> str:
     return _aligned(lines)
 
 
+def _check_complete(suite: str, link: str, table: Table) -> None:
+    """The first shape's variants are a table's columns; the casts are compared with a copy."""
+    needed = ["copy"] if suite == "cast" else next(iter(table.values()))
+    for shape, variants in table.items():
+        if missing := [name for name in needed if name not in variants]:
+            raise _MissingRowError(
+                f"the {suite} suite (link: {link}) has no row for {', '.join(missing)} at "
+                f"{'x'.join(map(str, shape))}. Time that shape again, or remove its other rows."
+            )
+
+
 def tables(results: Results) -> str:
     parts = [results["device"]]
     for (suite, link), table in _grouped(results["rows"]).items():
+        _check_complete(suite, link, table)
         title = (
             suite
             if link == "none" and suite not in ("all_gather", "reduce_scatter")

@@ -9,6 +9,7 @@ import itertools
 from collections.abc import Iterator
 from pathlib import PurePath
 
+from ..._settings import why_invalid
 from . import driver as cuda
 from .cublas_faults import FAULTS
 from .driver import Gpu
@@ -292,6 +293,9 @@ def _environment(variables: dict[str, str]) -> Iterator[Finding]:
         word = value.strip().lower()
         on, off = word in ("1", "true", "on", "yes"), word in ("0", "false", "off", "no")
         level, remedy = Level.NOTE, "Unset it, unless that is what you want."
+        if invalid := why_invalid({name: value}):
+            yield Finding(Level.ERROR, "environment", f"{name} makes the import fail.", invalid)
+            continue
         if name.startswith("FP8OVERLAP_") and name not in OWN_VARIABLES:
             (nearest,) = difflib.get_close_matches(name, OWN_VARIABLES, n=1, cutoff=0)
             level, effect = Level.WARNING, "fp8overlap reads no variable of that name"
