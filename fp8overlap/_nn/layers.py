@@ -3,41 +3,28 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, TypeVar
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from .._buffer.user_buffer import UserBuffer
-from .._executor.types import FP8_DTYPES
 from .._ops.operands import Input
 from .._ops.overlap import check_method
 from .._ops.quantized import QuantizedTensor, describe_value, quantize
 from .._schedule.memory import BLOCK, scale_shape
-from . import functional, peers
-from .recipe import DEFAULT_RECIPE, Recipe, check_recipe, new_history
+from . import functional, membership, peers
+from .recipe import DEFAULT_RECIPE, Recipe
+from .state import SCALE_EXTENTS, LayerState
 
 LayerT = TypeVar("LayerT", bound="_Layer")
 Device = torch.device | str | int | None
 
 _WEIGHT_SCALINGS = {"tensor": "tensor", "delayed": "tensor", "row": "row", "block": "128x128"}
-#: By size in bytes: types that ``Module.to`` leaves alone.
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-class _Layer(nn.Module):
-    _kind: ClassVar[str]
-    #: The dimension of the weight that is sharded.
-    _sharded_dim: ClassVar[int]
-
-    weight: nn.Parameter
-    bias: nn.Parameter | None
-    #: Delayed scaling's amaxes, newest first: a row each for input, weight and output gradient.
-    amax_history: torch.Tensor | None
-    #: The scales of a weight that is stored in FP8.
-    weight_scale: torch.Tensor | None
-
+class _Layer(LayerState):
     def __init__(
         self,
         in_features: int,
@@ -52,7 +39,7 @@ class _Layer(nn.Module):
         name = type(self).__name__
         self.in_features, self.out_features = in_features, out_features
         self.sequence_parallel, self.sequence_dim, self.method = False, 0, "auto"
-        self._peers = ranks
+        self._peers, self._members = ranks, membership.global_ranks(ranks)
         self._weight_scaling = ""
         shape = [out_features, in_features]
         if shape[self._sharded_dim] % ranks.world:
@@ -70,20 +57,6 @@ class _Layer(nn.Module):
         self.register_buffer("amax_history", None)
         self.recipe = recipe
         self.reset_parameters()
-
-    @property
-    def recipe(self) -> Recipe:
-        """It may change between steps. A change to delayed scaling starts an empty history."""
-        return self._recipe
-
-    @recipe.setter
-    def recipe(self, recipe: Recipe) -> None:
-        check_recipe(type(self).__name__, recipe)
-        self._recipe, shape = recipe, (3, recipe.amax_history)
-        if recipe.scaling != "delayed" or self._weight_scaling:
-            self.amax_history = None
-        elif self.amax_history is None or self.amax_history.shape != shape:
-            self.amax_history = new_history(recipe, self.weight.device)
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -114,9 +87,20 @@ class _Layer(nn.Module):
 
     def forward(self, x: torch.Tensor, token_counts: Sequence[int] | None = None) -> torch.Tensor:
         """``token_counts`` is each rank's size along ``sequence_dim``, if they differ."""
+        if self._misplaced:
+            self._check_place()
         weight: Input = self.weight
         if self._weight_scaling and self.weight_scale is not None:
-            weight = QuantizedTensor(self.weight, self.weight_scale, self._weight_scaling)
+            try:
+                weight = QuantizedTensor(self.weight, self.weight_scale, self._weight_scaling)
+            except (TypeError, ValueError) as error:
+                raise type(error)(
+                    f"{type(self).__name__}: the layer was quantised, but its weight is now "
+                    f"{self.weight.dtype} {list(self.weight.shape)} on {self.weight.device}, and "
+                    f"weight_scale {list(self.weight_scale.shape)} on {self.weight_scale.device}. "
+                    "Assign an FP8 weight with its scales, and keep both out of FSDP's casts; "
+                    "for any other weight, build a new layer."
+                ) from error
         y: torch.Tensor = functional.apply(
             type(self).__name__, self._kind, x, weight, self.bias, self._peers,
             self.sequence_parallel, self.sequence_dim, self._recipe, self.method,
@@ -134,8 +118,6 @@ class _Layer(nn.Module):
         device, dtype = options.pop("device", None), options.pop("dtype", None)
         layer = cls._like(linear.weight, linear.bias, options)
         layer.weight = _parameter(layer._slice(linear.weight), linear.weight.requires_grad)
-        if layer.amax_history is not None:
-            layer.amax_history = torch.zeros_like(layer.amax_history, device=linear.weight.device)
         return layer.to(device=device, dtype=dtype).train(linear.training)
 
     @classmethod
@@ -144,7 +126,8 @@ class _Layer(nn.Module):
     ) -> LayerT:
         """For inference: a layer with a copy of this rank's slice of a full FP8 weight [N, K].
 
-        Inputs are quantised to suit: with 1x128 scales for a block-scaled weight.
+        Inputs get 1x128 scales for a block-scaled weight. For any other they get one scale a
+        token, so that no token affects another, unless ``recipe`` says otherwise.
         """
         if not isinstance(weight, QuantizedTensor) or weight.data.dim() != 2:
             raise TypeError(
@@ -152,14 +135,14 @@ class _Layer(nn.Module):
                 "of [N, K], as in QuantizedTensor(data, scale, scaling)."
             )
         device, dtype = options.pop("device", None), options.pop("dtype", None)
+        if weight.scaling in ("tensor", "row"):
+            options.setdefault("recipe", Recipe("row"))
         layer = cls._like(weight.data, bias, options)
         scaling, dim = weight.scaling, cls._sharded_dim
         scale = weight.scale.float().reshape(scale_shape(scaling, *weight.data.shape))
-        # How many rows, and how many columns, one scale covers; 0 for all of them.
-        extent = {"tensor": (0, 0), "row": (1, 0), "1x128": (1, BLOCK)}.get(scaling, (BLOCK, BLOCK))
-        size = layer.weight.shape[dim]
-        if extent[dim] and layer._peers.world > 1:
-            if size % extent[dim]:
+        extent, size = SCALE_EXTENTS[scaling][dim], layer.weight.shape[dim]
+        if extent and layer._peers.world > 1:
+            if size % extent:
                 raise ValueError(
                     f"from_quantized: each of the {layer._peers.world} ranks would get {size} "
                     f"{('rows', 'columns')[dim]} of the weight, which cuts a {scaling} block; it "
@@ -179,7 +162,12 @@ class _Layer(nn.Module):
                 "quantize_weight_: the layer's recipe has scaling=None, so it has no FP8 weight. "
                 'Build it with Recipe("tensor"), "row" or "block".'
             )
-        self._store(quantize(self.weight.detach(), _WEIGHT_SCALINGS[self.recipe.scaling]))
+        weight, scaling = self.weight.detach(), _WEIGHT_SCALINGS[self.recipe.scaling]
+        if weight.is_meta:  # Only the shapes and types, for a checkpoint to fill.
+            scale = weight.new_empty(scale_shape(scaling, *weight.shape), dtype=torch.float32)
+            self._store(QuantizedTensor(weight.to(torch.float8_e4m3fn), scale, scaling))
+        else:
+            self._store(quantize(weight, scaling))
         return self
 
     @classmethod
@@ -207,42 +195,6 @@ class _Layer(nn.Module):
         scale = weight.scale.reshape(()) if weight.scaling == "tensor" else weight.scale
         self.weight_scale = scale.detach().clone(memory_format=torch.contiguous_format)
         self._weight_scaling, self.amax_history = weight.scaling, None
-
-    def _apply(self: LayerT, fn: Callable[[torch.Tensor], Any], recurse: bool = True) -> LayerT:
-        """``.to(dtype)`` and its kin move scales and FP8 weights, but do not cast them."""
-        history = self.amax_history
-        kept = [history, self.weight_scale, self.weight if self._weight_scaling else None]
-
-        def convert(tensor: torch.Tensor) -> Any:
-            if not any(tensor is each for each in kept):
-                return fn(tensor)
-            moved = fn(tensor.view(_INTEGERS[tensor.element_size()])).view(tensor.dtype)
-            return moved.zero_() if tensor is history and tensor.is_meta else moved
-
-        super()._apply(convert, recurse)  # type: ignore[no-untyped-call]
-        return self
-
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        stored = state.get(f"{prefix}weight")
-        if stored is not None and (stored.dtype in FP8_DTYPES) != bool(self._weight_scaling):
-            rest[-1].append(
-                f"{prefix}weight is {stored.dtype} in the checkpoint and {self.weight.dtype} in "
-                "the layer. Call quantize_weight_() before loading an FP8 checkpoint, and after "
-                "loading any other."
-            )
-            return
-        history = state.pop(f"{prefix}amax_history", None)
-        if self.amax_history is not None:
-            # Optional, and of any length. Without one, the next step measures its scales.
-            device = stored.device if stored is not None else self.amax_history.device
-            loaded = torch.zeros_like(self.amax_history, device=device)
-            if history is not None:
-                steps = min(history.shape[1], loaded.shape[1])
-                loaded[:, :steps] = history[:, :steps]
-            elif stored is None:
-                loaded = self.amax_history
-            state[f"{prefix}amax_history"] = loaded
-        super()._load_from_state_dict(state, prefix, *rest)
 
     def extra_repr(self) -> str:
         return (
@@ -293,7 +245,8 @@ class _ParallelLayer(_Layer):
         super().__init__(in_features, out_features, bias, device, dtype, ranks, recipe)
         self.sequence_parallel, self.sequence_dim = sequence_parallel, sequence_dim
         self.method = method
-        self._buffer = group if isinstance(group, UserBuffer) else None  # Keeps it alive.
+        if isinstance(group, UserBuffer):
+            self._buffer = membership.HeldBuffer(type(self).__name__, group)
 
     def extra_repr(self) -> str:
         return (

@@ -17,6 +17,7 @@ from megatron.core.transformer.utils import ensure_metadata_has_dp_cp_group
 from ..._buffer.user_buffer import UserBuffer
 from ..._nn import functional, peers
 from ..._nn.recipe import DEFAULT_RECIPE, Recipe, check_recipe, new_history
+from ..._nn.state import raise_to_maximum
 from ..._ops.overlap import check_method
 
 
@@ -116,7 +117,7 @@ class _Overlapped(torch.nn.Module):
             if self.is_expert:
                 replicas = parallel_state.get_expert_data_parallel_group()
             for group in (self.tp_group, replicas):
-                _raise_to_maximum(self.amax_history, group)
+                raise_to_maximum(self.amax_history, group)
         return super().sharded_state_dict(prefix, sharded_offsets, groups)  # type: ignore[misc]
 
     def extra_repr(self) -> str:
@@ -135,13 +136,6 @@ def _identify(name: str, group: dist.ProcessGroup | None, buffer: object) -> pee
             "tp_group. Pass UserBuffer(tp_group), or None for the group's shared buffer."
         )
     return peers.identify(buffer)
-
-
-def _raise_to_maximum(values: torch.Tensor, group: dist.ProcessGroup | None) -> None:
-    if group is not None and group.size() > 1:
-        staged = values.cuda() if "nccl" in dist.get_backend(group) else values
-        dist.all_reduce(staged, dist.ReduceOp.MAX, group)
-        values.copy_(staged)
 
 
 class ColumnParallelLinear(_Overlapped, tensor_parallel.ColumnParallelLinear):  # type: ignore[misc]
