@@ -13,8 +13,10 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distr
 
 from .. import _torch
 from .._executor.types import WIDE_DTYPES
-from .._nn import functional, peers
+from .._nn import functional, membership, peers
 from .._nn.recipe import Recipe, new_history
+from .._ops.operands import MAX_WEIGHTS
+from .._schedule.steps import MAX_FUSED_WEIGHTS
 
 _StridedShard = _torch.strided_shard()
 #: For each kind of layer, what it accepts as input and what it can return.
@@ -79,18 +81,42 @@ class ShardedLinear(nn.Linear):
     #: Delayed scaling's state. No buffer: each rank has its own, and checkpoints hold none.
     amax_history: torch.Tensor | None
     siblings: Siblings | None
+    #: The global ranks of the mesh. Pickles of 0.1.0 lack them.
+    _members: list[int] | None = None
+    #: Set if the layer was unpickled outside its group. Its tensors can still be read.
+    _misplaced = False
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if self._misplaced:
+            membership.check(self.sharding.name, self.ranks, self._members)
         if self.siblings is not None:
             return self.siblings.output_of(self, input)
         return _run([self], input, self.amax_history)[0]
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._misplaced = bool(membership.mismatch(self.ranks, self._members))
+
+    def reset_parameters(self) -> None:
+        self._clear_histories()
+        super().reset_parameters()
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        """Assignments come here."""
+        old = self._parameters.get(name)
+        super().register_parameter(name, param)
+        if name == "weight" and old is not None and param is not old:
+            self._clear_histories()
+
     def _load_from_state_dict(self, *arguments: Any) -> None:
+        self._clear_histories()
+        super()._load_from_state_dict(*arguments)
+
+    def _clear_histories(self) -> None:
         """New weights make the amaxes stale, so the next step measures its scales."""
         for owner in (self, self.siblings):
             if owner is not None and owner.amax_history is not None:
                 owner.amax_history.zero_()
-        super()._load_from_state_dict(*arguments)
 
     def extra_repr(self) -> str:
         return (
@@ -139,6 +165,17 @@ class Siblings:
 
     def _leave(self, *_: object) -> None:
         self._inside_parent, self._input, self._waiting = False, None, []
+
+
+def join(parent: nn.Module, layers: Sequence[ShardedLinear]) -> None:
+    """Makes siblings of the layers, in as few sets as one operation's limit on weights allows."""
+    sharding = layers[0].sharding
+    limit = MAX_FUSED_WEIGHTS if sharding.method == "fused" else MAX_WEIGHTS
+    if sharding.recipe.scaling == "delayed":
+        limit = len(layers)  # They become one weight.
+    for start in range(0, len(layers), limit):
+        if len(members := layers[start : start + limit]) > 1:
+            Siblings(parent, members)
 
 
 def _state_of(x: torch.Tensor) -> tuple[int, bool]:
@@ -196,11 +233,12 @@ def convert(
     column = sharding.kind == "column"
     module.__class__ = ShardedLinear
     layer = cast(ShardedLinear, module)
+    layer.amax_history, layer.siblings = new_history(sharding.recipe, mesh.device_type), None
     layer.weight = distribute(layer.weight, mesh, Shard(0 if column else 1), source)
     if layer.bias is not None:
         layer.bias = distribute(layer.bias, mesh, Shard(0) if column else Replicate(), source)
     layer.sharding, layer.mesh, layer.ranks = sharding, mesh, peers.identify(mesh)
-    layer.amax_history, layer.siblings = new_history(sharding.recipe, mesh.device_type), None
+    layer._members = membership.global_ranks(layer.ranks)
     return layer
 
 

@@ -29,6 +29,7 @@ _LINEAR_STYLES: dict[str, tuple[str, Placement, Placement]] = {
 _SLICING = ("colwise", "rowwise")
 _PACKED = re.compile(r".*(qkv|gate_up|query_key_value|c_attn|in_proj).*", re.IGNORECASE)
 _HEAD_NORM = re.compile(r"(q|k|v|query|key)_(layer_?)?norm")
+_HEAD_PROJECTION = re.compile(r"(q|k|v|kv|query|key|value)(_proj)?|w[qkv]")
 _HEAD_SIZES = ("head_dim", "head_size", "attention_head_size")
 
 
@@ -73,6 +74,8 @@ def resolve(model: nn.Module, plan: Mapping[str, str] | None, world: int) -> Res
     _check_styles(styles, modules)
     layers = {name: style for name, style in styles.items() if style in _LINEAR_STYLES}
     _check_layers(model, layers, own_styles, world)
+    if world > 1:
+        _check_unsliced_neighbours(modules, styles, own_styles)
     marked = [name for name, style in styles.items() if style == SUMMED]
     summed = [*marked, *_summed_neighbours(modules, styles, own_styles, left_alone)]
     for name, module in modules.items():
@@ -169,6 +172,50 @@ def _check_heads(model: nn.Module, name: str, width: int, size: int | None, worl
     )
 
 
+def _is_per_head_norm(last: str, module: nn.Module, size: int | None) -> bool:
+    shapes = {parameter.shape for parameter in module.parameters()}
+    return bool(_HEAD_NORM.fullmatch(last)) and shapes == {(size,)}
+
+
+def _check_unsliced_neighbours(
+    modules: Mapping[str, nn.Module], styles: Mapping[str, str], own_styles: Mapping[str, str]
+) -> None:
+    """Refuses styles that keep a module whole although each rank uses only a share of its output.
+
+    The gradient that reaches such a module covers one rank's heads or features. ``SUMMED`` mends
+    its parameters' gradients, but not its input's.
+    """
+    colwise_inputs = collections.defaultdict(set)
+    for name, style in styles.items():
+        if style == "colwise":
+            colwise_inputs[name.rpartition(".")[0]].add(modules[name].in_features)
+    for planned, style in styles.items():
+        name = planned if planned in modules else planned.rpartition(".")[0]
+        parent, _, last = name.rpartition(".")
+        if style in _SLICING or parent not in colwise_inputs:
+            continue
+        module, size, widths = modules[name], head_size(modules[parent]), colwise_inputs[parent]
+        if style == WHOLE and _is_per_head_norm(last, module, size):
+            raise ValueError(
+                f"parallelize: the plan gives {planned} the style {style!r}, but it runs on each "
+                f"rank's heads, so its gradient needs a sum. Give it {SUMMED!r}."
+            )
+        reads_input = getattr(module, "in_features", None) in widths
+        width = getattr(module, "out_features", None)
+        makes_heads = size is not None and (
+            _HEAD_PROJECTION.fullmatch(last)
+            or own_styles.get(name) == "colwise"
+            # Not the first half of a low-rank pair, whose output a colwise layer takes whole.
+            or (reads_input and width and width % size == 0 and width not in widths)
+        )
+        if makes_heads or (style == SUMMED and reads_input):
+            raise ValueError(
+                f"parallelize: the plan gives {planned} the style {style!r} beside a colwise "
+                "layer, so its input's gradient would cover one rank's heads or features. Give "
+                f"it 'colwise' too, or leave all of {parent or 'the model'} out of the plan."
+            )
+
+
 def _summed_neighbours(
     modules: Mapping[str, nn.Module],
     styles: Mapping[str, str],
@@ -188,16 +235,17 @@ def _summed_neighbours(
             continue
         if any(f"{planned}.".startswith(f"{name}.") for planned in styles):
             continue
-        is_head_norm = _HEAD_NORM.fullmatch(last)
-        per_head = is_head_norm and all(shape == [head_size(modules[parent])] for shape in shapes)
-        if per_head or own_styles.get(name) == SUMMED:
+        if (
+            _is_per_head_norm(last, module, head_size(modules[parent]))
+            or own_styles.get(name) == SUMMED
+        ):
             yield name
         elif isinstance(module, nn.Linear) and head_size(modules[parent]) is not None:
             raise ValueError(
                 f"parallelize: the plan shards the attention {parent} but not its {last}, whose "
                 "gradient would cover one rank's heads. Plan all of its projections, or none."
             )
-        elif is_head_norm or not any(sliced[parent].in_features in shape for shape in shapes):
+        elif _HEAD_NORM.fullmatch(last) or not any(sliced[parent].in_features in s for s in shapes):
             raise ValueError(
                 f"parallelize: {name} has parameters of shapes {shapes} beside a colwise layer, "
                 f"and the plan does not name it. Give it {SUMMED!r} if it runs on each rank's "

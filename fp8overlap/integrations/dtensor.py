@@ -16,7 +16,7 @@ from torch.distributed.tensor.parallel import ParallelStyle
 
 from .._nn.recipe import DEFAULT_RECIPE, Recipe, check_recipe
 from .._ops.overlap import check_method
-from ._linear import Sharding, Siblings, check_layer, check_mesh, convert
+from ._linear import Sharding, check_layer, check_mesh, convert, join
 
 __all__ = ["ColwiseParallel", "RowwiseParallel"]
 
@@ -42,8 +42,7 @@ class _Style(ParallelStyle):
                 "that share an input must agree. Give each input a style of its own."
             )
         layers = [convert(each, sharding, device_mesh, self.src_data_rank) for each in modules]
-        if len(layers) > 1:
-            Siblings(module, layers)
+        join(module, layers)
         return module
 
     def _child(self, parent: nn.Module, path: str) -> nn.Module:

@@ -21,7 +21,7 @@ from torch.distributed.tensor import DTensor
 from .._nn.recipe import DEFAULT_RECIPE, Recipe, check_recipe
 from .._ops.overlap import check_method
 from . import _plan
-from ._linear import ShardedLinear, Siblings, check_mesh, convert
+from ._linear import ShardedLinear, check_mesh, convert, join
 from ._replicated import replicate_the_rest
 
 __all__ = ["Report", "parallelize"]
@@ -144,8 +144,7 @@ def _join_siblings(
                 family = parent, names, styles[name], layer.in_features, layer.weight.dtype
                 families[family].append(layer)
     for (parent, *_), members in families.items():
-        if len(members) > 1:
-            Siblings(model.get_submodule(parent), members)
+        join(model.get_submodule(parent), members)
 
 
 def _divide_head_counts(model: nn.Module, styles: Mapping[str, str], world: int) -> None:

@@ -5,6 +5,7 @@ import copy
 import functools
 import io
 import runpy
+from unittest import mock
 
 import pytest
 import torch
@@ -174,6 +175,26 @@ def test_follows_pytorchs_prepared_input_and_returns_dtensors(device):
     assert_matches(model, plain, mesh, (Shard(1), Shard(1)), BF16_ERROR, run)
 
 
+class ManyLayers(nn.ModuleList):
+    def forward(self, x):
+        return sum(layer(x) for layer in self)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    ("count", "method", "scaling", "calls"),
+    [(20, "auto", "tensor", 2), (20, "auto", "delayed", 1), (9, "fused", "tensor", 3)],
+)
+def test_more_siblings_than_one_operation_takes(device, count, method, scaling, calls):
+    mesh, plain = line(device), ManyLayers(nn.Linear(WIDTH, HIDDEN) for _ in range(count))
+    style = ColwiseParallel(
+        *map(str, range(count)), input_layouts=Shard(0), recipe=fo.Recipe(scaling), method=method
+    )
+    model = sharded(plain, mesh, style)
+    assert_matches(model, plain, mesh, (Shard(0), Shard(-1)), FP8_ERROR)
+    assert column_calls(lambda: model(randn(3, 1, SEQUENCE, WIDTH, device=device))) == calls
+
+
 class OtherInput(GatedMLP):
     def forward(self, x):
         return self.down(self.gate(x) * self.up(x.flip(0)))
@@ -228,6 +249,35 @@ def test_delayed_scaling_keeps_a_history_until_weights_are_loaded(device):
     assert relative_error(whole(layer(100 * x)), expected) > 0.5  # Old scales saturate.
     layer.load_state_dict(layer.state_dict())
     assert relative_error(whole(layer(100 * x)), expected) <= FP8_ERROR
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("change", ["reset", "assign"])
+def test_new_weights_clear_the_histories(device, change):
+    model = sharded(Block(), line(device), block_plan(fo.Recipe("delayed")))
+    model(randn(3, BATCH, SEQUENCE // 2, WIDTH, device=device)).sum().backward()
+    histories = model.mlp.up.siblings.amax_history, model.mlp.down.amax_history
+    assert all(history.any() for history in histories)
+    for layer in (model.mlp.up, model.mlp.down):
+        if change == "assign":
+            layer.weight = nn.Parameter(layer.weight.detach() * 100)
+        else:
+            with mock.patch.object(nn.Linear, "reset_parameters"):  # DTensor draws only on GPUs.
+                layer.reset_parameters()
+    assert not any(history.any() for history in histories)
+
+
+@pytest.mark.ranks(2)
+def test_a_pickled_layer_runs_only_on_its_own_rank(device):
+    layer = sharded(nn.Linear(WIDTH, HIDDEN), line(device), ColwiseParallel())
+    x, rank = randn(3, SEQUENCE, WIDTH, device=device), dist.get_rank()
+    with shared_folder() as folder:
+        torch.save(layer, f"{folder}/{rank}")
+        dist.all_reduce(torch.zeros(1))
+        own, other = (torch.load(f"{folder}/{r}", weights_only=False) for r in (rank, 1 - rank))
+    assert torch.equal(own(x), layer(x))
+    with pytest.raises(RuntimeError, match=f"saved as rank {1 - rank} of 2, but this is rank"):
+        other(x)
 
 
 @pytest.mark.ranks(2)

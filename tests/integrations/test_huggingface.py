@@ -218,6 +218,23 @@ REFUSALS = {
     "parameter": ({}, {"*.*.*.mlp.up_proj.weight": "colwise"}, "up_proj.weight, a bare parameter"),
     "pattern": ({}, {"layers.*.w1": "colwise"}, r"'layers\.\*\.w1' matches nothing"),
     "partial": ({}, {"*.q_proj": "colwise", "*.o_proj": "rowwise"}, "but not its k_proj"),
+    **{
+        f"keys and values: {style}": (
+            {"num_key_value_heads": 1}, ATTENTION | {"*.[kv]_proj": style},
+            f"k_proj the style '{style}' beside a colwise layer",
+        )
+        for style in ("replicate", "replicated_with_grad_allreduce", "colwise_gather_output")
+    },
+    "whole keys by their weight": (
+        {}, {"*.q_proj": "colwise", "*.o_proj": "rowwise", "*.*.*.*.[kv]_proj.weight": "replicate"},
+        "k_proj.weight the style 'replicate' beside a colwise layer",
+    ),
+    "summed layer on the block's input": (
+        {}, MLP | {"*.up_proj": "replicated_with_grad_allreduce"}, "up_proj .* input's gradient",
+    ),
+    "head norm without its sum": (
+        {"family": "qwen3"}, ATTENTION | {"*.q_norm": "replicate"}, "q_norm .* needs a sum",
+    ),
     "empty": ({}, {}, "plan is {}"),
 }  # fmt: skip
 
@@ -230,6 +247,32 @@ def test_a_refusal_names_the_cause_and_changes_nothing(case):
     with pytest.raises(ValueError, match=text):
         fo.parallelize(model, plan=plan)
     assert not any(isinstance(parameter, DTensor) for parameter in model.parameters())
+
+
+class LowRankAttention(nn.Module):
+    head_dim = 16
+
+    def __init__(self):
+        super().__init__()
+        self.narrow, self.widen, self.out = nn.Linear(48, 32), nn.Linear(32, 64), nn.Linear(64, 48)
+        self.other = nn.Linear(48, 64)
+
+    def forward(self, x):
+        return self.out(self.widen(self.narrow(x)) * self.other(x))
+
+
+@pytest.mark.ranks(2)
+def test_a_whole_layer_may_feed_a_colwise_one_but_not_the_heads(device):
+    plain = LowRankAttention()
+    plan = {"narrow": "replicate", "widen": "colwise", "other": "colwise", "out": "rowwise"}
+    with pytest.raises(ValueError, match="other the style 'replicate' beside a colwise layer"):
+        converted(plain, device, plan=plan | {"narrow": "colwise", "other": "replicate"})
+    model, _ = converted(plain, device, plan=plan, recipe=BF16)
+    x = torch.randn(8, 48)
+    plain(x).square().sum().backward()
+    model(x.to(device)).square().sum().backward()
+    errors = gradient_errors(model, plain)
+    assert all(error <= BF16_ERROR for error in errors.values()), errors
 
 
 @pytest.mark.ranks(2)
