@@ -14,6 +14,7 @@ from ._ops.reduce import gemm_all_reduce, gemm_reduce_scatter
 from ._settings import configure_gemm, debug_alignment
 
 if TYPE_CHECKING:
+    from .integrations.checkpoint import sharded_state_dict
     from .integrations.huggingface import parallelize
 
 __version__ = "0.1.0"
@@ -37,14 +38,19 @@ __all__ = [
     "parallelize",
     "quantize",
     "row_parallel_linear",
+    "sharded_state_dict",
 ]
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        """Imports ``parallelize`` on first use: DTensor and FSDP are slow to import."""
-        if name != "parallelize":
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from .integrations.huggingface import parallelize
+        """Imports these on first use: DTensor and FSDP are slow to import."""
+        if name == "parallelize":
+            from .integrations.huggingface import parallelize
 
-        return parallelize
+            return parallelize
+        if name == "sharded_state_dict":
+            from .integrations.checkpoint import sharded_state_dict
+
+            return sharded_state_dict
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
