@@ -4,6 +4,8 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
+#include <algorithm>
+
 namespace fp8overlap {
 namespace {
 
@@ -11,6 +13,9 @@ constexpr int kTickMs = 25;
 constexpr int kFailedTickMs = 1;
 // How long a call may stand still after a peer has gone that had done its part, as far as we know.
 constexpr double kGraceS = 2.5;
+// The most that one tick counts. A longer one means that the process was stopped, as when a
+// scheduler suspends the job, and that is no peer's fault.
+constexpr double kMaxTickS = 0.5;
 
 }  // namespace
 
@@ -64,9 +69,12 @@ double Watchdog::seconds_without_progress() {
     progress.insert(progress.end(), {acquire(status.finished), count_in(acquire(status.begun))});
     idle &= progress.back() == progress.front() && progress[2 * rank] == progress.front();
   }
-  if (idle || progress != progress_) progressed_ = Clock::now();
+  const Clock::time_point now = Clock::now();
+  const double tick_s = std::chrono::duration<double>(now - inspected_).count();
+  still_s_ = idle || progress != progress_ ? 0 : still_s_ + std::min(tick_s, kMaxTickS);
+  inspected_ = now;
   progress_ = std::move(progress);
-  return std::chrono::duration<double>(Clock::now() - progressed_).count();
+  return still_s_;
 }
 
 void Watchdog::inspect() {

@@ -36,7 +36,8 @@ class Watchdog {
   std::map<int, int> sockets_;
   std::set<int> hung_up_;
   std::vector<uint64_t> progress_;
-  Clock::time_point progressed_ = Clock::now();
+  Clock::time_point inspected_ = Clock::now();
+  double still_s_ = 0;
   std::atomic<bool> stopping_ = false;
   int wake_fd_;
   int pid_;

@@ -12,7 +12,6 @@ import datetime
 import os
 import socket
 import threading
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from typing import Any
@@ -22,11 +21,14 @@ import torch.distributed as dist
 from .. import _torch
 from .._errors import PeerError
 from . import failures
+from .deadline import Deadline
 from .sockets import Sockets
 
 #: A communicator takes seconds to start, so it gets this long even under a shorter timeout.
 START_S = 60.0
 _POLL_S = 0.01
+#: Gloo's clock runs on while the job is suspended, so it must never be the one that runs out.
+_GLOO_LIMIT = datetime.timedelta(days=20)
 #: This keeps torch from starting its NCCL watchdog, which answers a peer's death by blocking
 #: further collectives for a minute and then ending the process. Exchanges are queued on the
 #: current stream and return no work, so nothing ever blocks on one.
@@ -60,17 +62,16 @@ def serve_store(sockets: Sockets) -> dist.TCPStore:
 def create(sockets: Sockets, address: str, port: int, on_gpu: bool) -> Any:
     """NCCL or Gloo, over the store at that address. The buffer's own timeout runs out first."""
     store = dist.TCPStore(address, port, None, False, datetime.timedelta(seconds=START_S))
-    limit = datetime.timedelta(seconds=sockets.timeout + START_S)
     if on_gpu:
         if not dist.is_nccl_available():
             raise RuntimeError("this build of torch has no NCCL")
-        options = _torch.nccl_options(limit)
+        options = _torch.nccl_options(datetime.timedelta(seconds=sockets.timeout + START_S))
         with _environment(_NCCL_SETTINGS):
             return dist.ProcessGroupNCCL(store, sockets.rank, sockets.world, options)
     gloo: Any = dist.ProcessGroupGloo
     if "GLOO_SOCKET_IFNAME" in os.environ:
-        return gloo(store, sockets.rank, sockets.world, limit)
-    options = _torch.gloo_options(limit, gloo.create_device(hostname=sockets.own_address()))
+        return gloo(store, sockets.rank, sockets.world, _GLOO_LIMIT)
+    options = _torch.gloo_options(_GLOO_LIMIT, gloo.create_device(hostname=sockets.own_address()))
     return gloo(store, sockets.rank, sockets.world, options)
 
 
@@ -90,13 +91,13 @@ def run_watched(sockets: Sockets, action: Callable[[], None]) -> None:
             outcome.set_result(None)
 
     limit_s = max(sockets.timeout, START_S)
-    deadline = time.monotonic() + limit_s
+    deadline = Deadline(limit_s)
     threading.Thread(target=run, name="fp8overlap-connect", daemon=True).start()
     while not wait([outcome], _POLL_S).done:
         answers = sockets.peek("UserBuffer")
         if errors := [answer["error"] for answer in answers.values() if answer["error"]]:
             raise PeerError(errors[0])
-        if time.monotonic() > deadline:
+        if deadline.passed():
             raise PeerError(failures.stalled("UserBuffer", [], limit_s))
     outcome.result()
 

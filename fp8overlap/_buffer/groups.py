@@ -17,6 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from .. import _torch
 from .._errors import PeerError
 from . import failures
+from .deadline import Deadline
 
 Record = dict[str, Any]
 
@@ -86,12 +87,12 @@ class _TorchGroup(Group):
             ) from error
 
     def collect(self, timeout: float) -> list[Record]:
-        started = probed = time.monotonic()
+        deadline, probed = Deadline(timeout), time.monotonic()
         records: dict[int, Record] = {}
         with self._store_errors():
             while missing := self._read(records):
                 try:
-                    if time.monotonic() - started > timeout:
+                    if deadline.passed():
                         raise PeerError(_late(failures.name_ranks(missing), timeout))
                     time.sleep(_POLL_S)
                 except BaseException:
@@ -154,9 +155,9 @@ class _MpiGroup(Group):
 
     def collect(self, timeout: float) -> list[Record]:
         request, _, everyone = self._pending
-        deadline = time.monotonic() + timeout
+        deadline = Deadline(timeout)
         while not request.Test():
-            if time.monotonic() > deadline:
+            if deadline.passed():
                 raise PeerError(_late("a rank of the communicator", timeout))
             time.sleep(_POLL_S)
         self._unfinished[:] = [entry for entry in self._unfinished if entry is not self._pending]

@@ -20,7 +20,6 @@ import select
 import socket
 import struct
 import threading
-import time
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -28,6 +27,7 @@ from typing import Any, NamedTuple
 
 from .._errors import PeerError
 from . import failures
+from .deadline import Deadline
 from .groups import Group, Record
 
 _LENGTH = struct.Struct("!I")
@@ -152,14 +152,14 @@ class Sockets:
             )
 
     def _accept(self, listener: socket.socket, secret: str) -> None:
-        deadline = time.monotonic() + self.timeout
+        deadline = Deadline(self.timeout)
         while missing := [peer for peer in self.peers if peer not in self.incoming]:
             ready = _readable([listener, *(self._outgoing[peer] for peer in missing)], _POLL_MS)
             if listener in ready:
                 self._admit(listener.accept()[0], secret)
             elif ready:
                 raise self.departure("UserBuffer", self.departed())
-            elif time.monotonic() > deadline:
+            elif deadline.passed():
                 raise PeerError(failures.stalled("UserBuffer", missing, self.timeout))
 
     def _admit(self, connection: socket.socket, secret: str) -> None:
@@ -207,11 +207,11 @@ class Sockets:
 
         ``check`` is called while waiting, and may raise. ``limit_s`` stands in for the timeout.
         """
-        deadline = time.monotonic() + (limit_s or self.timeout)
+        deadline = Deadline(limit_s or self.timeout)
         while len(self.peek(call)) < len(self.peers):
             if check:
                 check()
-            if time.monotonic() > deadline:
+            if deadline.passed():
                 missing = [peer for peer in self.peers if peer not in self._unread]
                 raise PeerError(failures.stalled(call, missing, self.timeout))
         messages, self._unread = self._unread, {}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
@@ -17,6 +18,7 @@ from .._native import core
 from .._schedule import steps
 from .._schedule.topology import Topology
 from . import failures
+from .deadline import Deadline
 from .failures import describe_error
 from .sockets import LastWords, Sockets
 
@@ -25,7 +27,7 @@ T = TypeVar("T")
 _POLL_S = 0.0002
 #: How long a rank that leaves with an exception still waits for the calls it has queued.
 _GRACE_S = 2.0
-#: The least that a step of the set-up waits for the peers after it has ended on this rank.
+#: The least that a step of the set-up waits for the peers after it has failed on this rank.
 _SKEW_S = 2.0
 
 
@@ -46,7 +48,9 @@ def together(sockets: Sockets, action: Callable[[], T]) -> T:
         text = f"rank {sockets.rank} raised {describe_error(error)}" if error and own else error
         mine = {"error": text and str(text), "own": own}
         sockets.broadcast(mine)
-        limit_s = max(deadline - time.monotonic(), min(_SKEW_S, sockets.timeout))
+        limit_s = sockets.timeout
+        if error:  # The step may have spent the timeout already, waiting for a peer.
+            limit_s = max(deadline - time.monotonic(), min(_SKEW_S, limit_s))
         answers = [mine, *sockets.collect("UserBuffer", limit_s=limit_s).values()]
         if failed := [answer for answer in answers if answer["error"]]:
             first_cause = max(failed, key=lambda answer: bool(answer["own"]))
@@ -194,14 +198,14 @@ class Transport:
         if (self.link and self.link.captured) or not self.control.completed_all:
             self.raise_if_failed()
 
-    def drain(self, limit_s: float | None = None) -> bool:
+    def drain(self, limit_s: float = math.inf) -> bool:
         """Waits for this rank's calls, so that Ctrl-C works. The watchdog bounds the wait."""
         if self.link is None:
             return True
-        started = time.monotonic()
+        deadline = Deadline(limit_s)
         try:
             while not self._idle(self.link):
-                if limit_s is not None and time.monotonic() - started > limit_s:
+                if deadline.passed():
                     return False
                 time.sleep(_POLL_S)
         except KeyboardInterrupt as error:
