@@ -6,6 +6,7 @@ from ._buffer.user_buffer import UserBuffer
 from ._errors import AlignmentError, PeerError
 from ._nn.functional import column_parallel_linear, row_parallel_linear
 from ._nn.layers import ColumnParallelLinear, Linear, RowParallelLinear
+from ._nn.peers import shared_buffer
 from ._nn.recipe import Recipe
 from ._ops.gather import all_gather_gemm
 from ._ops.gemm import gemm
@@ -37,6 +38,7 @@ __all__ = [
     "parallelize",
     "quantize",
     "row_parallel_linear",
+    "shared_buffer",
 ]
 
 if not TYPE_CHECKING:

@@ -167,6 +167,19 @@ all_to_all_options = _find("torch:_C._distributed_c10d.AllToAllOptions")
 _gloo_options = _find("torch.distributed:ProcessGroupGloo._Options")
 
 
+def timeout_of(group: Any, device: torch.device) -> float | None:
+    """In seconds: that of the group's backend for the device, or else of another of its backends.
+
+    None if they do not tell, as MPI's.
+    """
+    for each in (device, torch.device("cuda"), torch.device("cpu")):
+        with contextlib.suppress(AttributeError, RuntimeError):
+            backend = group._get_backend(each)
+            backend = getattr(backend, "wrapped_pg", backend)  # TORCH_DISTRIBUTED_DEBUG wraps it.
+            return float(backend.options._timeout.total_seconds())
+    return None
+
+
 def all_gather(backend: Any, target: torch.Tensor, source: torch.Tensor, options: Any) -> Any:
     return backend._allgather_base(target, source, options)
 

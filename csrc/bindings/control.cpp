@@ -76,6 +76,8 @@ void bind_control(py::module_& module) {
       .def("straggler", &Control::straggler)
       .def("count_of",
            [](const Control& self, int of) { return count_in(acquire(self.status(of).begun)); })
+      .def("refusals_of",
+           [](const Control& self, int of) { return acquire(self.status(of).refusals); })
       .def("call_of", [](const Control& self, int of) { return lenient(self.call_of(of)); })
       .def("note_of", [](const Control& self, int of, Cause cause) {
         return lenient(self.note_of(of, cause));

@@ -194,6 +194,9 @@ class CollectiveTransport(Transport):
         except PeerError as failure:
             self.fail(name, failure)
 
+    def compare_refusals(self, name: str) -> None:
+        self._compare_refusals(keep=0)
+
     def _compare_refusals(self, keep: int) -> None:
         while len(self._refused) > keep:
             name, error = self._refused.popleft()

@@ -1,4 +1,4 @@
-"""Sets a transport up: meet the peers, try the candidates in order, and prove the link."""
+"""Sets a transport up: compare the ranks, try the candidates in order, and prove the link."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from .._schedule.topology import Route, Topology
 from .._settings import has_one_queue
 from .collective import CollectiveTransport
 from .failures import describe_error
-from .groups import Group, Record
+from .groups import Record
 from .shared import SharedTransport
 from .sockets import LastWords, Sockets
 from .transport import Transport, UnavailableError, together
@@ -45,9 +45,9 @@ def describe_rank(device: torch.device, transport: str, capacity: int) -> Record
     return record
 
 
-def connect(group: Group, device: torch.device, record: Record, timeout: float) -> Transport:
-    sockets = Sockets(group, record, timeout)
-    transport = None
+def connect(sockets: Sockets, device: torch.device) -> Transport:
+    """The transport owns the sockets. If there is none, they are closed."""
+    record, transport = sockets.records[sockets.rank], None
     try:
         _compare(sockets, record)
         transport = _first_that_works(sockets, device, record["transport"])

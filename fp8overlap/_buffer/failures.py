@@ -8,6 +8,7 @@ from .._native import core
 
 DIED = "died or exited. Its own output shows why"
 _AFTERMATH = "This buffer is unusable now: close it and create a new one."
+_SHARED_AFTERMATH = "The group's buffer is replaced once all ranks make their next call."
 _SAME_CALLS = "All ranks must make the same calls, in the same order."
 _MAX_ERROR_CHARS = 300
 
@@ -38,6 +39,11 @@ def refused(call: str, rank: int, error: str) -> str:
 
 def with_aftermath(text: str) -> str:
     return text if text.endswith(_AFTERMATH) else f"{text.rstrip('.')}. {_AFTERMATH}"
+
+
+def for_shared_buffer(text: str) -> str:
+    """The same message, for users who did not create the buffer."""
+    return text.replace(_AFTERMATH, _SHARED_AFTERMATH).replace("`timeout`", "the group's timeout")
 
 
 def lead(count: int, other: int) -> int:

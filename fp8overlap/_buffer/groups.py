@@ -7,7 +7,7 @@ import json
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 import torch
@@ -21,6 +21,7 @@ from .deadline import Deadline
 
 Record = dict[str, Any]
 
+DEFAULT_TIMEOUT_S = 600.0
 _POLL_S = 0.002
 _PROBE_S = 0.5
 _PROBE_TAG = 0x66703800
@@ -33,12 +34,16 @@ class Group:
     rank = 0
     world = 1
 
+    def timeout(self, device: torch.device) -> float:
+        """The seconds for which the group's own collectives on that device wait."""
+        return DEFAULT_TIMEOUT_S
+
     def publish(self, record: Record) -> None:
         """Offers a record to the peers, without waiting for them."""
         self._record = record
 
-    def collect(self, timeout: float) -> list[Record]:
-        """The records that all ranks published last."""
+    def collect(self, timeout: float, check: Callable[[], None]) -> list[Record]:
+        """The records that all ranks published last. While it waits it calls ``check``."""
         return [self._record]
 
     def forget(self) -> None:
@@ -67,6 +72,9 @@ class _TorchGroup(Group):
         store: dist.Store = _torch.store_of(self._group)
         return store
 
+    def timeout(self, device: torch.device) -> float:
+        return _torch.timeout_of(self._group, device) or DEFAULT_TIMEOUT_S
+
     def publish(self, record: Record) -> None:
         # torchrun's store outlives a restart of the workers.
         prefix = f"fp8overlap/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
@@ -86,12 +94,13 @@ class _TorchGroup(Group):
                 f"died or exited: {str(error).partition(chr(10))[0]}"
             ) from error
 
-    def collect(self, timeout: float) -> list[Record]:
+    def collect(self, timeout: float, check: Callable[[], None]) -> list[Record]:
         deadline, probed = Deadline(timeout), time.monotonic()
         records: dict[int, Record] = {}
         with self._store_errors():
             while missing := self._read(records):
                 try:
+                    check()
                     if deadline.passed():
                         raise PeerError(_late(failures.name_ranks(missing), timeout))
                     time.sleep(_POLL_S)
@@ -153,10 +162,11 @@ class _MpiGroup(Group):
         self._pending = (self._communicator.Iallgather(mine, everyone), mine, everyone)
         self._unfinished.append(self._pending)
 
-    def collect(self, timeout: float) -> list[Record]:
+    def collect(self, timeout: float, check: Callable[[], None]) -> list[Record]:
         request, _, everyone = self._pending
         deadline = Deadline(timeout)
         while not request.Test():
+            check()
             if deadline.passed():
                 raise PeerError(_late("a rank of the communicator", timeout))
             time.sleep(_POLL_S)
@@ -170,7 +180,8 @@ class _MpiGroup(Group):
 def _late(who: str, timeout: float) -> str:
     return (
         f"UserBuffer: {who} stalled: it did not join the set-up within {timeout:g} s. "
-        "Every rank of the group must create the buffer; raise `timeout` if one is only slow."
+        "Every rank of the group must create the buffer, or make the layer's call that does; "
+        "raise `timeout` if one is only slow."
     )
 
 
@@ -182,6 +193,8 @@ def _raise_reported(records: dict[int, Record]) -> None:
 
 def resolve(group: object) -> Group:
     """Wraps whatever the ``group`` argument holds."""
+    if isinstance(group, Group):
+        return group
     if group is None:
         if not (dist.is_available() and dist.is_initialized()):
             return Group()

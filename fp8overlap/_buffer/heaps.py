@@ -31,6 +31,9 @@ class Heap(Protocol):
     def attach(self, rank: int, fd: int, old_bytes: int, new_bytes: int) -> int:
         """Maps a rank's part of a growth, and returns where that rank's heap starts."""
 
+    def close(self) -> None:
+        """Frees the memory now, though the traceback of a failed growth still holds the heap."""
+
 
 def shared_file(num_bytes: int, fd: int | None = None) -> int:
     """A descriptor of that much host memory: new, or ``fd``'s file grown.
@@ -73,6 +76,10 @@ class HostHeap:
         self._mappings.append(core.HostMapping(fd, new_bytes, self._pin_for))
         return self._mappings[-1].address
 
+    def close(self) -> None:
+        self._mappings.clear()
+        self._file.close()
+
 
 class DeviceHeap:
     """GPU memory, through the driver's virtual memory API: its addresses never change."""
@@ -96,3 +103,6 @@ class DeviceHeap:
 
     def attach(self, rank: int, fd: int, old_bytes: int, new_bytes: int) -> int:
         return self._memory.map(rank, fd, old_bytes, new_bytes - old_bytes)
+
+    def close(self) -> None:
+        del self._memory

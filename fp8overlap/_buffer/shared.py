@@ -14,7 +14,8 @@ from .._native import core
 from .._schedule import steps
 from .._schedule.memory import EVERY, OWN, View, round_up
 from .._schedule.topology import Topology
-from .failures import describe_error, disagreement
+from .deadline import Deadline
+from .failures import describe_error, disagreement, stalled
 from .groups import Record
 from .heaps import HEADER_BYTES, DeviceHeap, Heap, HostHeap, shared_file
 from .sockets import Sockets, close_descriptors
@@ -167,12 +168,23 @@ class SharedTransport(Transport):
     def refuse(self, name: str, error: BaseException) -> None:
         self.control.refuse(describe_error(error))
 
+    def compare_refusals(self, name: str) -> None:
+        control, sockets = self.control, self.sockets
+        mine, deadline = control.refusals_of(sockets.rank), Deadline(sockets.timeout)
+        while missing := [peer for peer in sockets.peers if control.refusals_of(peer) < mine]:
+            self.raise_if_failed()  # A peer that made the call fails the buffer.
+            if gone := [peer for peer in sockets.departed(wait_ms=1) if peer in missing]:
+                raise sockets.departure(name, gone)
+            if deadline.passed():
+                raise PeerError(stalled(name, missing, sockets.timeout))
+
     def machine(self, plan: Plan, addresses: list[int], scratch: torch.Tensor) -> cpu.Machine:
         return _Machine(plan.named(addresses), self)
 
     def release(self) -> None:
         super().release()
-        self.__dict__.pop("_heap", None)
+        if heap := self.__dict__.pop("_heap", None):
+            heap.close()
 
 
 class _GrowthError(Exception):

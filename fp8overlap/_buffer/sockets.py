@@ -37,7 +37,7 @@ _POLL_MS = 50
 _CONNECT_S = 5.0
 _LOOPBACK = "127.0.0.1"
 
-_open: weakref.WeakSet[Sockets] = weakref.WeakSet()
+_open: weakref.WeakSet[Sockets | Lifeline] = weakref.WeakSet()
 
 
 def _close_in_child() -> None:
@@ -93,9 +93,14 @@ def _readable(sockets: Sequence[socket.socket], wait_ms: int) -> list[socket.soc
 
 
 class Sockets:
-    """Connects the ranks. ``records`` then holds what each passed as ``record``."""
+    """Connects the ranks. ``records`` then holds what each passed as ``record``.
 
-    def __init__(self, group: Group, record: Record, timeout: float) -> None:
+    ``check`` is called while it waits for the peers to come, and may raise.
+    """
+
+    def __init__(
+        self, group: Group, record: Record, timeout: float, check: Callable[[], None] = lambda: None
+    ) -> None:
         self.rank, self.world, self.timeout = group.rank, group.world, timeout
         self.peers = [rank for rank in range(self.world) if rank != self.rank]
         self.incoming: dict[int, socket.socket] = {}
@@ -106,12 +111,12 @@ class Sockets:
         self._left = False
         _open.add(self)
         try:
-            self._connect(group, record)
+            self._connect(group, record, check)
         except BaseException:
             self.close()
             raise
 
-    def _connect(self, group: Group, record: Record) -> None:
+    def _connect(self, group: Group, record: Record, check: Callable[[], None]) -> None:
         name, secret = f"fp8overlap-{secrets.token_hex(16)}", secrets.token_hex(16)
         place = {"machine": _machine_identity(), "host": os.environ.get("FP8OVERLAP_HOST_ID", "")}
         with group.reporting():
@@ -120,7 +125,7 @@ class Sockets:
             )
         with listener:
             group.publish({**record, **place, "socket": name, "secret": secret})
-            self.records = group.collect(self.timeout)
+            self.records = group.collect(self.timeout, check)
             self.one_host = len({(each["machine"], each["host"]) for each in self.records}) == 1
             if self.one_host:
                 self._dial(lambda peer: _dial_unix(self.records[peer]["socket"]))
@@ -132,7 +137,7 @@ class Sockets:
                 listener = socket.create_server((address, 0), backlog=2 * self.world)
             with listener:
                 group.publish({"names": names, "port": listener.getsockname()[1]})
-                places = group.collect(self.timeout)
+                places = group.collect(self.timeout, check)
                 self._dial(lambda peer: _dial_tcp(**places[peer]))
                 self._accept(listener, secret)
         group.forget()
@@ -260,9 +265,38 @@ class Sockets:
                 return str(self.incoming[peer].getsockname()[0])
         return _LOOPBACK
 
+    def lifeline(self) -> Lifeline:
+        return Lifeline(self.incoming, self._outgoing)
+
     def close(self) -> None:
         close_descriptors(self._unread)
         for connection in (*self.incoming.values(), *self._outgoing.values()):
+            connection.close()
+        _open.discard(self)
+
+
+class Lifeline:
+    """Keeps connections open beyond their buffer, to tell a rank that left it from one that died.
+
+    Only the peers' lifelines, or their processes' ends, hang up on the sockets that a rank dialled.
+    """
+
+    def __init__(
+        self, incoming: dict[int, socket.socket], outgoing: dict[int, socket.socket]
+    ) -> None:
+        self._held = [each.dup() for each in incoming.values()]
+        self._watched = {peer: each.dup() for peer, each in outgoing.items()}
+        _open.add(self)
+
+    def hung_up(self) -> set[int]:
+        poller = select.poll()
+        for each in self._watched.values():
+            poller.register(each, select.POLLRDHUP)
+        ready = {fd for fd, _ in poller.poll(0)}
+        return {peer for peer, each in self._watched.items() if each.fileno() in ready}
+
+    def close(self) -> None:
+        for connection in (*self._held, *self._watched.values()):
             connection.close()
         _open.discard(self)
 

@@ -96,7 +96,8 @@ class Transport:
 
     def __init__(self, sockets: Sockets, device: torch.device, topology: Topology) -> None:
         self.sockets, self.device, self.topology = sockets, device, topology
-        self._reported = False
+        #: Whether an exception on this rank has told of the buffer's failure.
+        self.reported = False
 
     def open(self) -> None:
         raise NotImplementedError
@@ -117,6 +118,9 @@ class Transport:
         If they all do the same, the buffer stays usable.
         """
         raise NotImplementedError
+
+    def compare_refusals(self, name: str) -> None:
+        """Waits for the peers to refuse what this rank did; raises PeerError if one does not."""
 
     def agree(self, plan: Plan) -> None:
         """Compares the call with the peers' on the host, if the transport has to."""
@@ -182,7 +186,7 @@ class Transport:
         else:
             text = f"{call}: rank {self.sockets.rank} raised {describe_error(error)}"
         self.control.fail(core.Cause.RAISED, self.control.rank, text)
-        self._reported = True
+        self.reported = True
 
     def explain(self) -> str:
         """Why the buffer has failed."""
@@ -190,7 +194,7 @@ class Transport:
 
     def raise_if_failed(self) -> None:
         if self.control.failed:
-            self._reported = True
+            self.reported = True
             raise PeerError(self.explain())
 
     def raise_if_a_call_failed(self) -> None:
@@ -231,7 +235,7 @@ class Transport:
             if error and not self.drain(_GRACE_S):
                 self.fail(self.control.call_of(self.control.rank), error)
             drained = self.drain()
-            if not (quiet or error or self._reported):
+            if not (quiet or error or self.reported):
                 self.raise_if_a_call_failed()
         finally:
             self.control.leave(reason)

@@ -22,14 +22,15 @@ from .._schedule.topology import MAX_RANKS
 from . import groups
 from .connect import TRANSPORTS, connect, describe_rank
 from .heaps import HOST_MEMORY_BYTES
+from .sockets import Sockets
 from .transport import Transport, is_capturing
 
-_open_transports: set[Transport] = set()
+open_transports: set[Transport] = set()
 _named: weakref.WeakValueDictionary[str, UserBuffer] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 
 # A forked child is no rank: to it every buffer is closed, and its exit tells the peers nothing.
-os.register_at_fork(after_in_child=_open_transports.clear)
+os.register_at_fork(after_in_child=open_transports.clear)
 
 
 class UserBuffer:
@@ -54,24 +55,30 @@ class UserBuffer:
         *,
         device: torch.device | str | int | None = None,
         transport: str = "auto",
-        timeout: float = 600.0,
+        timeout: float = groups.DEFAULT_TIMEOUT_S,
         capacity: int | None = None,
     ) -> None:
         members = groups.resolve(group)
         with members.reporting():
-            resolved = _resolve_device(device)
-            _validate(members.world, resolved, transport, timeout, capacity)
+            resolved = resolve_device(device)
+            validate(members.world, resolved, transport, timeout, capacity)
             record = describe_rank(resolved, transport, capacity or 0)
-        self._adopt(connect(members, resolved, record, float(timeout)))
+        self._adopt(connect(Sockets(members, record, float(timeout)), resolved))
 
     def _adopt(self, transport: Transport) -> None:
-        self._transport = transport
+        self._register()
+        self._use(transport)
+        weakref.finalize(self, close_unless_captured, transport).atexit = False
+
+    def _register(self) -> None:
         self._lock = threading.RLock()
         #: How the registered operators refer to this buffer.
         self._name = f"buffer:{next(_numbers)}"
         _named[self._name] = self
-        _open_transports.add(transport)
-        weakref.finalize(self, _close_dropped, transport).atexit = False
+
+    def _use(self, transport: Transport) -> None:
+        self._transport = transport
+        open_transports.add(transport)
 
     @property
     def rank(self) -> int:
@@ -98,6 +105,11 @@ class UserBuffer:
         """The bytes of symmetric memory that this rank holds now."""
         return self._transport.capacity
 
+    @property
+    def timeout(self) -> float:
+        """The seconds after which a peer that does not take part counts as stalled."""
+        return self._transport.sockets.timeout
+
     def synchronize(self) -> None:
         """Waits for this rank's calls, and raises ``PeerError`` if any of them failed."""
         transport = self._open("synchronize")
@@ -122,7 +134,7 @@ class UserBuffer:
             _close(self._transport, error)
 
     def __repr__(self) -> str:
-        state = "" if self._transport in _open_transports else ", closed"
+        state = "" if self._transport in open_transports else ", closed"
         return (
             f"UserBuffer(rank {self.rank} of {self.world_size}, {self.device}, "
             f"transport={self.transport!r}{state})"
@@ -132,7 +144,7 @@ class UserBuffer:
         return self  # A copied model talks to the same peers.
 
     def _open(self, name: str) -> Transport:
-        if self._transport not in _open_transports:
+        if self._transport not in open_transports:
             raise RuntimeError(f"{name}: the buffer is closed. Create a new UserBuffer.")
         return self._transport
 
@@ -141,7 +153,7 @@ class UserBuffer:
         if torch.compiler.is_compiling():
             return  # The compiler gives up on the call, and the eager one raises again.
         with self._lock:
-            if self._transport in _open_transports and not self._transport.control.failed:
+            if self._transport in open_transports and not self._transport.control.failed:
                 self._transport.refuse(name, error)
 
     def _call(self, name: str, stager: Callable[[], Plan], tensors: Tensors) -> None:
@@ -166,7 +178,7 @@ def buffer_named(name: str) -> UserBuffer:
     return buffer
 
 
-def _resolve_device(device: torch.device | str | int | None) -> torch.device:
+def resolve_device(device: torch.device | str | int | None) -> torch.device:
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
     resolved = torch.device(device)
@@ -185,7 +197,7 @@ def _resolve_device(device: torch.device | str | int | None) -> torch.device:
     return torch.device("cuda", index)
 
 
-def _validate(
+def validate(
     world: int, device: torch.device, transport: str, timeout: float, capacity: int | None
 ) -> None:
     if transport not in TRANSPORTS:
@@ -215,12 +227,12 @@ def _validate(
 
 
 def _close(transport: Transport, error: BaseException | None = None, quiet: bool = False) -> None:
-    if transport in _open_transports:
-        _open_transports.discard(transport)
+    if transport in open_transports:
+        open_transports.discard(transport)
         transport.close(error, quiet)
 
 
-def _close_dropped(transport: Transport) -> None:
+def close_unless_captured(transport: Transport) -> None:
     """A buffer that a CUDA graph may still replay lives on until the process exits."""
     link = transport.link
     if not (link and (link.captured or is_capturing(transport.device))):
@@ -229,7 +241,7 @@ def _close_dropped(transport: Transport) -> None:
 
 @atexit.register
 def _close_all() -> None:
-    for transport in list(_open_transports):
+    for transport in list(open_transports):
         # After a CUDA fault nothing can be drained; the peers still learn that this rank is gone.
         with contextlib.suppress(RuntimeError):
             _close(transport, getattr(sys, "last_value", None), quiet=True)
