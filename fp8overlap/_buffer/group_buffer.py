@@ -38,20 +38,28 @@ from .user_buffer import (
 
 
 class GroupBuffer(UserBuffer):
-    """A ``UserBuffer`` that its first call sets up, and its first call after a failure."""
+    """A ``UserBuffer`` that its first call sets up, and its first call after a failure.
 
-    def __init__(self, group: object, device: torch.device) -> None:
+    ``look_up`` finds the group by its name.
+    """
+
+    def __init__(self, look_up: Callable[[], object], device: torch.device) -> None:
         self._register()
         # A destroyed group keeps its own sockets and threads for as long as it is held.
-        self._group: Callable[[], object] = weakref.ref(group)
+        self._group: Callable[[], object] = weakref.ref(look_up())
+        self._look_up = look_up
         self._device, self._pid = device, os.getpid()
         self.was_set_up = False
         #: Of the last set-up that succeeded, and of a later one that failed.
         self._lifelines: list[Lifeline] = []
         self._tally = Tally()
 
-    def serves(self, group: object) -> bool:
-        return group is not None and self._group() is group
+    def is_current(self) -> bool:
+        """Whether its group still has the name. torch gives a destroyed group's to a new one."""
+        try:
+            return self._look_up() is self._group()
+        except (RuntimeError, KeyError):
+            return False
 
     def set_up_once(self) -> None:
         with self._lock, _reworded():

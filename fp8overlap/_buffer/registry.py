@@ -6,6 +6,7 @@ import functools
 import secrets
 import sys
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -30,7 +31,7 @@ def buffer_of(name: str, device: torch.device) -> UserBuffer:
     if name.startswith("buffer:"):
         return buffer_named(name)
     buffer = _shared.get((name, device))
-    if buffer is not None and buffer.serves(_group_named(name)):
+    if buffer is not None and buffer.is_current():
         return buffer
     return _add(name, device)
 
@@ -67,28 +68,28 @@ def _mpi_attribute() -> Any:
     return sys.modules["mpi4py.MPI"].Comm.Create_keyval(delete_fn=forget)
 
 
-def _group_named(name: str) -> object:
-    """None if there is no such group now. torch gives a destroyed group's name to a new one."""
-    if not name.startswith("group:"):
-        return _alone if name == ALONE else communicators.get(name)
-    try:
-        return _torch.group_named(name.removeprefix("group:"))
-    except RuntimeError:
-        return None
+def _look_up(name: str) -> Callable[[], object]:
+    """A function that finds the group which has the name at that time, or raises."""
+    if name.startswith("group:"):
+        return functools.partial(_torch.group_named, name.removeprefix("group:"))
+    return lambda: _alone if name == ALONE else communicators[name]
 
 
 def _add(name: str, device: torch.device) -> GroupBuffer:
     _free_orphans()
-    if (group := _group_named(name)) is None:
+    look_up = _look_up(name)
+    try:
+        group = look_up()
+    except (RuntimeError, KeyError) as error:
         kind, _, label = name.partition(":")
         what = "MPI communicator has been freed"
         if kind == "group":
             what = f"process group {label!r} has been destroyed"
         raise RuntimeError(
             f"the layer's {what}. Build the layer again on a live group, and load its state_dict."
-        )
+        ) from error
     key = name, device
-    buffer = _shared.setdefault(key, GroupBuffer(group, device))
+    buffer = _shared.setdefault(key, GroupBuffer(look_up, device))
     if name.startswith("group:"):
         # torch has no hook for a group's end, and users keep destroyed groups. It does drop the
         # group's store. Should that be kept too, _free_orphans finds the buffer later.
@@ -98,7 +99,7 @@ def _add(name: str, device: torch.device) -> GroupBuffer:
 
 def _free_orphans() -> None:
     for key, buffer in _shared.copy().items():
-        if not buffer.serves(_group_named(key[0])):
+        if not buffer.is_current():
             _free(key, weakref.ref(buffer))
 
 
