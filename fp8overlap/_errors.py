@@ -8,6 +8,9 @@ class AlignmentError(ValueError):
 
 
 class PeerError(RuntimeError):
-    """Another rank died, stalled, raised or made a different call. The buffer is unusable."""
+    """Another rank died, stalled, raised or made a different call.
+
+    A ``UserBuffer`` is unusable afterwards. A group's shared buffer replaces itself.
+    """
 
     __module__ = "fp8overlap"

@@ -33,6 +33,8 @@ void bind_control(py::module_& module) {
         return reinterpret_cast<uintptr_t>(self.data());
       });
 
+  module.def("are_other_layers", &are_other_layers);
+
   py::enum_<Cause>(module, "Cause")
       .value("NONE", Cause::kNone)
       .value("MISMATCH", Cause::kMismatch)
@@ -78,6 +80,8 @@ void bind_control(py::module_& module) {
            [](const Control& self, int of) { return count_in(acquire(self.status(of).begun)); })
       .def("refusals_of",
            [](const Control& self, int of) { return acquire(self.status(of).refusals); })
+      .def("identity_of",
+           [](const Control& self, int of) { return acquire(self.status(of).identity); })
       .def("call_of", [](const Control& self, int of) { return lenient(self.call_of(of)); })
       .def("note_of", [](const Control& self, int of, Cause cause) {
         return lenient(self.note_of(of, cause));

@@ -8,6 +8,7 @@ namespace fp8overlap {
 
 Peers Context::peers() const { return link ? link->peers(has_streamed_flags) : Peers{}; }
 uint64_t Context::signature() const { return link->signature(); }
+uint32_t Context::identity() const { return link->identity(); }
 const int64_t* Context::heap_distances() const { return link ? link->heap_distances() : nullptr; }
 int Context::spare_sms() const { return link ? link->options.spare_sms : 0; }
 

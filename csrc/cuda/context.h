@@ -25,6 +25,7 @@ class Context {
 
   Peers peers() const;
   uint64_t signature() const;
+  uint32_t identity() const;
   const int64_t* heap_distances() const;
   // The SMs that a waiting kernel leaves to copies.
   int spare_sms() const;

@@ -55,6 +55,7 @@ class Link {
 
   Peers peers(bool has_streamed_flags) const;
   uint64_t signature() const { return control_.signature(); }
+  uint32_t identity() const { return control_.identity(); }
   uint32_t* own_flag(const steps::Flag& flag) const;
   void signal(cudaStream_t stream, int peer, const steps::Flag& flag) const;
   static void wait(cudaStream_t stream, const std::vector<const uint32_t*>& flags);

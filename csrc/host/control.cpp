@@ -52,8 +52,9 @@ void Control::close() {
   mapping_.unpin();
 }
 
-uint64_t Control::issue(uint64_t hash, std::string_view name) {
+uint64_t Control::issue(uint64_t hash, std::string_view name, uint32_t identity) {
   RankStatus& mine = status(rank);
+  identity_ = identity;
   hash = hash_in(hash);
   if (CallName& slot = name_slot(mine, hash); slot.hash != hash) {
     write_text(slot.text, name);
@@ -111,8 +112,10 @@ bool Control::begin() {
   for (int peer = 0; peer < world; ++peer) {
     if (peer != rank && !await(inbox(rank, peer).acknowledged)) return false;
   }
+  release(status(rank).identity, identity_);
   for (int peer = 0; peer < world; ++peer) {
     release(inbox(rank, peer).acknowledged, 0);
+    release(inbox(peer, rank).identity, identity_);
     release(inbox(peer, rank).stamp, status(rank).begun);
   }
   return true;
@@ -120,7 +123,9 @@ bool Control::begin() {
 
 bool Control::wait(int sender, int channel) {
   if (!await(inbox(rank, sender).ready[channel])) return false;
-  if (acquire(inbox(rank, sender).stamp) == status(rank).begun) return true;
+  const Inbox& theirs = inbox(rank, sender);
+  const bool same_call = acquire(theirs.stamp) == status(rank).begun;
+  if (same_call && !are_other_layers(identity_, acquire(theirs.identity))) return true;
   fail(Cause::kMismatch, sender);
   return false;
 }

@@ -44,8 +44,9 @@ class Control {
   void close();
 
   // Counts a call, and returns its signature. `name` is kept for error messages.
-  uint64_t issue(uint64_t hash, std::string_view name);
+  uint64_t issue(uint64_t hash, std::string_view name, uint32_t identity);
   uint64_t signature() const { return signature_; }
+  uint32_t identity() const { return identity_; }
   // Shows the next call to the peers' watchdogs ahead of its Begin. The rank must be idle.
   void announce(uint64_t signature);
   void refuse(std::string_view note);
@@ -88,6 +89,7 @@ class Control {
 
   HostMapping mapping_;
   uint64_t signature_ = 0;
+  uint32_t identity_ = 0;
   std::unique_ptr<Watchdog> watchdog_;
 };
 

@@ -20,6 +20,7 @@ struct alignas(32) Inbox {
   uint32_t ready[kNumChannels];  // The sender's data have arrived.
   uint32_t failed;               // The sender's GPU gave up on a wait.
   uint64_t stamp;                // The call that the sender is in.
+  uint32_t identity;             // The layer that makes it.
   // Written by the reader, in the page: a kernel has long been polling for the sender. The watchdog
   // cannot see flags in GPU memory, and names a stalled rank by this.
   uint32_t overdue;
@@ -36,6 +37,12 @@ FO_ANYWHERE uint64_t make_stamp(uint32_t count, uint64_t signature) {
 }
 FO_ANYWHERE uint16_t count_in(uint64_t stamp) { return stamp >> kCountShift; }
 
+// An identity tells layers of one shape apart: how many of them the rank has built (16 bits), and
+// which of those calls (16). It is 0 if unknown. Ranks that built different numbers cannot compare.
+FO_ANYWHERE bool are_other_layers(uint32_t identity, uint32_t other) {
+  return identity >> 16 == other >> 16 && identity != other;
+}
+
 struct CallName {
   uint64_t hash;
   char text[504];
@@ -45,6 +52,10 @@ struct RankStatus {
   // Written by whatever runs the steps: the GPU, or the CPU executor.
   alignas(128) uint64_t begun;  // A stamp.
   uint32_t finished;            // A count.
+  uint32_t identity;            // May lag behind `begun`: read it only after a failure.
+  // Written by the watchdog: a clock that stands still while the process is suspended. It is 0 if
+  // there is no watchdog.
+  alignas(128) uint64_t awake_ns;
   // Written by the calling thread.
   alignas(128) uint32_t issued;
   uint32_t refusals;

@@ -46,6 +46,7 @@ void Watchdog::run() {
     }
     listen(control_.failed() ? kFailedTickMs : kTickMs);
   }
+  release(control_.status(control_.rank).awake_ns, 0);
 }
 
 void Watchdog::listen(int wait_ms) {
@@ -60,6 +61,16 @@ void Watchdog::listen(int wait_ms) {
   }
 }
 
+// Advances this rank's clock, and returns by how many seconds.
+double Watchdog::tick() {
+  const Clock::time_point now = Clock::now();
+  const std::chrono::duration<double> passed = now - std::exchange(inspected_, now);
+  const double tick_s = std::min(passed.count(), kMaxTickS);
+  uint64_t& awake_ns = control_.status(control_.rank).awake_ns;
+  release(awake_ns, awake_ns + static_cast<uint64_t>(tick_s * 1e9));
+  return tick_s;
+}
+
 // Zero while no rank is in a call or waits for another to begin one.
 double Watchdog::seconds_without_progress() {
   std::vector<uint64_t> progress;
@@ -69,10 +80,8 @@ double Watchdog::seconds_without_progress() {
     progress.insert(progress.end(), {acquire(status.finished), count_in(acquire(status.begun))});
     idle &= progress.back() == progress.front() && progress[2 * rank] == progress.front();
   }
-  const Clock::time_point now = Clock::now();
-  const double tick_s = std::chrono::duration<double>(now - inspected_).count();
-  still_s_ = idle || progress != progress_ ? 0 : still_s_ + std::min(tick_s, kMaxTickS);
-  inspected_ = now;
+  const double tick_s = tick();
+  still_s_ = idle || progress != progress_ ? 0 : still_s_ + tick_s;
   progress_ = std::move(progress);
   return still_s_;
 }

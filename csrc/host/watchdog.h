@@ -25,6 +25,7 @@ class Watchdog {
 
   void run();
   void listen(int wait_ms);
+  double tick();
   double seconds_without_progress();
   void inspect();
   bool has_peer_in_previous_call() const;

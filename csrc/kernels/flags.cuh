@@ -46,20 +46,30 @@ __device__ inline void mark_overdue(const Peers& peers, const uint32_t& flag, bo
   if (sender < peers.world) store_relaxed(peers.page->inboxes[peers.rank][sender].overdue, overdue);
 }
 
+// Whether a wait has outlasted its timeout, without the time for which the process was suspended.
+// `first_awake_ns` is 0 at the first look.
+__device__ inline bool has_expired(const Peers& peers, uint64_t waited, uint64_t& first_awake_ns) {
+  const uint64_t awake_ns = load_relaxed(peers.page->ranks[peers.rank].awake_ns);
+  if (!first_awake_ns) first_awake_ns = awake_ns;
+  return (awake_ns ? awake_ns - first_awake_ns : waited) > peers.timeout_ns;
+}
+
 // False if it gave up.
 __device__ inline bool wait_for(const Peers& peers, const uint32_t& flag) {
   // The page is across PCIe. If every SM read it at each look, they would miss the flag's rise.
   constexpr uint64_t kLookEveryNs = 200'000, kLooksPerPageRead = 256;
   if (load_acquire(flag)) return true;
   const uint64_t start = cuda::ptx::get_sreg_globaltimer();
+  uint64_t first_awake_ns = 0;
   uint32_t looks = 1;
   while (!load_acquire(flag)) {
     const uint64_t waited = cuda::ptx::get_sreg_globaltimer() - start;
     if (waited < looks * kLookEveryNs) continue;
     const bool reads_page = looks++ % kLooksPerPageRead == 0;
     if (reads_page) mark_overdue(peers, flag, true);
-    if (load_relaxed(peers.inboxes[peers.rank].failed) || waited > peers.timeout_ns ||
-        (reads_page && load_relaxed(peers.page->failed))) {
+    if (load_relaxed(peers.inboxes[peers.rank].failed) ||
+        (reads_page &&
+         (load_relaxed(peers.page->failed) || has_expired(peers, waited, first_awake_ns)))) {
       give_up(peers, Cause::kStalled);
       return false;
     }

@@ -12,6 +12,7 @@ struct DeviceState {
   uint32_t in_call;
   uint32_t blocks_done;
   uint64_t stamp;
+  uint32_t identity;
   alignas(128) uint32_t next_tile;
   alignas(128) uint32_t tiles_done[kMaxRanks];
   alignas(128) uint32_t local_flags[kNumChannels][kMaxRanks];

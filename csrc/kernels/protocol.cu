@@ -16,6 +16,7 @@ struct StoreParams {
   steps::Store stores[kMaxStores];
   int64_t heap_distances[kMaxRanks];
   uint64_t signature;
+  uint32_t identity;
   int num_stores;
   int announced_channel;  // Negative for none.
 };
@@ -64,7 +65,7 @@ __global__ void __launch_bounds__(kThreads) begin(const __grid_constant__ StoreP
   wait_for_prerequisites();
   const Peers& peers = params.peers;
   const bool announces = params.announced_channel >= 0;
-  const Entry entry = enter_call(peers, params.signature);
+  const Entry entry = enter_call(peers, params.signature, params.identity);
   launch_dependents();
   if (entry.healthy) copy_stores(params);
   if ((gridDim.x > 1 || announces) && !is_last_block(*peers.state)) return;
@@ -87,6 +88,7 @@ void launch_stores(void (*kernel)(StoreParams), const char* action,
   params.num_stores = copy_list(stores, params.stores);
   std::copy_n(context.heap_distances(), kMaxRanks, params.heap_distances);
   params.signature = context.signature();
+  params.identity = context.identity();
   params.announced_channel = announced ? announced.channel : -1;
   int64_t vectors = 1;
   for (const auto& [source, target] : stores) {

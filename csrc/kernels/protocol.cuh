@@ -24,6 +24,7 @@ __device__ inline bool sees_failure(const Peers& peers) {
 
 struct Entry {
   uint64_t stamp;
+  uint32_t identity;
   // Whether the peers' heaps may be written.
   bool healthy;
   // Whether the buffer's previous call has yet to close.
@@ -31,8 +32,9 @@ struct Entry {
 };
 
 // Waits until every peer has acknowledged the previous call.
-__device__ inline Entry enter_call(const Peers& peers, uint64_t signature) {
-  Entry entry{make_stamp(peers.state->count + 1, signature), true, peers.state->in_call != 0};
+__device__ inline Entry enter_call(const Peers& peers, uint64_t signature, uint32_t identity) {
+  Entry entry{make_stamp(peers.state->count + 1, signature), identity, true,
+              peers.state->in_call != 0};
   bool failed = sees_failure(peers);
   if (lane_has_peer(peers)) failed |= !wait_for(peers, peers.inboxes[threadIdx.x].acknowledged);
   failed = __syncthreads_or(failed);
@@ -66,12 +68,15 @@ __device__ inline bool open_call(const Peers& peers, const Entry& entry) {
   }
   if (lane == peers.rank) {
     store_relaxed(peers.page->ranks[lane].begun, entry.stamp);
+    store_relaxed(peers.page->ranks[lane].identity, entry.identity);
     state.stamp = entry.stamp;
+    state.identity = entry.identity;
     state.count = count_in(entry.stamp);
     state.in_call = 1;
   } else if (lane_has_peer(peers)) {
     store_relaxed(peers.inboxes[lane].acknowledged, 0);
     store_relaxed(peers.outboxes[lane]->stamp, entry.stamp);
+    store_relaxed(peers.outboxes[lane]->identity, entry.identity);
   }
   return true;
 }
@@ -85,7 +90,12 @@ __device__ inline void announce(const Peers& peers, int channel) {
 __device__ inline bool close_call(const Peers& peers, int num_channels) {
   const int lane = threadIdx.x;
   const uint64_t stamp = peers.state->stamp;
-  const bool disagrees = lane_has_peer(peers) && load_relaxed(peers.inboxes[lane].stamp) != stamp;
+  bool disagrees = false;
+  if (lane_has_peer(peers)) {
+    const Inbox& theirs = peers.inboxes[lane];
+    disagrees = (load_relaxed(theirs.stamp) != stamp) |
+                are_other_layers(peers.state->identity, load_relaxed(theirs.identity));
+  }
   if (__syncthreads_or(sees_failure(peers) || disagrees)) {
     if (lane == 0) give_up(peers, Cause::kMismatch);  // An earlier cause stands.
     return false;

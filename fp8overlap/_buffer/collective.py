@@ -204,11 +204,11 @@ class CollectiveTransport(Transport):
                 if "call" in answer:
                     raise PeerError(failures.refused(answer["call"], self.sockets.rank, error))
 
-    def agree(self, plan: Plan) -> None:
+    def agree(self, plan: Plan, identity: int) -> None:
         if not self._committed:
             return
         sockets = self.sockets
-        sockets.broadcast({"call": plan.contract})
+        sockets.broadcast({"call": plan.contract, "identity": identity})
         self._compare_refusals(keep=0)
         for peer, answer in sockets.collect(plan.call, self.raise_if_failed).items():
             if "refused" in answer:
@@ -217,6 +217,9 @@ class CollectiveTransport(Transport):
                 raise PeerError(
                     failures.disagreement({sockets.rank: plan.contract, peer: answer["call"]})
                 )
+            if core.are_other_layers(identity, answer["identity"]):
+                identities = {sockets.rank: identity, peer: answer["identity"]}
+                raise PeerError(failures.other_layers(plan.call, identities))
 
     def start(self, step: steps.Exchange, scratch: torch.Tensor, address: int) -> Any:
         """Starts an exchange within the scratch memory, whose region is at ``address``."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable
 
 from .._native import core
@@ -24,6 +25,19 @@ def name_ranks(ranks: Iterable[int]) -> str:
 def disagreement(calls: dict[int, str]) -> str:
     made = "; ".join(f"rank {rank} called {call or '?'}" for rank, call in sorted(calls.items()))
     return f"the ranks disagree: {made}. {_SAME_CALLS}"
+
+
+def other_layers(call: str, identities: dict[int, int]) -> str:
+    made = "; ".join(
+        f"rank {rank} called number {identity & 0xFFFF} of {identity >> 16}"
+        for rank, identity in sorted(identities.items())
+        if identity
+    )
+    return (
+        f"{call}: the ranks disagree on which layer of this shape they call. In the order in "
+        f"which they were built, {made}. All ranks must build their layers in the same order, "
+        "and call them in the same order."
+    )
 
 
 def stalled(call: str, ranks: Iterable[int], timeout: float) -> str:
@@ -63,7 +77,12 @@ def explain(control: core.Control) -> str:
     if cause == core.Cause.MISMATCH and (refuser := control.refuser()) >= 0:
         cause, culprit = core.Cause.REFUSED, refuser
 
-    if cause == core.Cause.MISMATCH:
+    identities = {rank: control.identity_of(rank) for rank in range(control.world)}
+    pairs = itertools.combinations(identities.values(), 2)
+    other_layer = control.dissenter() < 0 and any(core.are_other_layers(*pair) for pair in pairs)
+    if cause == core.Cause.MISMATCH and other_layer:
+        text = other_layers(call, identities)
+    elif cause == core.Cause.MISMATCH:
         count = control.count_of(max(control.dissenter(), 0))
         ranks = [rank for rank in range(control.world) if control.count_of(rank) == count]
         text = disagreement({rank: control.call_of(rank) for rank in ranks})

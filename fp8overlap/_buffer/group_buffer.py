@@ -112,13 +112,15 @@ class GroupBuffer(UserBuffer):
             finally:
                 self._tally.count_error()
 
-    def _call(self, name: str, stager: Callable[[], Plan], tensors: Tensors) -> None:
+    def _call(
+        self, name: str, stager: Callable[[], Plan], tensors: Tensors, identity: int = 0
+    ) -> None:
         with self._lock:
             tally = self._tally
             try:
                 if tally.just_raised or tally.is_behind() or not self._is_open():
                     self._recover(name)
-                super()._call(name, stager, tensors)
+                super()._call(name, stager, tensors, identity)
             except BaseException:
                 tally.count_error()
                 with _reworded():

@@ -122,7 +122,7 @@ class Transport:
     def compare_refusals(self, name: str) -> None:
         """Waits for the peers to refuse what this rank did; raises PeerError if one does not."""
 
-    def agree(self, plan: Plan) -> None:
+    def agree(self, plan: Plan, identity: int) -> None:
         """Compares the call with the peers' on the host, if the transport has to."""
 
     def machine(self, plan: Plan, addresses: list[int], scratch: torch.Tensor) -> cpu.Machine:
@@ -138,11 +138,13 @@ class Transport:
             self.check_size(plan.schedule.heap_bytes, plan.call)
         return addresses
 
-    def run(self, plan: Plan, addresses: list[int], scratch: torch.Tensor) -> None:
+    def run(
+        self, plan: Plan, addresses: list[int], scratch: torch.Tensor, identity: int = 0
+    ) -> None:
         """Queues a staged call. Whatever goes wrong from here on fails the buffer on all ranks."""
         try:
-            signature = self.control.issue(plan.signature, plan.contract)
-            self.agree(plan)
+            signature = self.control.issue(plan.signature, plan.contract, identity)
+            self.agree(plan, identity)
             if plan.schedule.heap_bytes > self.capacity:
                 self.reserve(plan.schedule.heap_bytes, plan.contract, signature)
                 addresses[HEAP_INDEX] = self.heap_address

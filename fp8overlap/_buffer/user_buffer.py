@@ -156,7 +156,9 @@ class UserBuffer:
             if self._transport in open_transports and not self._transport.control.failed:
                 self._transport.refuse(name, error)
 
-    def _call(self, name: str, stager: Callable[[], Plan], tensors: Tensors) -> None:
+    def _call(
+        self, name: str, stager: Callable[[], Plan], tensors: Tensors, identity: int = 0
+    ) -> None:
         """Runs the plan that ``stager`` returns. An error of the stager's is a refusal."""
         with self._lock:
             transport = self._open(name)
@@ -167,7 +169,7 @@ class UserBuffer:
             except BaseException as error:
                 transport.refuse(name, error)
                 raise
-            transport.run(plan, addresses, tensors.pop(SCRATCH))
+            transport.run(plan, addresses, tensors.pop(SCRATCH), identity)
 
 
 def buffer_named(name: str) -> UserBuffer:

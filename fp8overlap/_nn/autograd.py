@@ -47,7 +47,7 @@ _roles = functools.lru_cache(1024)(_Roles)
 
 
 def differentiate(
-    layer: Linear, tensors: Tensors, peers: str, traced: Forward | None = None
+    layer: Linear, tensors: Tensors, peers: str, identity: int, traced: Forward | None = None
 ) -> None:
     """Runs the forward pass and records it.
 
@@ -65,33 +65,35 @@ def differentiate(
         # A reentrant checkpoint's first pass must use the scales that its second will.
         if "amax_history" in tensors and tensors["weight"].requires_grad:
             saves_scales = saves_scales or _torch.in_function_forward()
-        _run(FORWARD, Forward(layer, saves_scales, saves_input), tensors, peers)
+        _run(FORWARD, Forward(layer, saves_scales, saves_input), tensors, peers, identity)
         return
     roles = _roles(layer.num_weights, *tensors)
     for key in roles.weights:
         saves_input = saves_input or tensors[key].requires_grad
     call = Forward(layer, saves_scales or saves_input or tensors["x"].requires_grad, saves_input)
-    outs = _apply((call, tensors, peers, roles), *map(tensors.get, roles.inputs))
+    outs = _apply((call, tensors, peers, identity, roles), *map(tensors.get, roles.inputs))
     tensors.update(zip(roles.outs, outs))  # noqa: B905
 
 
-def _run(operator: Operator[Any], call: Forward | Backward, tensors: Tensors, peers: str) -> None:
+def _run(
+    operator: Operator[Any], call: Forward | Backward, tensors: Tensors, peers: str, identity: int
+) -> None:
     """Runs a pass below autograd."""
     for tensor in tensors.values():
         if type(tensor) not in PLAIN_TYPES:
             break
     else:
         if not (_torch.is_observed() or tensor.is_meta):
-            return prepared.run(call, tensors, peers)
+            return prepared.run(call, tensors, peers, identity)
     with _torch.below_autograd():
         return operator.dispatch(call, tensors, peers)
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, state: tuple[Forward, Tensors, str, _Roles], *inputs: Any) -> Any:
+    def forward(ctx: Any, state: tuple[Forward, Tensors, str, int, _Roles], *inputs: Any) -> Any:
         """``inputs`` repeats x, the weights and the biases, where autograd can see them."""
-        call, tensors, peers, roles = state
+        call, tensors, peers, identity, roles = state
         saved, changing, x = {key: tensors[key] for key in roles.saved}, {}, inputs[0]
         if roles.changing:
             changing = {key: tensors[key] for key in roles.changing}
@@ -102,18 +104,18 @@ class _Linear(torch.autograd.Function):
                     weight, "grad_added_to_main_grad"
                 ):
                     changing[f"owner of {key}"] = weight
-        _run(FORWARD, call, tensors, peers)
+        _run(FORWARD, call, tensors, peers, identity)
         if "saved" in tensors:
             saved["saved"] = tensors["saved"]
         elif call.saves_input:
             saved["x"] = x  # With 16-bit operands nothing is quantised.
         ctx.save_for_backward(*saved.values())
-        ctx.state = call, peers, roles, x.shape, tuple(saved), changing
+        ctx.state = call, peers, identity, roles, x.shape, tuple(saved), changing
         return tuple(map(tensors.get, roles.outs))
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> Any:
-        forward, peers, roles, x_shape, keys, changing = ctx.state
+        forward, peers, identity, roles, x_shape, keys, changing = ctx.state
         layer = forward.layer
         if torch.is_grad_enabled():
             raise RuntimeError(
@@ -138,7 +140,7 @@ class _Linear(torch.autograd.Function):
             is_partial = [wants_input, *asked] != [*ctx.needs_input_grad[1:]]
             _add_changing(roles, wants, changing, tensors, is_partial)
         call = Backward(forward, x_shape, wants_input, wants)
-        _run(BACKWARD, call, tensors, peers)
+        _run(BACKWARD, call, tensors, peers, identity)
         if "grad_bias" in tensors:
             bias_grads = [tensors["grad_bias"]]
         if wants == RETURNED:
@@ -214,7 +216,7 @@ _apply = _torch.direct_apply(_Linear)
 FORWARD: Operator[Forward] = Operator(
     "linear_forward",
     Forward,
-    autograd=lambda call, tensors, peers: differentiate(call.layer, tensors, peers, call),
+    autograd=lambda call, tensors, peers: differentiate(call.layer, tensors, peers, 0, call),
 )
 BACKWARD = Operator(
     "linear_backward", Backward, writes=("amax_history", "main_grad"), body=_run_traced_backward

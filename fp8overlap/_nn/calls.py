@@ -20,7 +20,7 @@ from .._schedule.builder import Builder
 from .._schedule.linear_backward import Gradients, WeightGrad
 from .._schedule.memory import Type, View
 from .._schedule.steps import Product, Schedule
-from .._schedule.topology import Options
+from .._schedule.topology import Options, Topology
 from .recipe import decode
 
 #: What becomes of a weight's gradient.
@@ -171,6 +171,7 @@ class Forward(NamedTuple):
         return results
 
     def plan(self, arguments: Arguments) -> Schedule:
+        _check_place(self, arguments.topology)
         builder, layer = self.planner(arguments, arguments.tensors["x"].shape, backward=False)
         products = [
             Product(
@@ -227,6 +228,7 @@ class Backward(NamedTuple):
         return results
 
     def plan(self, arguments: Arguments) -> Schedule:
+        _check_place(self, arguments.topology)
         builder, layer = self.forward.planner(arguments, self.x_shape, backward=True)
         weights, rows = self.layer.weights, self.returned_rows(arguments.tensors)
 
@@ -258,6 +260,17 @@ class Backward(NamedTuple):
         }
         wanted = " and ".join(name for name, is_wanted in wants.items() if is_wanted)
         return f"{self.layer.describe(tensors, self.x_shape, True)}, gradients of {wanted}"
+
+
+def _check_place(call: Forward | Backward, here: Topology) -> None:
+    """torch gives a destroyed group's name to a new one."""
+    built = call.layer.tokens
+    if call.communicates and (here.rank, here.world) != (built.rank, built.world):
+        raise RuntimeError(
+            f"{call.name}: the layer was built as rank {built.rank} of {built.world}, but its "
+            f"group has been replaced, and this is rank {here.rank} of {here.world}. Build it "
+            "again, and load a checkpoint of fp8overlap.sharded_state_dict(model)."
+        )
 
 
 def _check(layer: Linear, tensors: Tensors) -> None:

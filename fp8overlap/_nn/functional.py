@@ -19,6 +19,7 @@ from . import peers
 from .autograd import FORWARD, PLAIN_TYPES, differentiate
 from .calls import Forward, Linear
 from .recipe import DEFAULT_RECIPE, Recipe, check_recipe
+from .serial import Serial
 
 _BY_TOKEN = Recipe("row")
 
@@ -110,6 +111,7 @@ def apply(
     token_counts: object = None,
     history: torch.Tensor | None = None,
     training: bool = True,
+    serial: Serial | None = None,
 ) -> Any:
     """One output, or a list for a column layer's list of weights.
 
@@ -119,6 +121,7 @@ def apply(
         name: whom errors name.
         history: delayed scaling's state, for a single weight.
         training: whether a pass that backward can follow takes its scales from that history.
+        serial: the layer's. Compiled code ignores it, so that all layers share one graph.
     """
     listed = kind == "column" and isinstance(weight, (list, tuple))
     compiling = torch.compiler.is_compiling()
@@ -152,7 +155,7 @@ def apply(
     if compiling:
         FORWARD.dispatch(Forward(layer, False, False), tensors, group)
     else:
-        differentiate(layer, tensors, group)
+        differentiate(layer, tensors, group, serial.identity() if group and serial else 0)
     return [tensors[names.out] for names in layer.weights] if listed else tensors["out"]
 
 

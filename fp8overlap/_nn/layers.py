@@ -16,6 +16,7 @@ from .._ops.quantized import QuantizedTensor, describe_value, quantize
 from .._schedule.memory import BLOCK, scale_shape
 from . import functional, membership, peers
 from .recipe import DEFAULT_RECIPE, Recipe
+from .serial import Serial
 from .state import SCALE_EXTENTS, LayerState
 
 LayerT = TypeVar("LayerT", bound="_Layer")
@@ -105,7 +106,7 @@ class _Layer(LayerState):
             type(self).__name__, self._kind, x, weight, self.bias, self._peers,
             self.sequence_parallel, self.sequence_dim, self._recipe, self.method,
             token_counts=token_counts, history=self._buffers["amax_history"],
-            training=self.training,
+            training=self.training, serial=self._serial,
         )  # fmt: skip
         return y
 
@@ -245,6 +246,7 @@ class _ParallelLayer(_Layer):
         super().__init__(in_features, out_features, bias, device, dtype, ranks, recipe)
         self.sequence_parallel, self.sequence_dim = sequence_parallel, sequence_dim
         self.method = method
+        self._serial = Serial(ranks.name, self._kind, in_features, out_features)
         if isinstance(group, UserBuffer):
             self._buffer = membership.HeldBuffer(type(self).__name__, group)
 

@@ -12,6 +12,7 @@ from torch import nn
 from .._schedule.memory import BLOCK
 from . import membership, peers
 from .recipe import Recipe, check_recipe, new_history
+from .serial import Serial
 
 StateT = TypeVar("StateT", bound="LayerState")
 
@@ -38,6 +39,8 @@ class LayerState(nn.Module):
     _peers: peers.Peers
     #: The global ranks of the process group, if there is one. Pickles of 0.1.0 lack them.
     _members: list[int] | None = None
+    #: Pickles of 0.1.0 lack this too.
+    _serial: Serial | None = None
     #: Set if the layer was unpickled outside its group. Its tensors can still be read.
     _misplaced = False
 

@@ -47,15 +47,18 @@ class _Prepared(NamedTuple):
 _ALONE = Topology()
 #: A prepared call weighs as much as its steps, and this many more.
 _BASE_WEIGHT = 3
-#: A unit takes about 1.3 KB. This holds 512 token counts of a transformer block on eight ranks.
+#: A unit takes about 1 KB. This holds 512 token counts of a transformer block on eight ranks.
 cache: RandomEvictionCache[_Prepared] = RandomEvictionCache(capacity=200_000)
 
 
-def run(call: Call, tensors: Tensors, peers: str = "") -> None:
-    """Runs a call and adds its results to ``tensors``. ``peers`` names the ranks it has, if any."""
+def run(call: Call, tensors: Tensors, peers: str = "", identity: int = 0) -> None:
+    """Runs a call and adds its results to ``tensors``.
+
+    ``peers`` names its ranks, if any. ``identity`` tells them which layer calls, if that is known.
+    """
     if peers and communicates(call):
         buffer = buffer_of(peers, next(iter(tensors.values())).device)
-        buffer._call(call.name, lambda: _stage(call, tensors, buffer), tensors)
+        buffer._call(call.name, lambda: _stage(call, tensors, buffer), tensors, identity)
     else:
         _stage(call, tensors, None).run(tensors)
 

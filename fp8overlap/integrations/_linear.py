@@ -15,6 +15,7 @@ from .. import _torch
 from .._executor.types import WIDE_DTYPES
 from .._nn import functional, membership, peers
 from .._nn.recipe import Recipe, new_history
+from .._nn.serial import Serial
 from .._ops.operands import MAX_WEIGHTS
 from .._schedule.steps import MAX_FUSED_WEIGHTS
 
@@ -83,6 +84,8 @@ class ShardedLinear(nn.Linear):
     siblings: Siblings | None
     #: The global ranks of the mesh. Pickles of 0.1.0 lack them.
     _members: list[int] | None = None
+    #: Pickles of 0.1.0 lack this too.
+    _serial: Serial | None = None
     #: Set if the layer was unpickled outside its group. Its tensors can still be read.
     _misplaced = False
 
@@ -239,6 +242,7 @@ def convert(
         layer.bias = distribute(layer.bias, mesh, Shard(0) if column else Replicate(), source)
     layer.sharding, layer.mesh, layer.ranks = sharding, mesh, peers.identify(mesh)
     layer._members = membership.global_ranks(layer.ranks)
+    layer._serial = Serial(layer.ranks.name, sharding.kind, layer.in_features, layer.out_features)
     return layer
 
 
@@ -264,7 +268,7 @@ def _run(
         f"{sharding.kind}_parallel_linear", sharding.kind, local,
         weights if listed else weights[0], biases if listed else biases[0], first.ranks,
         dim is not None, dim or 0, sharding.recipe, sharding.method,
-        history=history, training=first.training,
+        history=history, training=first.training, serial=first._serial,
     )  # fmt: skip
     outputs = result if listed else [result]
     if joins:

@@ -23,6 +23,7 @@ from buffer.test_faults import LIMIT_S, STALL_TIMEOUT_S, shorten_timeout
 from buffer.test_resources import MIB, Usage
 from fp8overlap import _torch
 from fp8overlap._buffer import groups, heaps
+from fp8overlap._buffer.shared import SharedTransport
 from fp8overlap._executor.plan import Plan
 from fp8overlap.testing import launch
 
@@ -34,6 +35,8 @@ ON_ONE_HOST_AND_SEVERAL = pytest.mark.parametrize(
 FEATURES = 256
 #: Needs more than the 2 MiB that a new buffer may start with.
 MANY_TOKENS = 6144
+#: A waiting kernel gives up this long after the timeout.
+SPIN_GRACE_S = 3.0
 
 
 class Job:
@@ -164,7 +167,8 @@ def test_a_rank_that_stalled_raises_as_often_as_those_that_waited():
 
 def suspend(me, phase, apart):
     """Rank 0 waits for rank 1, which stops both for longer than the timeout."""
-    job = Job(me, apart=apart)
+    with mock.patch.object(SharedTransport, "yield_shared_gpu", phase != "kernel"):
+        job = Job(me, apart=apart)
     me.note(f"pid{me.rank}", os.getpid())
     if phase == "set-up":
         job.buffer.close()
@@ -173,8 +177,9 @@ def suspend(me, phase, apart):
     me.meet("ready")
     if me.rank == 1:
         time.sleep(0.2)
+        pause = STALL_TIMEOUT_S + 0.5 + SPIN_GRACE_S * (phase == "kernel")
         pids = f"{me.read('pid0')} {me.read('pid1')}"
-        script = f"kill -STOP {pids}; sleep {STALL_TIMEOUT_S + 0.5}; kill -CONT {pids}"
+        script = f"kill -STOP {pids}; sleep {pause}; kill -CONT {pids}"
         subprocess.run(["sh", "-c", script], check=True)
         time.sleep(0.1)
     with mock.patch.object(_torch, "timeout_of", return_value=STALL_TIMEOUT_S):
@@ -185,6 +190,7 @@ def suspend(me, phase, apart):
     ("phase", "apart"),
     [
         ("call", False),
+        pytest.param("kernel", False, marks=gpu),
         pytest.param("call", True, marks=cpu),
         pytest.param("growth", False, marks=cpu),
         pytest.param("set-up", False, marks=cpu),

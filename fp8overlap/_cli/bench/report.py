@@ -22,7 +22,7 @@ class Results(TypedDict):
 Table = dict[tuple[int, ...], dict[str, Row]]
 
 #: The variant that a suite's others are compared with: the first of these that it has.
-_BASELINES = ("scaled_mm", "torchao", "nccl", "bf16_sequential", "bf16")
+_BASELINES = ("scaled_mm", "torchao", "nccl", "bf16_sequential", "bf16", "plain")
 _PLOTTED = {
     "sequential": "#9e9e9e",
     "nccl": "#616161",

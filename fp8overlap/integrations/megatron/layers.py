@@ -17,6 +17,7 @@ from megatron.core.transformer.utils import ensure_metadata_has_dp_cp_group
 from ..._buffer.user_buffer import UserBuffer
 from ..._nn import functional, peers
 from ..._nn.recipe import DEFAULT_RECIPE, Recipe, check_recipe, new_history
+from ..._nn.serial import Serial
 from ..._nn.state import raise_to_maximum
 from ..._ops.overlap import check_method
 
@@ -29,6 +30,8 @@ class _Overlapped(torch.nn.Module):
     tp_group: dist.ProcessGroup | None
     is_expert: bool
     gtp_remat_size: int
+    #: Pickles of 0.1.0 lack it.
+    _serial: Serial | None = None
 
     def __init__(
         self,
@@ -63,6 +66,7 @@ class _Overlapped(torch.nn.Module):
         self.recipe, self.method = recipe, method
         self._buffer = buffer  # Keeps it alive.
         self._peers = _identify(name, self.tp_group, buffer)
+        self._serial = Serial(self._peers.name, self._kind, input_size, output_size)
         # Not a module buffer, which Megatron's Float16Module would round to 16 bits.
         self.amax_history = new_history(recipe, "cpu")
 
@@ -84,6 +88,7 @@ class _Overlapped(torch.nn.Module):
             type(self).__name__, self._kind, x, weight, bias,
             self._peers if communicates else peers.ALONE, sequence_parallel, 0,
             self.recipe, self.method, history=self.amax_history, training=self.training,
+            serial=self._serial,
         )  # fmt: skip
         return y
 
