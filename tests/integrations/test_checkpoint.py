@@ -130,6 +130,7 @@ def test_each_rank_gets_its_own_slices_back(device, way):
         load(state, folder)
     if way in ("load_state_dict", "meta"):
         other.load_state_dict(state, assign=way == "meta")
+        other.to(device)  # Under Gloo, torch loads the norm's plain tensors to the CPU.
     assert list(state) == list(model.state_dict())
     assert_identical(contents(other), contents(model))
     assert own_history.any() and (other[3].amax_history >= own_history).all()

@@ -26,7 +26,7 @@ def steps_of(buffer, call):
     """The call's GEMMs, exchanges of shards and waits for them, in queue order."""
     letters, agree = [], CollectiveTransport.agree
 
-    def spy(plan):
+    def spy(plan, identity):
         sent = set()
         for step in plan.schedule.steps:
             if isinstance(step, steps.RecordEvent) and step.stream == steps.SEND:
@@ -37,7 +37,7 @@ def steps_of(buffer, call):
                 letters.append("x")
             elif isinstance(step, steps.Gemm | steps.FusedGemm):
                 letters.append("G")
-        agree(buffer._transport, plan)
+        agree(buffer._transport, plan, identity)
 
     buffer._transport.agree = spy
     check_call(buffer, call)
