@@ -2,7 +2,7 @@
 Program's methods from ``prepare`` on."""
 
 import enum
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar
 
 from torch import Tensor
@@ -138,7 +138,14 @@ class Program:
     @property
     def regions(self) -> tuple[str, ...]:
         """The scratch, the heap, and all others that the steps name."""
-    def bind(self, tensors: dict[str, Tensor], /) -> list[int]: ...
+    def bind(
+        self,
+        tensors: dict[str, Tensor],
+        wanted: tuple[tuple[object, ...], ...],
+        allocate: Callable[..., Tensor],
+        /,
+    ) -> list[int]:
+        """Adds tensors, each from a name and ``allocate``'s arguments. Returns the addresses."""
     def check(self, addresses: Sequence[int], /) -> None: ...
     def algorithm(self, index: int, /) -> str: ...
     def prepare(self, stream: int, autotune: bool, excluded: Sequence[int], /) -> int: ...

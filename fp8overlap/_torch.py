@@ -11,7 +11,8 @@ import contextlib
 import datetime
 import functools
 import pkgutil
-from collections.abc import Callable, Iterable, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -81,14 +82,12 @@ functorch_is_active: Callable[[], bool] = _find("torch:_C._are_functorch_transfo
 
 
 def is_observed() -> bool:
-    """Whether a compiler, a mode or a profiler has to see a call as an operator."""
+    """Whether a tracer, a mode or a profiler has to see a call as an operator.
+
+    Dynamo cannot trace this: ask ``torch.compiler.is_compiling()`` first.
+    """
     return bool(
-        torch.compiler.is_compiling()
-        or _dispatch_modes()
-        or _function_modes()
-        or _profiling()
-        or _frame_hook()
-        or _jit_tracing()
+        _dispatch_modes() or _function_modes() or _profiling() or _frame_hook() or _jit_tracing()
     )
 
 
@@ -110,9 +109,11 @@ def declare_side_effect(library: torch.library.Library, operator: str) -> None:
 
 # Autograd.
 
+any_autocast: Callable[[], bool] = _find("torch:_C._is_any_autocast_enabled", _maybe)
 below_autograd = _find("torch:_C._AutoDispatchBelowAutograd")
 _forward_mode_allowed = _find("torch:_C._is_fwd_grad_enabled", _maybe)
 _computes_all_gradients = _find("torch:autograd._is_checkpoint_valid", bool)
+_set_grad_enabled = _find("torch:_C._set_grad_enabled", torch.set_grad_enabled)
 _will_execute = _find("torch:_C._will_engine_execute_node")
 _running_node = _find("torch:_C._current_autograd_node")
 
@@ -126,9 +127,31 @@ def in_forward_mode() -> bool:
     return getattr(torch.autograd.forward_ad, "_current_level", 0) >= 0
 
 
-def in_function_forward() -> bool:
-    """Whether this runs inside an ``autograd.Function``'s forward, as reentrant checkpoints do."""
-    return not (_forward_mode_allowed() or torch.is_inference_mode_enabled())
+def _callers(*names: str) -> Iterator[dict[str, Any]]:
+    """The variables of the running functions that have those names."""
+    frame: Any = sys._getframe()
+    while frame := frame.f_back:
+        if frame.f_code.co_name in names:
+            yield frame.f_locals
+
+
+def will_be_recomputed() -> bool:
+    """Whether this runs in the first pass of a reentrant checkpoint, and backward can follow.
+
+    That is the forward of an ``autograd.Function`` which autograd records. torch does not say
+    which Function is running, so this looks for its ``ctx``. A compiled graph's recomputes nothing.
+    """
+    if _forward_mode_allowed() or torch.is_inference_mode_enabled():
+        return False  # No Function's forward is running.
+    contexts = [
+        value
+        for variables in _callers("forward")
+        for value in variables.values()
+        if isinstance(value, torch.autograd.function.BackwardCFunction)
+    ]
+    return not contexts or any(
+        ctx.next_functions and type(ctx).__name__ != "CompiledFunctionBackward" for ctx in contexts
+    )
 
 
 def asked_for(ctx: Any) -> Sequence[bool]:
@@ -138,22 +161,24 @@ def asked_for(ctx: Any) -> Sequence[bool]:
     return [node is not None and _is_asked_for(node) for node, _ in ctx.next_functions]
 
 
-def leaves_not_asked_for() -> set[int]:
-    """The addresses of those leaves of the running node whose gradients this pass does not want."""
+def leaves_of_partial_pass() -> list[tuple[torch.Tensor, bool]]:
+    """The running node's leaves, and whether each one's gradient is wanted. Empty if all are."""
     running = None if _computes_all_gradients() else _running_node()
-    leaves = [
-        node for node, _ in getattr(running, "next_functions", ()) if hasattr(node, "variable")
-    ]
-    return {node.variable.data_ptr() for node in leaves if not _is_asked_for(node)}
+    nodes = [node for node, _ in getattr(running, "next_functions", ())]
+    return [(node.variable, _is_asked_for(node)) for node in nodes if hasattr(node, "variable")]
 
 
 def _is_asked_for(node: Any) -> bool:
     # torch refuses to answer for the leaves that torch.autograd.grad returns. Its own nodes know,
-    # so an alias of the leaf is asked for a gradient. That takes a third as long as the exception.
+    # so an alias of the leaf is asked for a gradient. That is much quicker than the exception.
     leaf: Any = getattr(node, "variable", None)
     if type(leaf) in (torch.Tensor, torch.nn.Parameter):
-        with torch.enable_grad():
+        was_enabled = torch.is_grad_enabled()
+        try:
+            _set_grad_enabled(True)
             alias = leaf[...].grad_fn
+        finally:
+            _set_grad_enabled(was_enabled)
         if alias and alias.next_functions[0][0] is node:
             return alias(leaf) is not None
     try:
@@ -203,6 +228,18 @@ def timeout_of(group: Any, device: torch.device) -> float | None:
             backend = getattr(backend, "wrapped_pg", backend)  # TORCH_DISTRIBUTED_DEBUG wraps it.
             return float(backend.options._timeout.total_seconds())
     return None
+
+
+def checkpoints_alone() -> bool:
+    """Whether the running save or load of torch.distributed.checkpoint has this rank only."""
+    found = (each.get("distW") for each in _callers("_save_state_dict", "_load_state_dict"))
+    ranks = next(found, None)
+    return ranks is not None and ranks.get_world_size() == 1
+
+
+def write_items(key: str, tensor: torch.Tensor) -> Any:
+    """How torch.distributed.checkpoint saves a plain tensor."""
+    return _find("torch.distributed.checkpoint.planner_helpers:_create_write_items")(key, tensor)
 
 
 def all_gather(backend: Any, target: torch.Tensor, source: torch.Tensor, options: Any) -> Any:

@@ -90,6 +90,15 @@ py::object layouts(const py::dict& tensors) {
 
 }  // namespace
 
+void add_tensors(const py::dict& tensors, const py::tuple& wanted, py::handle allocate) {
+  for (const py::handle each : wanted) {
+    PyObject** fields = PySequence_Fast_ITEMS(each.ptr());
+    PyObject* tensor = PyObject_Vectorcall(allocate.ptr(), fields + 1, py::len(each) - 1, nullptr);
+    if (!tensor) throw py::error_already_set();
+    tensors[fields[0]] = py::reinterpret_steal<py::object>(tensor);
+  }
+}
+
 Addresses addresses_of(const py::tuple& regions, const py::dict& tensors) {
   Addresses addresses(regions.size());
   for (size_t index = 0; index < addresses.size(); ++index) {

@@ -18,6 +18,8 @@ from . import cpu, debug
 Tensors = dict[str, torch.Tensor]
 #: Where ``Plan.regions`` has the two that are not the caller's.
 SCRATCH_INDEX, HEAP_INDEX = 0, 1
+#: A tensor's name, sizes, strides and type.
+Allocation = tuple[str, tuple[int, ...], tuple[int, ...], torch.dtype]
 
 
 class Plan:
@@ -27,6 +29,8 @@ class Plan:
         name: the operation, as error messages call it.
         inputs, outputs: those of the caller's matrices that must be aligned and must not overlap.
         call: the arguments that all ranks must agree on, in words.
+        copies: the tensors that each call replaces by dense copies, with their types.
+        results: the tensors that each call allocates.
     """
 
     def __init__(
@@ -38,6 +42,8 @@ class Plan:
         inputs: Sequence[View] = (),
         outputs: Sequence[View] = (),
         call: str = "",
+        copies: Sequence[tuple[str, torch.dtype]] = (),
+        results: Sequence[Allocation] = (),
     ) -> None:
         self.name, self.schedule, self.device = name, schedule, device
         self.call = f"{name}({call})"
@@ -49,7 +55,8 @@ class Plan:
         if self.gpu is not None:
             require_cuda(self.gpu)
         self.program = core.Program(name, schedule.steps, inputs, outputs, self.gpu)
-        self._scratch = (schedule.scratch_bytes + ALIGNMENT_BYTES,), (1,), torch.uint8
+        scratch = SCRATCH, (schedule.scratch_bytes + ALIGNMENT_BYTES,), (1,), torch.uint8
+        self._copies, self._allocations = tuple(copies), (*results, scratch)
         self._generation = -1
 
     @property
@@ -57,9 +64,14 @@ class Plan:
         return self.program.regions
 
     def bind(self, tensors: Tensors) -> list[int]:
-        """The regions' addresses, with the heap's left at 0. It adds the scratch to ``tensors``."""
-        tensors[SCRATCH] = _torch.allocator(self.gpu)(*self._scratch)
-        return self.program.bind(tensors)
+        """Adds the copies, the results and the scratch to ``tensors``.
+
+        Returns the regions' addresses, with the heap's left at 0.
+        """
+        for name, dtype in self._copies:
+            tensor = tensors[name].detach()
+            tensors[name] = torch.empty(tensor.shape, dtype=dtype, device=self.device).copy_(tensor)
+        return self.program.bind(tensors, self._allocations, _torch.allocator(self.gpu))
 
     def prepare(self, addresses: list[int], stream: int) -> None:
         """Picks the algorithms, unless that is done. Queues none of the call's own steps."""
@@ -86,9 +98,10 @@ class Plan:
             self.program.check(addresses)
             self.run_on_cpu(cpu.Machine(self.named(addresses)), addresses, rank=None)
         else:
-            stream = _torch.current_stream(self.gpu)
-            self.prepare(addresses, stream)
-            if not _settings.current.debug:
+            stream, settings = _torch.current_stream(self.gpu), _settings.current
+            if self._generation != settings.generation:
+                self.prepare(addresses, stream)
+            if not settings.debug:
                 self.program.run(addresses, stream, None)
             else:
                 self.program.check(addresses)

@@ -63,12 +63,15 @@ def differentiate(
     # Forward-mode autograd ignores no_grad. It must reach the Function, which refuses it.
     if not (torch.is_grad_enabled() or _torch.in_forward_mode()):
         # A reentrant checkpoint's first pass must use the scales that its second will.
-        if "amax_history" in tensors and tensors["weight"].requires_grad:
-            saves_scales = saves_scales or _torch.in_function_forward()
+        # A traced graph may run elsewhere, so it decides when it runs.
+        if "amax_history" in tensors and type(tensors["x"]) in PLAIN_TYPES:
+            saves_scales = saves_scales or _torch.will_be_recomputed()
         _run(FORWARD, Forward(layer, saves_scales, saves_input), tensors, peers, identity)
         return
     roles = _roles(layer.num_weights, *tensors)
     for key in roles.weights:
+        if layer.weight_scaling:  # Frozen for good: its gradient would be cast to FP8 unscaled.
+            tensors[key] = tensors[key].detach()
         saves_input = saves_input or tensors[key].requires_grad
     call = Forward(layer, saves_scales or saves_input or tensors["x"].requires_grad, saves_input)
     outs = _apply((call, tensors, peers, identity, roles), *map(tensors.get, roles.inputs))
@@ -86,7 +89,7 @@ def _run(
         if not (_torch.is_observed() or tensor.is_meta):
             return prepared.run(call, tensors, peers, identity)
     with _torch.below_autograd():
-        return operator.dispatch(call, tensors, peers)
+        return operator.dispatch(call, tensors, peers, identity)
 
 
 class _Linear(torch.autograd.Function):
@@ -180,23 +183,38 @@ def _weight_grads(call: Backward, roles: _Roles, changing: Tensors, tensors: Ten
     return grads
 
 
-def _run_traced_backward(call: Backward, tensors: Tensors, peers: str) -> None:
+def _run_traced_backward(call: Backward, tensors: Tensors, peers: str, identity: int) -> None:
     """The backward operator's body.
 
     A compiled graph computes all its gradients, whichever autograd asked for. That is harmless
     but for main gradients, which would then be added to in each half of a split backward pass.
     """
     if ACCUMULATED in call.wants_weights:
-        unwanted = _torch.leaves_not_asked_for()
+        leaves = [each for each in _torch.leaves_of_partial_pass() if hasattr(each[0], "main_grad")]
         wants = "".join(
-            NOTHING
-            if want == ACCUMULATED and tensors[names.weight].data_ptr() in unwanted
-            else want
+            want
+            if want != ACCUMULATED or _is_wanted(call, tensors[names.weight], leaves)
+            else NOTHING
             for names, want in zip(call.layer.weights, call.wants_weights, strict=True)
         )
         call = call._replace(wants_weights=wants)
     if call.wants_input or call.wants_weights.strip(NOTHING) or "bias_share" in tensors:
-        prepared.run(call, tensors, peers)
+        prepared.run(call, tensors, peers, identity)
+
+
+def _is_wanted(
+    call: Backward, weight: torch.Tensor, leaves: list[tuple[torch.Tensor, bool]]
+) -> bool:
+    """A weight that a saved-tensor hook has copied could be any of the leaves."""
+    own = {wanted for leaf, wanted in leaves if leaf.data_ptr() == weight.data_ptr()}
+    answers = own or {wanted for _, wanted in leaves}
+    if len(answers) > 1:
+        raise RuntimeError(
+            f"{call.name}: this pass asks for only some of a compiled graph's main gradients, and "
+            "a saved-tensor hook has copied the weights, so they cannot be told apart. Ask for "
+            "all of them at once, or have the hook leave parameters alone."
+        )
+    return all(answers)
 
 
 def _sum_rows(grad: torch.Tensor) -> torch.Tensor:
@@ -216,7 +234,7 @@ _apply = _torch.direct_apply(_Linear)
 FORWARD: Operator[Forward] = Operator(
     "linear_forward",
     Forward,
-    autograd=lambda call, tensors, peers: differentiate(call.layer, tensors, peers, 0, call),
+    autograd=lambda call, *arguments: differentiate(call.layer, *arguments, call),
 )
 BACKWARD = Operator(
     "linear_backward", Backward, writes=("amax_history", "main_grad"), body=_run_traced_backward

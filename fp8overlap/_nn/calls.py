@@ -41,7 +41,7 @@ class Linear(NamedTuple):
     method: str
     out_dtype: torch.dtype
     num_weights: int
-    #: Whether the module is in training mode.
+    #: Whether the module is in training mode, and its weight is not frozen.
     training: bool
 
     @property

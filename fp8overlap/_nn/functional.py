@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from .. import _torch
 from .._ops.arguments import check_layout
 from .._ops.operands import NAMES, Input, as_lists
 from .._ops.operators import refuse
@@ -121,6 +122,7 @@ def apply(
         name: whom errors name.
         history: delayed scaling's state, for a single weight.
         training: whether a pass that backward can follow takes its scales from that history.
+            A frozen layer must not: backward, which refreshes the history, may never reach it.
         serial: the layer's. Compiled code ignores it, so that all layers share one graph.
     """
     listed = kind == "column" and isinstance(weight, (list, tuple))
@@ -131,7 +133,10 @@ def apply(
         if type(recipe) is not Recipe or method not in METHODS or type(sequence_dim) is not int:
             check_recipe(name, recipe)
             check_method(name, method)
-            check_dim(name, sequence_dim)
+            if sequence_parallel:
+                check_dim(name, sequence_dim)
+            elif type(sequence_dim) is not int:
+                sequence_dim = 0
         if recipe.scaling == "delayed" and not scaling:
             if history is None:
                 raise ValueError(
@@ -145,11 +150,10 @@ def apply(
             matrices = weight if isinstance(weight, list | tuple) else [weight]
             refuse(name, ranks.name, [*(getattr(w, "data", w) for w in matrices), x], error)
         raise
-    place = "cuda" if x.is_cuda else "cpu"
-    autocast = torch.is_autocast_enabled(place) and not x.is_meta
+    dtype = _autocast_dtype(x) if compiling or _torch.any_autocast() else x.dtype
     layer = (_linear if compiling else _known_linear)(
         name, kind, sequence_parallel, ranks, sequence_dim, counts, recipe._code, scaling, method,
-        torch.get_autocast_dtype(place) if autocast else x.dtype, len(weights), training,
+        dtype, len(weights), training,
     )  # fmt: skip
     group = ranks.name if ranks.world > 1 else ""
     if compiling:
@@ -157,6 +161,12 @@ def apply(
     else:
         differentiate(layer, tensors, group, serial.identity() if group and serial else 0)
     return [tensors[names.out] for names in layer.weights] if listed else tensors["out"]
+
+
+def _autocast_dtype(x: torch.Tensor) -> torch.dtype:
+    place = "cuda" if x.is_cuda else "cpu"
+    casts = torch.is_autocast_enabled(place) and not x.is_meta
+    return torch.get_autocast_dtype(place) if casts else x.dtype
 
 
 def _linear(

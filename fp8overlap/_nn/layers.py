@@ -90,7 +90,12 @@ class _Layer(LayerState):
         """``token_counts`` is each rank's size along ``sequence_dim``, if they differ."""
         if self._misplaced:
             self._check_place()
-        weight: Input = self.weight
+        # Module.__getattr__ is slow, but FSDP and parametrisations take tensors out of the table.
+        own: dict[str, Any] = self._parameters
+        weight: Input = own["weight"] if "weight" in own else self.weight  # noqa: SIM401
+        bias = own["bias"] if "bias" in own else self.bias  # noqa: SIM401
+        history = self._buffers["amax_history"]
+        training = history is None or (self.training and self._has_trained_weight())
         if self._weight_scaling and self.weight_scale is not None:
             try:
                 weight = QuantizedTensor(self.weight, self.weight_scale, self._weight_scaling)
@@ -103,12 +108,17 @@ class _Layer(LayerState):
                     "for any other weight, build a new layer."
                 ) from error
         y: torch.Tensor = functional.apply(
-            type(self).__name__, self._kind, x, weight, self.bias, self._peers,
+            type(self).__name__, self._kind, x, weight, bias, self._peers,
             self.sequence_parallel, self.sequence_dim, self._recipe, self.method,
-            token_counts=token_counts, history=self._buffers["amax_history"],
-            training=self.training, serial=self._serial,
+            token_counts=token_counts, history=history, training=training, serial=self._serial,
         )  # fmt: skip
         return y
+
+    def _has_trained_weight(self) -> bool:
+        """A computed weight does not tell under ``no_grad``, so this asks what it is made of."""
+        weight = self._parameters.get("weight")
+        sources = [self.weight, *self.parameters()] if weight is None else [weight]
+        return any(each.requires_grad for each in sources)
 
     @classmethod
     def from_linear(cls: type[LayerT], linear: nn.Linear, **options: Any) -> LayerT:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
-from typing import Any, ClassVar, NoReturn, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
+from .. import _torch
 from .._schedule.memory import BLOCK
 from . import membership, peers
 from .recipe import Recipe, check_recipe, new_history
@@ -221,19 +223,34 @@ def _mark_as_slice(tensor: Any) -> None:
             tensor = tensor.to_local()
     if type(tensor) is torch.Tensor:
         vars(tensor).update(
-            __create_write_items__=_refuse_slice,
-            __create_chunk_list__=_refuse_slice,
+            __create_write_items__=_write_items,
+            __create_chunk_list__=functools.partial(_chunk_list, tensor.shape),
             __getstate__=dict,  # An empty state keeps the marks out of pickles.
         )
 
 
-def _refuse_slice(key: str = "a tensor", *_: object) -> NoReturn:
-    # Not a ValueError, whose text a load would replace with its own.
-    raise RuntimeError(
-        f"torch.distributed.checkpoint: {key} in this state_dict() is one rank's slice of an "
-        "fp8overlap layer, and all ranks would get the same slice back. Save and load "
-        "fp8overlap.sharded_state_dict(model) in its place."
-    )
+def _write_items(key: str, tensor: torch.Tensor) -> Any:
+    _check_checkpoint(key)
+    return _torch.write_items(key, tensor.detach())
+
+
+def _chunk_list(shape: torch.Size) -> Any:
+    from torch.distributed.checkpoint import ChunkStorageMetadata
+
+    _check_checkpoint("a tensor")
+    return [ChunkStorageMetadata(torch.Size([0] * len(shape)), shape)]
+
+
+def _check_checkpoint(key: str) -> None:
+    """A rank may keep a checkpoint of its own, as with ``no_dist=True``."""
+    if not _torch.checkpoints_alone():
+        # Not a ValueError, whose text a load would replace with its own.
+        raise RuntimeError(
+            f"torch.distributed.checkpoint: {key} in this state_dict() is one rank's slice of an "
+            "fp8overlap layer, and all ranks would get the same slice back. Save and load "
+            "fp8overlap.sharded_state_dict(model) in its place. If each rank has keys of its own, "
+            "pass the entries' detach()."
+        )
 
 
 def raise_to_maximum(history: torch.Tensor, group: dist.ProcessGroup | None) -> None:

@@ -1,6 +1,6 @@
 """Registers a kind of call as a torch operator, for the compiler, the profiler and dispatch modes.
 
-All operators have one form: the tensors, their names, the name of the ranks, and the call's fields.
+All operators have one form: the tensors, their names, the ranks, the caller, and the call's fields.
 Their body is ``prepared.run``. The default overload returns its results. A call that changes
 tensors of the caller's takes the overload ``update``, which is given its results to write as well:
 torch.compile cannot handle an operator that does both with lists.
@@ -60,12 +60,12 @@ class Operator(Generic[C]):
         name: str,
         call_type: type[C],
         writes: tuple[str, ...] = (),
-        autograd: Callable[[C, Tensors, str], None] | None = None,
-        body: Callable[[C, Tensors, str], None] = prepared.run,
+        autograd: Callable[[C, Tensors, str, int], None] | None = None,
+        body: Callable[[C, Tensors, str, int], None] = prepared.run,
     ) -> None:
         self._call_type, self._writes = call_type, writes
         fields = ", ".join(f"{type} {field}" for field, type in _schema_of(call_type))
-        rest = f"str names, str peers, {fields}"
+        rest = f"str names, str peers, int identity, {fields}"
         _library.define(f"{name}(Tensor[] read, Tensor[] written, {rest}) -> Tensor[]")
         if writes:
             _library.define(f"{name}.update(Tensor[] read, Tensor(a!)[] written, {rest}) -> ()")
@@ -80,12 +80,12 @@ class Operator(Generic[C]):
 
     def run(self, call: C, tensors: Tensors, peers: str = "") -> None:
         """Adds the call's results to ``tensors``. ``peers`` names the ranks."""
-        if _torch.is_observed():
+        if torch.compiler.is_compiling() or _torch.is_observed():
             self.dispatch(call, tensors, peers)
         else:
             prepared.run(call, tensors, peers)
 
-    def dispatch(self, call: C, tensors: Tensors, peers: str) -> None:
+    def dispatch(self, call: C, tensors: Tensors, peers: str, identity: int = 0) -> None:
         """``run`` through torch's dispatcher, which costs more than a small GEMM takes."""
         try:
             results = call.results(tensors)
@@ -103,6 +103,7 @@ class Operator(Generic[C]):
             [tensors[name] for name in written],
             ",".join(read + written),
             peers,
+            identity,
             *_flatten(call),
         )
         for index, name in enumerate([] if written else results):
@@ -111,24 +112,27 @@ class Operator(Generic[C]):
             if any(size == 0 for size in result.shape):
                 torch.ops.fp8overlap.keep.default(tensors[name])
 
-    def _kernel(self, body: Callable[[C, Tensors, str], None], returns: bool) -> Callable[..., Any]:
+    def _kernel(
+        self, body: Callable[[C, Tensors, str, int], None], returns: bool
+    ) -> Callable[..., Any]:
         def kernel(
             read: list[torch.Tensor],
             written: list[torch.Tensor],
             names: str,
             peers: str,
+            identity: int,
             *fields: Any,
         ) -> list[torch.Tensor] | None:
             call = _unflatten(self._call_type, iter(fields))
             tensors = dict(zip(names.split(","), read + written, strict=True))
             results = list(call.results(tensors)) if returns else []
-            body(call, tensors, peers)
+            body(call, tensors, peers, identity)
             return [tensors[name] for name in results] if returns else None
 
         return kernel
 
 
-def _run_fake(call: Call, tensors: Tensors, peers: str) -> None:
+def _run_fake(call: Call, tensors: Tensors, *ranks: object) -> None:
     first = next(iter(tensors.values()))
     tensors.update({name: result.like(first) for name, result in call.results(tensors).items()})
 

@@ -8,11 +8,8 @@ results and binds the tensors to the plan by name.
 
 from __future__ import annotations
 
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
-import torch
-
-from .. import _torch
 from .._buffer.registry import buffer_of
 from .._buffer.user_buffer import UserBuffer
 from .._executor.plan import Plan, Tensors
@@ -37,18 +34,11 @@ class Call(Protocol):
         """The arguments that all ranks must agree on, in words."""
 
 
-class _Prepared(NamedTuple):
-    plan: Plan
-    copies: tuple[tuple[str, torch.dtype], ...]
-    #: Each result's name, sizes, strides and type.
-    results: tuple[tuple[str, tuple[int, ...], tuple[int, ...], torch.dtype], ...]
-
-
 _ALONE = Topology()
 #: A prepared call weighs as much as its steps, and this many more.
 _BASE_WEIGHT = 3
 #: A unit takes about 1 KB. This holds 512 token counts of a transformer block on eight ranks.
-cache: RandomEvictionCache[_Prepared] = RandomEvictionCache(capacity=200_000)
+cache: RandomEvictionCache[Plan] = RandomEvictionCache(capacity=200_000)
 
 
 def run(call: Call, tensors: Tensors, peers: str = "", identity: int = 0) -> None:
@@ -58,9 +48,9 @@ def run(call: Call, tensors: Tensors, peers: str = "", identity: int = 0) -> Non
     """
     if peers and communicates(call):
         buffer = buffer_of(peers, next(iter(tensors.values())).device)
-        buffer._call(call.name, lambda: _stage(call, tensors, buffer), tensors, identity)
+        buffer._call(call.name, lambda: _plan_for(call, tensors, buffer), tensors, identity)
     else:
-        _stage(call, tensors, None).run(tensors)
+        _plan_for(call, tensors, None).run(tensors)
 
 
 def communicates(call: Call) -> bool:
@@ -68,26 +58,18 @@ def communicates(call: Call) -> bool:
     return getattr(call, "communicates", True)
 
 
-def _stage(call: Call, tensors: Tensors, buffer: UserBuffer | None) -> Plan:
-    place = buffer and (buffer._transport.topology, buffer.device)
+def _plan_for(call: Call, tensors: Tensors, buffer: UserBuffer | None) -> Plan:
     layouts = core.layouts(tensors)
-    key = (type(call), call, place, layouts)
-    prepared = cache.get(key)
-    if prepared is None:
-        prepared = _prepare(call, tensors, buffer)
+    key = (type(call), call, buffer and (buffer._transport.topology, buffer.device), layouts)
+    plan = cache.get(key)
+    if plan is None:
+        plan = _prepare(call, tensors, buffer)
         if layouts:
-            cache.put(key, prepared, len(prepared.plan.schedule.steps) + _BASE_WEIGHT)
-    plan, copies, results = prepared
-    for name, dtype in copies:
-        tensor = tensors[name].detach()
-        tensors[name] = torch.empty(tensor.shape, dtype=dtype, device=plan.device).copy_(tensor)
-    empty = _torch.allocator(plan.gpu)
-    for name, sizes, strides, dtype in results:
-        tensors[name] = empty(sizes, strides, dtype)
+            cache.put(key, plan, len(plan.schedule.steps) + _BASE_WEIGHT)
     return plan
 
 
-def _prepare(call: Call, tensors: Tensors, buffer: UserBuffer | None) -> _Prepared:
+def _prepare(call: Call, tensors: Tensors, buffer: UserBuffer | None) -> Plan:
     name, first = call.name, next(iter(tensors))
     device = tensors[first].device
     if buffer and device != buffer.device:
@@ -101,15 +83,13 @@ def _prepare(call: Call, tensors: Tensors, buffer: UserBuffer | None) -> _Prepar
     for argument, tensor in tensors.items():
         check_memory(name, argument, tensor)
     arguments = Arguments(name, buffer._transport.topology if buffer else _ALONE, tensors, results)
-    plan = Plan(
+    return Plan(
         name,
         call.plan(arguments),
         device,
         inputs=arguments.aligned_inputs,
         outputs=arguments.aligned_outputs,
         call=call.describe(tensors) if buffer else "",
+        copies=list(arguments.copies.items()),
+        results=[(key, tuple(r.shape), r.strides, r.dtype) for key, r in results.items()],
     )
-    specs = tuple(
-        (key, tuple(each.shape), each.strides, each.dtype) for key, each in results.items()
-    )
-    return _Prepared(plan, tuple(arguments.copies.items()), specs)

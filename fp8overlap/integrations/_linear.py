@@ -268,7 +268,8 @@ def _run(
         f"{sharding.kind}_parallel_linear", sharding.kind, local,
         weights if listed else weights[0], biases if listed else biases[0], first.ranks,
         dim is not None, dim or 0, sharding.recipe, sharding.method,
-        history=history, training=first.training, serial=first._serial,
+        history=history, serial=first._serial,
+        training=first.training and any(layer.weight.requires_grad for layer in layers),
     )  # fmt: skip
     outputs = result if listed else [result]
     if joins:

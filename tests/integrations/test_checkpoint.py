@@ -4,6 +4,7 @@ import copy
 import functools
 import io
 import pickle
+import tempfile
 
 import pytest
 import torch
@@ -106,6 +107,11 @@ def test_each_rank_may_still_save_its_own_state_dict(device):
         save(own, folder)
         copies.append({key: torch.zeros_like(value) for key, value in state.items()})
         load({f"rank{dist.get_rank()}": copies[-1]}, folder)
+    with tempfile.TemporaryDirectory() as folder:
+        dcp.save(state, checkpoint_id=folder, no_dist=True)
+        other = mlp(device, 2, recipe=DELAYED)
+        dcp.load(other.state_dict(), checkpoint_id=folder, no_dist=True)
+        assert_identical(contents(other), contents(model))
     for each in copies:
         other = mlp(device, 1, recipe=DELAYED)
         other.load_state_dict(each)

@@ -39,6 +39,14 @@ def test_calls_of_different_layers_of_one_shape_disagree(device, kind, transport
 
 
 @on_two_ranks
+def test_they_disagree_under_a_default_device_too(device):
+    buffer = fo.UserBuffer(device=device, timeout=20)
+    layers = pair("column", buffer)
+    with pytest.raises(fo.PeerError, match=OTHER_LAYER), buffer, torch.device(device):
+        layers[buffer.rank](ones(device))
+
+
+@on_two_ranks
 def test_backward_passes_of_different_layers_disagree(device):
     buffer = fo.UserBuffer(device=device, timeout=20)
     outputs = [layer(ones(device)) for layer in pair("column", buffer)]

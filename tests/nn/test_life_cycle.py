@@ -13,7 +13,6 @@ import re
 import traceback
 from typing import NamedTuple
 
-import pytest
 import torch
 import torch.distributed as dist
 from hypothesis import HealthCheck, Phase, given, settings
@@ -259,7 +258,7 @@ class Train(NamedTuple):
         if twin.history is not None and (wants_x or wants_weight):
             for role, dim in zip(range(3), map(life.dims.get, "xwy"), strict=True):
                 values = operands[role]
-                if not self.eval_mode:
+                if wants_weight and not self.eval_mode:
                     operands[role] = twin.lagged(values, role, dim)
                 twin.record(values, role, dim)
         seen_x, seen_weight, seen_grad = operands
@@ -425,8 +424,8 @@ class SetRequiresGrad(NamedTuple):
     bias: bool
 
     def __call__(self, life, layer, twin):
-        if not twin.weight_scaling:  # See test_an_fp8_weight_stays_frozen.
-            layer.weight.requires_grad = twin.weight.requires_grad = self.weight
+        layer.weight.requires_grad = self.weight
+        twin.weight.requires_grad = self.weight and not twin.weight_scaling
         if twin.bias:
             layer.bias.requires_grad = twin.bias.requires_grad = self.bias
 
@@ -528,8 +527,7 @@ def test_a_layer_on_two_ranks(kind, sequence_parallel, recipe, bias, actions):
     assert not wrong, wrong
 
 
-@pytest.mark.xfail(raises=AssertionError, reason="it gets a gradient, cast to FP8 without a scale")
 def test_an_fp8_weight_stays_frozen(device):
     layer = fo.Linear(K, N, device=device).quantize_weight_().requires_grad_()
     layer(randn(0, TOKENS, K, device=device)).sum().backward()
-    assert layer.weight.grad is None
+    assert layer.weight.grad is None and layer.bias.grad is not None

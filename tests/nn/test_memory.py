@@ -161,3 +161,9 @@ def test_a_disagreement_describes_the_recipe_in_words(device):
         layer(torch.ones(8, 64, device=device))
     assert "scaling=tensor, grad_dtype=float8_e5m2" in str(caught.value)
     assert "scaling=row" in str(caught.value) and "/" not in str(caught.value)
+
+
+def test_without_sequence_parallelism_the_sequence_dim_is_ignored(device):
+    x, weight = torch.ones(4, 16, device=device), torch.ones(32, 16, device=device)
+    y = fo.column_parallel_linear(x, weight, sequence_parallel=False, sequence_dim=None)
+    assert y.shape == (4, 32) and y.unique().tolist() == [16]

@@ -104,13 +104,15 @@ def test_the_bias_alone_needs_no_gemm(device):
 @on_ranks(2, batch="layers-compiled")
 @every_kind
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-def test_a_compiled_split_pass_adds_to_main_grad_once(device, kind, backend):
+@pytest.mark.parametrize("pack", ["detach", "clone"])
+def test_a_compiled_split_pass_adds_to_main_grad_once(device, kind, backend, pack):
     problem = Problem(device, kind, bias=False)
     layer, x = problem.layer(fo.Recipe()), problem.leaf(problem.full_x, "x")
     layer.weight.main_grad = torch.zeros_like(layer.weight, dtype=torch.float32)
     torch.compiler.reset()
     with torch._functorch.config.patch(donated_buffer=False):
-        y = torch.compile(layer, backend=backend, fullgraph=True)(x)
+        with torch.autograd.graph.saved_tensors_hooks(getattr(torch.Tensor, pack), lambda t: t):
+            y = torch.compile(layer, backend=backend, fullgraph=True)(x)
         backward(y, problem.local(problem.full_grads[0], "y"), [x])
         untouched = not layer.weight.main_grad.any()
         backward(y, problem.local(problem.full_grads[0], "y"), [layer.weight])

@@ -1,11 +1,14 @@
 """No scale comes from a history, or from other tokens, that do not describe the tensor."""
 
 import contextlib
+import copy
+import functools
 
 import pytest
 import torch
 from support.layers import Problem, assert_identical, assert_matches, every_kind, on_two_ranks
 from support.operations import exact, randn
+from torch.utils.checkpoint import checkpoint
 
 import fp8overlap as fo
 
@@ -103,3 +106,35 @@ def test_beside_an_fp8_weight_a_token_does_not_depend_on_the_others(
     with pytest.raises(AssertionError):  # One scale for all is there for those who ask for it.
         y = fo.column_parallel_linear(x, weight, recipe=fo.Recipe("tensor"))
         assert_matches({"y": y[:1]}, expected)
+
+
+def test_a_reentrant_checkpoint_that_nothing_records_measures(device):
+    layer, x, expected = trained(Problem(device, "column"))
+    with torch.no_grad():
+        assert_matches({"y": checkpoint(layer, x.requires_grad_(), use_reentrant=True)}, expected)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_a_no_grad_block_of_a_differentiable_graph_measures(device, backend):
+    layer, x, expected = trained(Problem(device, "column"))
+
+    def teach(x):
+        with torch.no_grad():
+            target = layer(x)
+        return target, x * 2
+
+    torch.compiler.reset()
+    target, _ = torch.compile(teach, backend=backend, fullgraph=True)(x.requires_grad_())
+    assert_matches({"y": target}, expected)
+
+
+@pytest.mark.parametrize("weight", ["trained", "frozen"])
+def test_both_passes_of_a_reentrant_checkpoint_have_the_same_scales(device, weight):
+    layer, x, _ = trained(Problem(device, "column"))
+    layer.weight.requires_grad_(weight == "trained")
+    grads = []
+    for call in (copy.deepcopy(layer), functools.partial(checkpoint, layer, use_reentrant=True)):
+        leaf = x.detach().requires_grad_()
+        call(leaf).float().square().sum().backward()
+        grads.append(leaf.grad)
+    assert_identical(*grads)

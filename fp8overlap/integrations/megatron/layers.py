@@ -81,13 +81,14 @@ class _Overlapped(torch.nn.Module):
         if self.amax_history is not None and self.amax_history.device != x.device:
             with torch.inference_mode(False):  # Training may follow, and write to it.
                 self.amax_history = self.amax_history.to(x.device)
+        training = self.training and weight.requires_grad
         if hasattr(weight, "__fsdp_param__"):
             # Megatron-FSDP leaves a stale main_grad on its parameters. A view has none.
             weight = weight.view_as(weight)
         y: torch.Tensor = functional.apply(
             type(self).__name__, self._kind, x, weight, bias,
             self._peers if communicates else peers.ALONE, sequence_parallel, 0,
-            self.recipe, self.method, history=self.amax_history, training=self.training,
+            self.recipe, self.method, history=self.amax_history, training=training,
             serial=self._serial,
         )  # fmt: skip
         return y
