@@ -234,7 +234,9 @@ _apply = _torch.direct_apply(_Linear)
 FORWARD: Operator[Forward] = Operator(
     "linear_forward",
     Forward,
-    autograd=lambda call, *arguments: differentiate(call.layer, *arguments, call),
+    autograd=lambda call, tensors, peers, identity: differentiate(
+        call.layer, tensors, peers, identity, call
+    ),
 )
 BACKWARD = Operator(
     "linear_backward", Backward, writes=("amax_history", "main_grad"), body=_run_traced_backward
