@@ -36,6 +36,16 @@ def _find(name: str, fallback: Any = None) -> Any:
     return fallback or unavailable
 
 
+# Kinds of tensor.
+
+PLAIN_TYPES = frozenset((torch.Tensor, torch.nn.Parameter))
+
+
+def is_dtensor(value: object) -> bool:
+    """Without importing DTensor, which is slow."""
+    return hasattr(value, "placements")
+
+
 # Allocation and streams, in a fraction of the public functions' host time.
 
 #: Takes sizes and strides as plain tuples, and a type.
@@ -172,7 +182,7 @@ def _is_asked_for(node: Any) -> bool:
     # torch refuses to answer for the leaves that torch.autograd.grad returns. Its own nodes know,
     # so an alias of the leaf is asked for a gradient. That is much quicker than the exception.
     leaf: Any = getattr(node, "variable", None)
-    if type(leaf) in (torch.Tensor, torch.nn.Parameter):
+    if type(leaf) in PLAIN_TYPES:
         was_enabled = torch.is_grad_enabled()
         try:
             _set_grad_enabled(True)

@@ -16,9 +16,8 @@ from .._executor.plan import Tensors
 from .._ops import prepared
 from .._ops.operands import NAMES
 from .._ops.operators import Operator
+from .._torch import PLAIN_TYPES
 from .calls import ACCUMULATED, NOTHING, RETURNED, Backward, Forward, Linear
-
-PLAIN_TYPES = frozenset((torch.Tensor, torch.nn.Parameter))
 
 
 class _Roles:

@@ -16,8 +16,9 @@ from .._ops.overlap import check_method
 from .._ops.quantized import QuantizedTensor, describe_value
 from .._ops.tokens import Tokens, as_counts, check_dim
 from .._schedule.strategy import METHODS
+from .._torch import PLAIN_TYPES
 from . import peers
-from .autograd import FORWARD, PLAIN_TYPES, differentiate
+from .autograd import FORWARD, differentiate
 from .calls import Forward, Linear
 from .recipe import DEFAULT_RECIPE, Recipe, check_recipe
 from .serial import Serial
@@ -208,7 +209,7 @@ def _check_plain(name: str, argument: str, value: object) -> None:
     if not isinstance(value, torch.Tensor):
         raise TypeError(f"{name}: {argument} is {describe_value(value)}; it must be a tensor.")
     check_layout(name, argument, value)
-    if hasattr(value, "placements"):
+    if _torch.is_dtensor(value):
         raise TypeError(
             f"{name}: {argument} is a DTensor; it must be this rank's plain tensor. Pass its "
             "to_local(), or use fp8overlap.integrations.dtensor."

@@ -165,7 +165,7 @@ class LayerState(nn.Module):
                 state[key] = state.pop(key + label)
             mesh = getattr(state.get(key), "device_mesh", None)
             # Under fully_shard the parameters are DTensors themselves.
-            if mesh is None or is_dtensor(getattr(self, name)):
+            if mesh is None or _torch.is_dtensor(getattr(self, name)):
                 continue
             if (tuple(mesh.shape), list(mesh.get_coordinate() or ())) == place:
                 state[key] = state[key].to_local()
@@ -207,18 +207,13 @@ class LayerState(nn.Module):
         return ""
 
 
-def is_dtensor(value: object) -> bool:
-    """Without importing DTensor, which is slow."""
-    return hasattr(value, "placements")
-
-
 def _mark_as_slice(tensor: Any) -> None:
     """Makes torch.distributed.checkpoint refuse a tensor that it would take for a replica.
 
     It looks for these two methods on every tensor that it saves or loads, and on a DTensor's local
     one. They are attributes of the object, which stays a plain tensor to everyone else.
     """
-    if is_dtensor(tensor):
+    if _torch.is_dtensor(tensor):
         with torch.no_grad():
             tensor = tensor.to_local()
     if type(tensor) is torch.Tensor:

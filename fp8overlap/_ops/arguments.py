@@ -14,9 +14,9 @@ from .._executor.plan import Tensors
 from .._executor.types import TYPES
 from .._schedule.builder import Builder
 from .._schedule.memory import Operand, Scales, Type, View, round_up, scale_shape
+from .._schedule.staging import GEMM_ALIGNMENT_BYTES
 from .._schedule.topology import Topology
 
-_ALIGNMENT_BYTES = 16
 #: A layer saves its FP8 input as bytes, which every saved-tensor hook can handle.
 _TYPES = {**TYPES, torch.uint8: Type.E4M3}
 
@@ -60,7 +60,9 @@ class Arguments:
         return region in self.tensors or region in self._results
 
     def builder(self, num_gemm_streams: int) -> Builder:
-        regions = [key for key, each in self.tensors.items() if each.data_ptr() % _ALIGNMENT_BYTES]
+        regions = [
+            key for key, each in self.tensors.items() if each.data_ptr() % GEMM_ALIGNMENT_BYTES
+        ]
         return Builder(self.topology, num_gemm_streams, regions)
 
     def matrix(self, region: str, dtype: torch.dtype | None = None, dense: bool = False) -> View:
@@ -74,7 +76,7 @@ class Arguments:
         in_place = literal and dtype == tensor.dtype and region not in self.copies
         if dense:
             in_place = in_place and tensor.is_contiguous()
-            in_place = in_place and not tensor.data_ptr() % _ALIGNMENT_BYTES
+            in_place = in_place and not tensor.data_ptr() % GEMM_ALIGNMENT_BYTES
         if in_place and (view := _view(region, tensor.shape, tensor.stride(), dtype)):
             return view
         self.copies[region] = dtype
@@ -124,7 +126,7 @@ def _view(
     """None unless the leading dimensions are evenly spaced."""
     type, rows, cols = _TYPES[dtype], math.prod(shape[:-1]), shape[-1] if shape else 1
     # A stride along which there is only one element means nothing, so it gets a harmless value.
-    row_stride = round_up(cols, _ALIGNMENT_BYTES // type.size)
+    row_stride = round_up(cols, GEMM_ALIGNMENT_BYTES // type.size)
     if not rows * cols:
         return View(region, 0, rows, cols, type, row_stride)
     leading = [pair for pair in zip(shape[:-1], strides[:-1], strict=True) if pair[0] > 1]

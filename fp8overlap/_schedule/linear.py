@@ -15,7 +15,7 @@ from .builder import Builder
 from .gather import Gather
 from .gather_gemm import gather_gemm
 from .gemm_scatter import gemm_scatter
-from .memory import Operand, Scales, Type, View, scale_grid, scale_shape
+from .memory import Operand, Scales, Type, View, round_up, scale_grid, scale_shape
 from .shards import Shards
 from .steps import MAIN, Product
 from .topology import Options
@@ -29,7 +29,7 @@ _NUM_STATS = 4
 
 
 def padded(size: int) -> int:
-    return (size + PAD - 1) // PAD * PAD
+    return round_up(size, PAD)
 
 
 def activation_scaling(scaling: str) -> str:

@@ -10,7 +10,7 @@ from .memory import Segments, Type, View
 from .shards import Shards
 from .steps import MAIN, Move
 
-_GEMM_ALIGNMENT_BYTES = 16
+GEMM_ALIGNMENT_BYTES = 16
 
 
 def fits(builder: Builder, view: View, rows: int, cols: int, type: Type) -> bool:
@@ -18,7 +18,7 @@ def fits(builder: Builder, view: View, rows: int, cols: int, type: Type) -> bool
     return (
         (view.rows, view.cols, view.type, view.col_stride) == (rows, cols, type, 1)
         and view.row_stride >= cols
-        and not (view.offset | view.row_stride * type.size) % _GEMM_ALIGNMENT_BYTES
+        and not (view.offset | view.row_stride * type.size) % GEMM_ALIGNMENT_BYTES
         and view.region not in builder.misaligned
     )
 
