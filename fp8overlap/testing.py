@@ -4,19 +4,24 @@
     device = init_ranks()                                 # first thing in my_test.py
 
 Ranks get a GPU each if there are enough, share the GPUs if not, and use the CPU if there is none.
+Ranks that share a GPU take turns on it, unless they are launched with ``concurrent=True``.
 """
 
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import signal
 import subprocess
 import sys
+import warnings
 from collections.abc import Mapping
 
 import torch
 import torch.distributed as dist
+
+from . import _mps
 
 __all__ = ["init_ranks", "launch"]
 
@@ -30,6 +35,7 @@ def launch(
     env: Mapping[str, str] | None = None,
     launcher: str = "torchrun",
     check: bool = True,
+    concurrent: bool = False,
 ) -> subprocess.CompletedProcess[str]:
     """Runs ``python ARGUMENTS`` on that many ranks, and returns their joined output as ``stdout``.
 
@@ -40,6 +46,8 @@ def launch(
         env: variables to add to the environment.
         launcher: "torchrun" or "mpirun" (Open MPI).
         check: whether a failure of any rank raises ``RuntimeError``, with the output.
+        concurrent: ranks that share a GPU run at the same time, each on its share of the SMs. For
+            that it runs a private daemon of NVIDIA's MPS, and raises ``RuntimeError`` without one.
     """
     if launcher == "torchrun":
         command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=1"]
@@ -52,7 +60,10 @@ def launch(
         raise ValueError(f'launch: launcher is {launcher!r}; use "torchrun" or "mpirun".')
     command += [os.fspath(argument) for argument in arguments]
     environment = {"OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1", **os.environ, **(env or {})}
-    with subprocess.Popen(
+    sharing = (
+        _sharing(world_size, environment) if concurrent else contextlib.nullcontext(environment)
+    )
+    with sharing as environment, subprocess.Popen(
         command, env=environment, text=True, errors="replace",
         stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT,
     ) as process:  # fmt: skip
@@ -68,6 +79,27 @@ def launch(
     if check and process.returncode:
         raise RuntimeError(f"launch: exit status {process.returncode}. The ranks wrote:\n{output}")
     return subprocess.CompletedProcess(command, process.returncode, output)
+
+
+def _sharing(
+    world_size: int, environment: dict[str, str]
+) -> contextlib.AbstractContextManager[dict[str, str]]:
+    """The environment in which the ranks run at the same time."""
+    num_gpus, visible = torch.cuda.device_count(), environment.get("CUDA_VISIBLE_DEVICES")
+    if visible is not None and visible != os.environ.get("CUDA_VISIBLE_DEVICES"):
+        num_gpus = sum(not each.startswith("-") for each in visible.replace(",", " ").split())
+    if world_size <= num_gpus:
+        return contextlib.nullcontext(environment)
+    if _mps.is_installed(environment):
+        return _mps.daemon(environment, math.ceil(world_size / max(num_gpus, 1)))
+    missing = f"launch: concurrent=True needs NVIDIA's MPS, and {_mps.CONTROL} is not on PATH."
+    if num_gpus:
+        raise RuntimeError(
+            f"{missing} It comes with the driver's compute utilities; a container needs the "
+            '"compute" driver capability. Or pass concurrent=False, and the ranks take turns.'
+        )
+    warnings.warn(f"{missing} There is no GPU either, so the ranks use the CPU.", stacklevel=3)
+    return contextlib.nullcontext(environment)
 
 
 def _descendants(pid: int) -> list[int]:
