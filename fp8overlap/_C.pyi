@@ -12,7 +12,8 @@ from ._schedule.steps import Step
 
 protocol_version: int
 inbox_bytes: int
-#: How many ranks, channels, stores, outputs and fused weights the native steps take.
+mailbox_bytes: int
+#: How many ranks, channels, stores, outputs, fused weights and round bytes the native steps take.
 limits: dict[str, int]
 #: The toolkit of the build, as in 13000; 0 for a build without CUDA.
 cuda_version: int
@@ -37,6 +38,12 @@ def load_driver() -> int:
 
 def load_cuda(cublas_lt: str, device: int) -> None:
     """Binds the driver and that cuBLASLt, and checks that the build has code for the device."""
+
+def is_under_mps(device: int, /) -> bool:
+    """Whether this process shares the GPU through NVIDIA's Multi-Process Service."""
+
+def has_broken_clusters(device: int, /) -> bool:
+    """Whether ``load_cuda`` found that cuBLASLt gives wrong results on this share of a GPU."""
 
 def tuning_count() -> int:
     """How many times cuBLASLt's candidates have been timed."""
@@ -111,12 +118,16 @@ class Link:
         streamed: Sequence[int],
         *,
         yielding: bool = False,
-        spare_sms: int = 0,
+        one_stream: bool = False,
+        one_queue: bool = False,
         simulated: bool = False,
         writes_signals: bool = False,
     ) -> None: ...
     @property
     def captured(self) -> bool: ...
+    def gave_up(self) -> bool:
+        """Whether an attempt of the latest call did. That call must have ended."""
+    def open_mailbox(self, address: int, /) -> None: ...
     def set_heaps(self, heaps: Sequence[int], /) -> None: ...
     def stream(self, index: int, /) -> int: ...
     def enter(self, stream: int, /) -> None: ...
@@ -151,6 +162,7 @@ class Program:
     def prepare(self, stream: int, autotune: bool, excluded: Sequence[int], /) -> int: ...
     def tune(self, addresses: Sequence[int], stream: int, trial: int, /) -> None: ...
     def run(self, addresses: Sequence[int], stream: int, link: Link | None, /) -> None: ...
+    def run_captured(self, addresses: Sequence[int], stream: int, link: Link, /) -> None: ...
     def run_step(
         self, index: int, addresses: Sequence[int], stream: int, link: Link | None, /
     ) -> None: ...

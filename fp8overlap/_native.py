@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import re
+import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -54,6 +55,14 @@ def require_cuda(index: int) -> None:
     name = f"libcublasLt.so.{major}"
     loaded = [path for path in loaded_libraries("libcublasLt") if name in path]
     core.load_cuda(loaded[0] if loaded else name, index)
+    if core.has_broken_clusters(index):
+        warnings.warn(
+            f"cuBLASLt leaves parts of its results unwritten on this share of cuda:{index} "
+            "under MPS. fp8overlap avoids those kernels, and may be slow for it; torch's own "
+            "products may be wrong. Set CUDA_MPS_ACTIVE_THREAD_PERCENTAGE to 100, 50, 25 or 12.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
 
 
 def is_hopper(device: torch.device) -> bool:

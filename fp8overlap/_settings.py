@@ -1,4 +1,4 @@
-"""Process-wide switches: the debugging flag and cuBLASLt's tuning."""
+"""Process-wide switches: the debugging flag and autotuning."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import PurePath
+
+import torch
 
 
 def _switch(name: str, default: bool, variables: Mapping[str, str] = os.environ) -> bool:
@@ -78,6 +80,11 @@ def _is_the_command() -> bool:
 current = _read({} if why_invalid(os.environ) and _is_the_command() else os.environ)
 
 
+def autotunes() -> bool:
+    """Whether timings may decide anything now."""
+    return current.autotune and not torch.are_deterministic_algorithms_enabled()
+
+
 @contextlib.contextmanager
 def debug_alignment(enabled: bool = True) -> Iterator[None]:
     """Prints every step of every call to stderr, and waits for each before the next.
@@ -99,7 +106,8 @@ def configure_gemm(
     """Sets how cuBLASLt's algorithms are chosen from now on. ``None`` keeps a setting.
 
     Args:
-        autotune: whether to time cuBLASLt's candidates. Without it bits repeat between runs.
+        autotune: whether to time cuBLASLt's candidates, and the strategies of "auto". Turned off
+            before any buffer is set up, bits repeat between runs.
         exclude_algorithms: ids never to use, as ``debug_alignment`` prints them.
     """
     if exclude_algorithms is not None:

@@ -4,6 +4,10 @@ A test marked ``@pytest.mark.ranks(2, 4)`` runs once for each world size, on eve
 that it shares with all tests of that size, ``env`` and ``batch``. There it gets its parameters
 (which must pickle), ``device`` and ``world``, but no other fixture. ``@pytest.mark.gpu`` tests, and
 the sizes in ``gpu_only``, are deselected without a GPU; ``@pytest.mark.cpu`` tests with one.
+
+``@pytest.mark.mps`` tests need a GPU and NVIDIA's MPS, under which their ranks run side by side,
+once with each number of hardware ``queues``. Every other test on several ranks in
+CONCURRENT_FOLDERS gets such a twin, for its largest size.
 """
 
 import inspect
@@ -17,9 +21,12 @@ import pytest
 import torch
 from support import SUPPORT
 
+from fp8overlap import _mps
 from fp8overlap.testing import launch
 
 HAS_GPU = torch.cuda.is_available()
+HAS_MPS = HAS_GPU and _mps.is_installed(os.environ)
+CONCURRENT_FOLDERS = ("ops", "nn", "executor")
 LAUNCH_TIMEOUT_S = 600
 _launches = {}
 
@@ -31,8 +38,11 @@ torch.set_num_threads(1)  # The tensors are small, and the cores are shared with
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "ranks(*sizes, gpu_only, env, batch): runs under torchrun")
+    config.addinivalue_line(
+        "markers", "ranks(*sizes, gpu_only, env, batch, queues): under torchrun"
+    )
     config.addinivalue_line("markers", "gpu: needs a GPU")
+    config.addinivalue_line("markers", "mps: needs a GPU and MPS")
     config.addinivalue_line("markers", "cpu: learns nothing from a GPU, so runs only without one")
     config.addinivalue_line("markers", "xdist_group(name): tests that share a launch")
 
@@ -47,30 +57,40 @@ def pytest_generate_tests(metafunc):
         if "world" not in metafunc.fixturenames:
             metafunc.fixturenames.append("world")
         extra = [pytest.param(n, marks=pytest.mark.gpu) for n in mark.kwargs.get("gpu_only", ())]
+        size = max(mark.args, default=1)
+        if queues := mark.kwargs.get("queues"):
+            metafunc.fixturenames.append("queues")
+            metafunc.parametrize("queues", queues, ids=lambda n: f"{n}queues")
+        elif size > 1 and metafunc.definition.path.parent.name in CONCURRENT_FOLDERS:
+            extra.append(pytest.param(size, marks=pytest.mark.mps, id=f"{size}ranks-mps"))
         metafunc.parametrize("world", [*mark.args, *extra], ids=lambda n: f"{n}ranks")
 
 
 def _launch_of(item):
     if mark := item.get_closest_marker("ranks"):
         env = tuple(sorted(mark.kwargs.get("env", {}).items())) if HAS_GPU else ()
+        if queues := item.callspec.params.get("queues"):
+            env = (*env, ("CUDA_DEVICE_MAX_CONNECTIONS", str(queues)))
         batch = mark.kwargs.get("batch", "") if HAS_GPU else ""
-        return item.callspec.params["world"], env, batch
+        return item.callspec.params["world"], env, batch, bool(item.get_closest_marker("mps"))
     return None
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    unfit = [item for item in items if item.get_closest_marker("cpu" if HAS_GPU else "gpu")]
+    marks = ["cpu" if HAS_GPU else "gpu", *["mps"] * (not HAS_MPS)]
+    unfit = [item for item in items if any(map(item.get_closest_marker, marks))]
+    kept = set(items) - set(unfit)
     config.hook.pytest_deselected(items=unfit)
-    items[:] = [item for item in items if item not in set(unfit)]
+    items[:] = [item for item in items if item in kept]
     for item in items:
         if key := _launch_of(item):
-            name = "-".join([str(key[0]), *(value for _, value in key[1]), key[2]])
+            name = "-".join([str(key[0]), *(value for _, value in key[1]), key[2], "mps" * key[3]])
             item.add_marker(pytest.mark.xdist_group(name))
 
 
 def _run_launch(key, items):
-    world, env, _ = key
+    world, env, _, concurrent = key
     cases = []
     for item in items:
         wanted = inspect.signature(item.function).parameters
@@ -80,7 +100,8 @@ def _run_launch(key, items):
         Path(folder, "cases").write_bytes(pickle.dumps(cases))
         worker = SUPPORT / "rank_worker.py"
         try:
-            output = launch(world, worker, folder, env=dict(env), timeout=LAUNCH_TIMEOUT_S).stdout
+            options = {"env": dict(env), "timeout": LAUNCH_TIMEOUT_S, "concurrent": concurrent}
+            output = launch(world, worker, folder, **options).stdout
             trouble = None
         except (RuntimeError, TimeoutError) as error:
             output = trouble = str(error)

@@ -1,4 +1,5 @@
 #include "bindings/bindings.h"
+#include "cuda/clusters.h"
 #include "cuda/link.h"
 #include "cuda/memory.h"
 #include "cuda/tuning.h"
@@ -37,6 +38,7 @@ void load_cuda(const std::string& cublas_lt, int device) {
                                   " only. Reinstall it with FP8OVERLAP_ARCHS=",
                                   capability, capability == 90 ? "a." : "."));
   }
+  check_clusters_under_mps(device);
 }
 
 }  // namespace
@@ -47,6 +49,11 @@ void bind_cuda(py::module_& module) {
   module.attr("architectures") = py::str(FO_ARCHITECTURES).attr("split")(",");
   module.def("load_driver", [] { return driver().version; });
   module.def("load_cuda", &load_cuda, "cublas_lt"_a, "device"_a);
+  module.def("is_under_mps", [](int device) {
+    DeviceGuard guard(device);
+    return current_device_info().under_mps;
+  });
+  module.def("has_broken_clusters", &has_broken_clusters);
   module.def("tuning_count", &Tuning::num_measured);
   module.def("cached_gemm_count", &Matmul::num_cached);
 
@@ -64,16 +71,18 @@ void bind_cuda(py::module_& module) {
   };
   py::class_<Link>(module, "Link")
       .def(py::init([](int device, Control& control, uintptr_t inboxes, const List& polled,
-                       const List& streamed, bool yielding, int spare_sms, bool simulated,
-                       bool writes_signals) {
+                       const List& streamed, bool yielding, bool one_stream, bool one_queue,
+                       bool simulated, bool writes_signals) {
              return std::make_unique<Link>(
                  device, control, inboxes, polled, streamed,
-                 Link::Options{yielding, spare_sms, simulated, writes_signals});
+                 Link::Options{yielding, one_stream, one_queue, simulated, writes_signals});
            }),
            "device"_a, "control"_a, "inboxes"_a, "polled"_a, "streamed"_a, py::kw_only(),
-           "yielding"_a = false, "spare_sms"_a = 0, "simulated"_a = false,
-           "writes_signals"_a = false, py::keep_alive<1, 3>())
+           "yielding"_a = false, "one_stream"_a = false, "one_queue"_a = false,
+           "simulated"_a = false, "writes_signals"_a = false, py::keep_alive<1, 3>())
       .def_property_readonly("captured", &Link::captured)
+      .def("gave_up", &Link::gave_up, WithoutGil())
+      .def("open_mailbox", &Link::open_mailbox, WithoutGil())
       .def("set_heaps", &Link::set_heaps)
       .def("stream", [](const Link& self,
                         int index) { return reinterpret_cast<uintptr_t>(self.side_stream(index)); })

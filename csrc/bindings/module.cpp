@@ -1,5 +1,6 @@
 #include "bindings/bindings.h"
 #include "host/alignment.h"
+#include "host/mailbox.h"
 #include "host/page.h"
 
 PYBIND11_MODULE(_C, module) {
@@ -15,7 +16,9 @@ PYBIND11_MODULE(_C, module) {
   module.attr("protocol_version") = kProtocolVersion;
   module.attr("limits") = py::dict(py::arg("ranks") = kMaxRanks, py::arg("channels") = kNumChannels,
                                    py::arg("stores") = kMaxStores, py::arg("outputs") = kMaxOutputs,
-                                   py::arg("fused_weights") = kMaxFusedWeights);
+                                   py::arg("fused_weights") = kMaxFusedWeights,
+                                   py::arg("round_bytes") = kMaxRoundBytes);
+  module.attr("mailbox_bytes") = sizeof(Mailbox);
   bind_control(module);
   bind_tensors(module);
 #ifdef FO_WITH_CUDA

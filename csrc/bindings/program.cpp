@@ -42,6 +42,12 @@ void bind_executor(py::class_<Program>& program) {
           },
           WithoutGil())
       .def(
+          "run_captured",
+          [](Program& self, const Addresses& addresses, uintptr_t stream, Link& link) {
+            self.executor->run_captured(addresses, as_stream(stream), link);
+          },
+          WithoutGil())
+      .def(
           "run_step",
           [](Program& self, size_t index, const Addresses& addresses, uintptr_t stream,
              Link* link) { self.executor->run_step(index, addresses, as_stream(stream), link); },

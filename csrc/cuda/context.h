@@ -12,6 +12,7 @@ namespace fp8overlap {
 
 class GemmRunner;
 class Link;
+struct Mailbox;
 
 class Context {
  public:
@@ -27,13 +28,16 @@ class Context {
   uint64_t signature() const;
   uint32_t identity() const;
   const int64_t* heap_distances() const;
-  // The SMs that a waiting kernel leaves to copies.
-  int spare_sms() const;
+  Mailbox* mailbox() const;
   // One of this rank's flags; null if it is absent.
   uint32_t* address_of(const steps::Flag& flag) const;
+  std::vector<const uint32_t*> addresses_of(const std::vector<steps::Flag>& flags) const;
+  // For a step that names that flag, among others of its channel.
+  Attempt attempt(const steps::Flag& flag, float patience_us) const;
   // Where ranks take turns on a GPU, a stream waits for the flags before the kernel that polls them
   // is launched. That gives up the time slice.
-  void yield_until(std::vector<const uint32_t*> flags) const;
+  bool yields() const;
+  void yield_until(const std::vector<const uint32_t*>& flags) const;
 };
 
 }  // namespace fp8overlap

@@ -63,7 +63,7 @@ void Executor::run(const Addresses& addresses, cudaStream_t stream, Link* link) 
   const NvtxRange range(schedule_.name.c_str());
   if (link) link->enter(stream);
   try {
-    for (size_t index = 0; index < gemms_.size(); ++index) queue(index, addresses, stream, link);
+    queue(0, gemms_.size(), addresses, stream, link);
   } catch (...) {
     if (link) link->abandon(stream);
     throw;
@@ -75,18 +75,46 @@ void Executor::run_step(size_t index, const Addresses& addresses, cudaStream_t s
                         Link* link) const {
   const std::shared_lock lock(mutex_);
   DeviceGuard guard(device_);
-  queue(index, addresses, stream, link);
+  queue(index, index + 1, addresses, stream, link);
 }
 
-void Executor::queue(size_t index, const Addresses& addresses, cudaStream_t stream,
+void Executor::run_captured(const Addresses& addresses, cudaStream_t stream, Link& link) const {
+  constexpr const char* kAction = "trying a CUDA graph";
+  const std::shared_lock lock(mutex_);
+  DeviceGuard guard(device_);
+  // The caller's stream may be the default one, which cannot be captured.
+  const Owned<cudaStream_t> own_stream = new_stream();
+  const cudaStream_t origin = own_stream.get();
+  check(cudaStreamBeginCapture(origin, cudaStreamCaptureModeRelaxed), kAction);
+  cudaGraph_t graph = nullptr;
+  try {
+    queue(0, gemms_.size(), addresses, origin, &link);
+  } catch (...) {
+    if (cudaStreamEndCapture(origin, &graph) == cudaSuccess) cudaGraphDestroy(graph);
+    throw;
+  }
+  check(cudaStreamEndCapture(origin, &graph), kAction);
+  const Owned<cudaGraph_t> own_graph(graph, cudaGraphDestroy);
+  cudaGraphExec_t replay;
+  check(cudaGraphInstantiate(&replay, graph), kAction);
+  const Owned<cudaGraphExec_t> own_replay(replay, cudaGraphExecDestroy);
+  link.enter(stream);
+  check(cudaGraphLaunch(replay, stream), kAction);
+  link.leave(stream);
+}
+
+void Executor::queue(size_t first, size_t end, const Addresses& addresses, cudaStream_t stream,
                      Link* link) const {
-  const auto queue_step = [&](const auto& step) {
-    const NvtxRange range(step.kName);
-    const Context context{step.stream ? link->side_stream(step.stream) : stream, link,
-                          gemms_[index] ? &*gemms_[index] : nullptr, has_streamed_flags_};
-    Binding(addresses, context.heap_distances())(step).queue(context);
-  };
-  std::visit(queue_step, schedule_.steps.at(index));
+  for (size_t index = first; index < end; ++index) {
+    const auto queue_step = [&](const auto& step) {
+      const NvtxRange range(step.kName);
+      const bool aside = step.stream && !link->options.one_stream;
+      const Context context{aside ? link->side_stream(step.stream) : stream, link,
+                            gemms_[index] ? &*gemms_[index] : nullptr, has_streamed_flags_};
+      Binding(addresses, context.heap_distances())(step).queue(context);
+    };
+    std::visit(queue_step, schedule_.steps.at(index));
+  }
 }
 
 }  // namespace fp8overlap

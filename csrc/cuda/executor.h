@@ -22,10 +22,14 @@ class Executor {
   // `link` is null for a schedule that stays on the caller's stream.
   void run(const Addresses& addresses, cudaStream_t stream, Link* link) const;
   void run_step(size_t index, const Addresses& addresses, cudaStream_t stream, Link* link) const;
+  // Like `run`, but as the replay of a graph, which it then discards.
+  void run_captured(const Addresses& addresses, cudaStream_t stream, Link& link) const;
   std::string algorithm(size_t index) const { return gemms_.at(index).value().describe(); }
 
  private:
-  void queue(size_t index, const Addresses& addresses, cudaStream_t stream, Link* link) const;
+  // The steps from `first` up to `end`.
+  void queue(size_t first, size_t end, const Addresses& addresses, cudaStream_t stream,
+             Link* link) const;
 
   const steps::Schedule& schedule_;
   int device_;

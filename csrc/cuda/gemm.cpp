@@ -1,5 +1,6 @@
 #include "cuda/gemm.h"
 
+#include "cuda/clusters.h"
 #include "cuda/context.h"
 #include "cuda/runtime.h"
 #include "cuda/tuning.h"
@@ -84,6 +85,12 @@ void GemmRunner::find_matmul(int device, const GemmPolicy& policy) {
   if (!matmul_->candidates.empty()) return;
   matmul_.reset();
   if (fp8) return;
+  if (has_broken_clusters(device)) {
+    throw std::runtime_error(text(
+        call_, ": with this process's ", current_device_info().num_sms, " SMs under MPS, cuBLASLt ",
+        cublas().version, " has no algorithm that is known to be right for ", problem.describe(),
+        ". Set CUDA_MPS_ACTIVE_THREAD_PERCENTAGE to 100, 50, 25 or 12."));
+  }
   throw std::runtime_error(text(
       call_, ": cuBLASLt ", cublas().version, " offers no algorithm for ", problem.describe(), ". ",
       policy.excluded.empty() ? "Try another cuBLAS release." : "Exclude fewer algorithms."));

@@ -2,6 +2,8 @@
 
 #include <unistd.h>
 
+#include <algorithm>
+
 namespace fp8overlap {
 namespace {
 
@@ -76,6 +78,18 @@ void Link::close() {
   cudaGetLastError();
 }
 
+void Link::open_mailbox(uintptr_t address) {
+  DeviceGuard guard(device_);
+  mailbox_ = reinterpret_cast<Mailbox*>(address);
+  check(cudaMemsetAsync(mailbox_, 0, sizeof(Mailbox), streams_[0]), "initialising a buffer");
+  check(cudaStreamSynchronize(streams_[0]), "initialising a buffer");
+}
+
+Mailbox* Link::mailbox() const {
+  if (!mailbox_) throw std::logic_error("a small collective needs a buffer with a mailbox");
+  return mailbox_;
+}
+
 void Link::enter(cudaStream_t stream) {
   DeviceGuard guard(device_);
   capture_ = capture_id(stream);
@@ -119,6 +133,16 @@ bool Link::idle() {
   return true;
 }
 
+bool Link::gave_up() const {
+  DeviceGuard guard(device_);
+  uint32_t unfinished[kNumChannels];
+  check(cudaMemcpyAsync(unfinished, peers_.state->unfinished, sizeof(unfinished), cudaMemcpyDefault,
+                        streams_[0]),
+        "reading a buffer's counters");
+  check(cudaStreamSynchronize(streams_[0]), "reading a buffer's counters");
+  return *std::max_element(unfinished, unfinished + kNumChannels);
+}
+
 Event& Link::event(size_t index) {
   while (events_.size() <= index) events_.emplace_back();
   return events_[index];
@@ -149,7 +173,10 @@ void Link::signal(cudaStream_t stream, int peer, const steps::Flag& flag) const 
   } else if (flag.place == steps::Place::kStreamed) {
     target = &reinterpret_cast<Inbox*>(streamed_[peer])->ready[flag.channel];
   }
-  if (options.writes_signals) return write(stream, target);
+  // A copy to or from the host would queue behind others, such as an offload's. Between GPUs it is
+  // the other way round: NVIDIA promises no value writes to a peer's memory.
+  const bool reaches_peer = flag.place == steps::Place::kPolled && !peers_.waits_on_page;
+  if (options.writes_signals || !(reaches_peer || options.one_queue)) return write(stream, target);
   // A copy within the GPU would need an SM.
   const bool on_this_gpu = flag.place == steps::Place::kLocal ||
                            (options.simulated && flag.place == steps::Place::kPolled);

@@ -8,6 +8,7 @@
 
 #include "cuda/runtime.h"
 #include "host/control.h"
+#include "host/mailbox.h"
 #include "host/steps.h"
 #include "kernels/peers.h"
 
@@ -19,10 +20,13 @@ class Link {
     // Wait on the stream before each kernel that would spin: that gives up the time slice of a GPU
     // which ranks share. The polled flags must then be in the page.
     bool yielding;
-    int spare_sms;
+    // The safe mode: all steps run on the caller's stream, one at a time.
+    bool one_stream;
+    // Whether the process has one hardware queue, in which a value write holds up later kernels.
+    bool one_queue;
     // The benchmark simulates the peers, whose signals then come from this same GPU.
     bool simulated;
-    // For simulated peers: a signal is a value write, not a copy.
+    // For simulated peers: every signal is a value write.
     bool writes_signals;
   };
 
@@ -42,6 +46,10 @@ class Link {
   // The bytes from this rank's heap to each rank's.
   const int64_t* heap_distances() const { return heap_distances_.data(); }
 
+  // Clears this rank's. The peers' lie as far from it as their heaps from this rank's.
+  void open_mailbox(uintptr_t address);
+  Mailbox* mailbox() const;
+
   // Around each call: they order it after the previous one, whichever stream that was on.
   void enter(cudaStream_t stream);
   void leave(cudaStream_t stream);
@@ -49,6 +57,8 @@ class Link {
   void abandon(cudaStream_t stream) noexcept;
   bool idle();
   bool captured() const { return captured_; }
+  // Whether an attempt of the latest call gave up. That call must have ended.
+  bool gave_up() const;
 
   cudaStream_t side_stream(int index) const { return streams_.at(index - 1); }
   Event& event(size_t index);
@@ -75,6 +85,7 @@ class Link {
   int pid_;
   Control& control_;
   Peers peers_;
+  Mailbox* mailbox_ = nullptr;
   std::vector<uintptr_t> streamed_;
   std::array<int64_t, kMaxRanks> heap_distances_{};
   std::array<cudaStream_t, 4> streams_{};

@@ -5,6 +5,7 @@
 #include <list>
 #include <map>
 
+#include "cuda/clusters.h"
 #include "cuda/runtime.h"
 #include "host/alignment.h"
 #include "host/text.h"
@@ -98,7 +99,7 @@ std::string MatmulProblem::describe() const {
 
 std::string Algorithm::describe() const {
   return text("id ", id(), " tile ", config[1], " stages ", config[2], " splits ",
-              static_cast<int32_t>(splits()), " cluster ", config[8]);
+              static_cast<int32_t>(splits()), " cluster ", cluster());
 }
 
 Matmul::Matmul(MatmulProblem given)
@@ -112,7 +113,13 @@ Matmul::Matmul(MatmulProblem given)
   check(cublas().cublasLtMatmulDescCreate(&operation, CUBLAS_COMPUTE_32F, CUDA_R_32F),
         "describing a GEMM");
   operation_.reset(operation);
-  if (describe_operation()) find_candidates();
+  if (!describe_operation()) return;
+  find_candidates();
+  if (candidates.empty()) {  // For two SMs it offers kernels with small clusters, which run on all.
+    check(set(CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, int32_t{2}), "choosing an algorithm");
+    find_candidates();
+    check(set(CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, int32_t{0}), "choosing an algorithm");
+  }
 }
 
 Matmul::Owned<cublasLtMatrixLayout_t> Matmul::layout_of(const Matrix& matrix) {
@@ -194,6 +201,7 @@ void Matmul::find_candidates() {
     const Algorithm algorithm{results[i].algo, config_of(results[i].algo)};
     const auto& excluded = problem.excluded;
     if (std::count(excluded.begin(), excluded.end(), algorithm.id())) continue;
+    if (!has_safe_clusters(algorithm, problem.device)) continue;
     if (!is_known_bad(algorithm, problem)) candidates.push_back(algorithm);
   }
 }

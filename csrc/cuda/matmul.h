@@ -33,6 +33,7 @@ struct Algorithm {
 
   int id() const { return config[0]; }
   int64_t splits() const { return config[3]; }
+  uint32_t cluster() const { return config[8]; }
   std::string describe() const;
 };
 

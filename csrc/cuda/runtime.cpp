@@ -93,7 +93,8 @@ const DeviceInfo& current_device_info() {
     infos[device] = {attribute(cudaDevAttrMultiProcessorCount),
                      10 * attribute(cudaDevAttrComputeCapabilityMajor) +
                          attribute(cudaDevAttrComputeCapabilityMinor),
-                     attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)};
+                     attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
+                     attribute(cudaDevAttrMpsEnabled) != 0};
   });
   return infos[device];
 }
@@ -114,6 +115,12 @@ DeviceGuard::~DeviceGuard() {
   int active = 0;
   driver().cuDevicePrimaryCtxGetState(previous_, &flags, &active);
   if (active) cudaSetDevice(previous_);
+}
+
+Owned<cudaStream_t> new_stream() {
+  cudaStream_t stream;
+  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
+  return {stream, cudaStreamDestroy};
 }
 
 unsigned long long capture_id(cudaStream_t stream) {

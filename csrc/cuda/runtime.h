@@ -4,6 +4,7 @@
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 
+#include <memory>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -38,6 +39,7 @@ struct DeviceInfo {
   int num_sms;
   int capability;    // As in 90.
   int shared_bytes;  // The most that a block may ask for.
+  bool under_mps;
 };
 const DeviceInfo& current_device_info();
 
@@ -74,6 +76,12 @@ void clean_up(int device, Action action) noexcept {
   } catch (const std::runtime_error&) {
   }
 }
+
+template <typename Handle>
+using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, cudaError_t (*)(Handle)>;
+
+// It does not wait for the default stream.
+Owned<cudaStream_t> new_stream();
 
 // Zero unless the stream is being captured.
 unsigned long long capture_id(cudaStream_t stream);

@@ -29,9 +29,7 @@ void Signal::queue(const Context& context) const {
 }
 
 void StreamWaitFlag::queue(const Context& context) const {
-  std::vector<const uint32_t*> words;
-  for (const Flag& flag : flags) words.push_back(context.address_of(flag));
-  Link::wait(context.stream, words);
+  Link::wait(context.stream, context.addresses_of(flags));
 }
 
 void Exchange::queue(const Context&) const {

@@ -38,6 +38,7 @@ Tuning::Tuning(Matmul& matmul, bool tokens_inner) : matmul_(matmul) {
     matrix->col_stride = matrix->column_major();
     matrix->row_stride = 0;
   }
+  bucket.workspace_bytes = 0;  // The same GEMM gets the same algorithm in every operation.
   if (tokens_inner) {
     bucket.x.cols = bucket.weight.cols = next_power_of_two(bucket.x.cols);
   } else {

@@ -22,6 +22,8 @@ namespace steps {
 
 enum class Place { kAbsent = -1, kPolled, kStreamed, kLocal };
 
+enum class Pattern { kGather, kScatter, kOneShot, kTwoShot };
+
 struct Flag {
   Place place = Place::kAbsent;
   int channel = 0;
@@ -63,21 +65,24 @@ FO_STEP(Signal, (int, peer)(Flag, flag));
 FO_STEP(StreamWaitFlag, (List<Flag>, flags));
 FO_STEP(KernelWaitFlag, (List<Flag>, flags));
 FO_STEP(Exchange, (int, distance)(Matrix, source)(Matrix, target));
+FO_STEP(SmallCollective, (int, pattern)(Operand, source)(Operand, out)(Matrix, bias)
+                         (List<int>, rows)(int, channel)(bool, is_call));
 FO_STEP(Zero, (Matrix, target));
 FO_STEP(Repack, (List<Move>, moves)(bool, accumulate));
 FO_STEP(Gemm, (Operand, x)(Product, product)(Matrix, workspace)(Matrix, staging)(bool, fast_accum)
               (bool, accumulate)(bool, tokens_inner));
 FO_STEP(FusedGemm, (List<Shard>, shards)(List<Operand>, weights)(List<Matrix>, biases)
-                   (Tiling, tiling)(bool, fast_accum));
-FO_STEP(Reduce, (List<Operand>, parts)(List<Flag>, waits)(Matrix, bias)(Matrix, out));
+                   (Tiling, tiling)(bool, fast_accum)(float, patience_us));
+FO_STEP(Reduce, (List<Operand>, parts)(List<Flag>, waits)(Matrix, bias)(Matrix, out)
+                (float, patience_us));
 FO_STEP(Amax, (List<AmaxJob>, jobs)(Matrix, history)(Matrix, reset));
 FO_STEP(Cast, (List<CastJob>, jobs)(bool, power_of_two)(float, headroom)(Matrix, observed));
 FO_STEP(UpdateAmaxHistory, (Matrix, history)(List<Matrix>, observed));
 // clang-format on
 
 using Step = std::variant<RecordEvent, WaitEvent, Begin, Share, Finish, Copy, Signal,
-                          StreamWaitFlag, KernelWaitFlag, Exchange, Zero, Repack, Gemm, FusedGemm,
-                          Reduce, Amax, Cast, UpdateAmaxHistory>;
+                          StreamWaitFlag, KernelWaitFlag, Exchange, SmallCollective, Zero, Repack,
+                          Gemm, FusedGemm, Reduce, Amax, Cast, UpdateAmaxHistory>;
 
 // Its matrices are unbound: each holds an offset into its region.
 struct Schedule {

@@ -11,6 +11,8 @@ namespace fp8overlap {
 
 template <typename T>
 using SystemWord = cuda::atomic_ref<T, cuda::thread_scope_system>;
+template <typename T>
+using DeviceWord = cuda::atomic_ref<T, cuda::thread_scope_device>;
 
 template <typename T>
 __device__ __forceinline__ T load_acquire(const T& word) {
@@ -46,31 +48,48 @@ __device__ inline void mark_overdue(const Peers& peers, const uint32_t& flag, bo
   if (sender < peers.world) store_relaxed(peers.page->inboxes[peers.rank][sender].overdue, overdue);
 }
 
-// Whether a wait has outlasted its timeout, without the time for which the process was suspended.
-// `first_awake_ns` is 0 at the first look.
-__device__ inline bool has_expired(const Peers& peers, uint64_t waited, uint64_t& first_awake_ns) {
-  const uint64_t awake_ns = load_relaxed(peers.page->ranks[peers.rank].awake_ns);
-  if (!first_awake_ns) first_awake_ns = awake_ns;
-  return (awake_ns ? awake_ns - first_awake_ns : waited) > peers.timeout_ns;
-}
+// Tells a wait without patience when to end. It reads the page, across PCIe, so ask it rarely.
+class LongWait {
+ public:
+  __device__ uint64_t waited_ns() const { return cuda::ptx::get_sreg_globaltimer() - start_; }
 
-// False if it gave up.
-__device__ inline bool wait_for(const Peers& peers, const uint32_t& flag) {
-  // The page is across PCIe. If every SM read it at each look, they would miss the flag's rise.
-  constexpr uint64_t kLookEveryNs = 200'000, kLooksPerPageRead = 256;
+  // True if the buffer has failed, or fails now because the timeout has passed. The time for which
+  // the process was suspended does not count.
+  __device__ bool gives_up(const Peers& peers) {
+    const uint64_t awake_ns = load_relaxed(peers.page->ranks[peers.rank].awake_ns);
+    if (!first_awake_ns_) first_awake_ns_ = awake_ns;
+    const bool over = (awake_ns ? awake_ns - first_awake_ns_ : waited_ns()) > peers.timeout_ns ||
+                      load_relaxed(peers.page->failed);
+    if (over) give_up(peers, Cause::kStalled);
+    return over;
+  }
+
+ private:
+  const uint64_t start_ = cuda::ptx::get_sreg_globaltimer();
+  uint64_t first_awake_ns_ = 0;
+};
+
+// For a kernel of many blocks, which must not hold their SMs for long. False if the flag is down.
+__device__ inline bool wait_briefly(const uint32_t& flag, uint64_t patience_ns) {
   if (load_acquire(flag)) return true;
   const uint64_t start = cuda::ptx::get_sreg_globaltimer();
-  uint64_t first_awake_ns = 0;
+  while (!load_acquire(flag)) {
+    if (cuda::ptx::get_sreg_globaltimer() - start > patience_ns) return false;
+  }
+  return true;
+}
+
+// For one block of a kernel. False if it gave up, which fails the buffer.
+__device__ inline bool wait_for(const Peers& peers, const uint32_t& flag) {
+  constexpr uint64_t kLookEveryNs = 200'000, kLooksPerPageRead = 256;
+  if (load_acquire(flag)) return true;
+  LongWait wait;
   uint32_t looks = 1;
   while (!load_acquire(flag)) {
-    const uint64_t waited = cuda::ptx::get_sreg_globaltimer() - start;
-    if (waited < looks * kLookEveryNs) continue;
+    if (wait.waited_ns() < looks * kLookEveryNs) continue;
     const bool reads_page = looks++ % kLooksPerPageRead == 0;
     if (reads_page) mark_overdue(peers, flag, true);
-    if (load_relaxed(peers.inboxes[peers.rank].failed) ||
-        (reads_page &&
-         (load_relaxed(peers.page->failed) || has_expired(peers, waited, first_awake_ns)))) {
-      give_up(peers, Cause::kStalled);
+    if ((reads_page || load_relaxed(peers.inboxes[peers.rank].failed)) && wait.gives_up(peers)) {
       return false;
     }
   }

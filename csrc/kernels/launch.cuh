@@ -11,15 +11,15 @@
 
 namespace fp8overlap {
 
-// Waits for the previous kernel. Every kernel calls this before it touches global memory.
+// Waits for the previous kernel. Every kernel calls this before it touches that one's data.
 __device__ __forceinline__ void wait_for_prerequisites() {
 #if __CUDA_ARCH__ >= 900
   cudaGridDependencySynchronize();
 #endif
 }
 
-// Lets the next kernel's blocks take SMs as they come free. A kernel that waits for a copy must
-// not call this before that wait: copies within one GPU need SMs too.
+// Lets the next kernel's blocks take SMs as they come free. A kernel must not call this before its
+// last wait for a flag: those blocks would hold the SMs for as long as it waits.
 __device__ __forceinline__ void launch_dependents() {
 #if __CUDA_ARCH__ == 900  // Some of cuBLAS's Blackwell kernels read their scalars too early.
   cudaTriggerProgrammaticLaunchCompletion();

@@ -1,4 +1,4 @@
-// The steps that do nothing but the protocol: Begin, Share, KernelWaitFlag and Finish.
+// The steps that do nothing but the protocol: Begin, Share and Finish.
 #include <algorithm>
 
 #include "cuda/context.h"
@@ -10,6 +10,7 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr int kMaxStoreBlocks = 64;
+constexpr int kMaxBeginRounds = 2;  // Of one block, in place of as many blocks.
 
 struct StoreParams {
   Peers peers;
@@ -68,7 +69,7 @@ __global__ void __launch_bounds__(kThreads) begin(const __grid_constant__ StoreP
   const Entry entry = enter_call(peers, params.signature, params.identity);
   launch_dependents();
   if (entry.healthy) copy_stores(params);
-  if ((gridDim.x > 1 || announces) && !is_last_block(*peers.state)) return;
+  if (announces) __syncthreads();
   if (open_call(peers, entry) && announces) announce(peers, params.announced_channel);
 }
 
@@ -81,34 +82,23 @@ __global__ void __launch_bounds__(kThreads) share(const __grid_constant__ StoreP
   }
 }
 
-void launch_stores(void (*kernel)(StoreParams), const char* action,
-                   const std::vector<steps::Store>& stores, const steps::Flag& announced,
-                   const Context& context) {
+StoreParams params_for(const steps::Share& step, const Context& context) {
   StoreParams params{context.peers()};
-  params.num_stores = copy_list(stores, params.stores);
+  params.num_stores = copy_list(step.stores, params.stores);
   std::copy_n(context.heap_distances(), kMaxRanks, params.heap_distances);
   params.signature = context.signature();
   params.identity = context.identity();
-  params.announced_channel = announced ? announced.channel : -1;
+  params.announced_channel = step.announce ? step.announce.channel : -1;
+  return params;
+}
+
+unsigned blocks_for(const std::vector<steps::Store>& stores) {
   int64_t vectors = 1;
   for (const auto& [source, target] : stores) {
     if (repeats_one_value(source)) continue;
     vectors = std::max(vectors, source.rows * source.cols * size_of(source.type) / 16);
   }
-  const unsigned blocks = std::min<int64_t>(ceil_div(vectors, kThreads), kMaxStoreBlocks);
-  launch(kernel, action, {blocks, kThreads}, context.stream, params);
-}
-
-struct PollParams {
-  Peers peers;
-  const uint32_t* flags[kMaxRanks];  // Null where there is none.
-};
-
-__global__ void __launch_bounds__(kMaxRanks) poll(const __grid_constant__ PollParams params) {
-  wait_for_prerequisites();
-  if (const uint32_t* flag = params.flags[threadIdx.x]) wait_for(params.peers, *flag);
-  __syncthreads();
-  launch_dependents();
+  return std::min<int64_t>(ceil_div(vectors, kThreads), kMaxStoreBlocks);
 }
 
 struct FinishParams {
@@ -120,6 +110,7 @@ struct FinishParams {
 
 __global__ void __launch_bounds__(kThreads) finish(const __grid_constant__ FinishParams params) {
   wait_for_prerequisites();
+  launch_dependents();
   if (close_call(params.peers, params.num_channels)) return;
   for (int i = 0; i < params.num_outputs; ++i) poison(params.outputs[i]);
 }
@@ -127,26 +118,24 @@ __global__ void __launch_bounds__(kThreads) finish(const __grid_constant__ Finis
 }  // namespace
 
 void steps::Begin::queue(const Context& context) const {
-  const Peers peers = context.peers();
-  std::vector<const uint32_t*> acknowledgements(peers.world);
-  for (int peer = 0; peer < peers.world; ++peer) {
-    if (peer != peers.rank) acknowledgements[peer] = &peers.inboxes[peer].acknowledged;
+  if (context.yields()) {
+    const Peers peers = context.peers();
+    std::vector<const uint32_t*> acknowledgements;
+    for (int peer = 0; peer < peers.world; ++peer) {
+      if (peer != peers.rank) acknowledgements.push_back(&peers.inboxes[peer].acknowledged);
+    }
+    context.yield_until(acknowledgements);
   }
-  context.yield_until(std::move(acknowledgements));
-  launch_stores(begin, "beginning a call", stores, announce, context);
+  // It waits, so it has one block. Stores that need more get a kernel of their own.
+  const bool stores_itself = blocks_for(stores) <= kMaxBeginRounds;
+  const Share own = stores_itself ? Share{stream, stores, announce} : Share{};
+  launch(begin, "beginning a call", {1, kThreads}, context.stream, params_for(own, context));
+  if (!stores_itself) Share{stream, stores, announce}.queue(context);
 }
 
 void steps::Share::queue(const Context& context) const {
-  launch_stores(share, "sharing small data", stores, announce, context);
-}
-
-void steps::KernelWaitFlag::queue(const Context& context) const {
-  std::vector<const uint32_t*> words;
-  for (const Flag& flag : flags) words.push_back(context.address_of(flag));
-  PollParams params{context.peers()};
-  copy_list(words, params.flags);
-  context.yield_until(std::move(words));
-  launch(poll, "waiting for shards", {1, kMaxRanks}, context.stream, params);
+  launch(share, "sharing small data", {blocks_for(stores), kThreads}, context.stream,
+         params_for(*this, context));
 }
 
 void steps::Finish::queue(const Context& context) const {

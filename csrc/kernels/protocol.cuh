@@ -1,8 +1,7 @@
 // The two ends of a call, as device functions that any kernel can run. All threads of a block call
 // each of them; a block has at least two warps. Lane p of the first warp deals with peer p.
 //
-//   every block:      enter_call, then any stores to the peers, then is_last_block
-//   the last block:   open_call, and perhaps announce
+//   one block:        enter_call, any stores to the peers, open_call, and perhaps announce
 //   ...               the call's copies, signals and waits
 //   one block:        close_call, and poison if that fails
 #pragma once
@@ -16,10 +15,11 @@ __device__ inline bool lane_has_peer(const Peers& peers) {
 }
 
 // This thread's share of the failure words.
-__device__ inline bool sees_failure(const Peers& peers) {
+__device__ inline uint32_t read_failure(const Peers& peers) {
   const int lane = threadIdx.x;
-  if (lane < peers.world) return load_relaxed(peers.inboxes[lane].failed);
-  return lane == kMaxRanks && peers.waits_on_page && load_relaxed(peers.page->failed);
+  const bool reads_page = lane == kMaxRanks && peers.waits_on_page;
+  const uint32_t& word = reads_page ? peers.page->failed : peers.inboxes[lane].failed;
+  return reads_page || lane < peers.world ? load_relaxed(word) : 0;
 }
 
 struct Entry {
@@ -33,16 +33,16 @@ struct Entry {
 
 // Waits until every peer has acknowledged the previous call.
 __device__ inline Entry enter_call(const Peers& peers, uint64_t signature, uint32_t identity) {
-  Entry entry{make_stamp(peers.state->count + 1, signature), identity, true,
-              peers.state->in_call != 0};
-  bool failed = sees_failure(peers);
-  if (lane_has_peer(peers)) failed |= !wait_for(peers, peers.inboxes[threadIdx.x].acknowledged);
-  failed = __syncthreads_or(failed);
+  // The three reads are in flight together.
+  const uint32_t count = __ldcg(&peers.state->count), in_call = __ldcg(&peers.state->in_call);
+  const uint32_t failure = read_failure(peers);
+  const bool late =
+      lane_has_peer(peers) && !wait_for(peers, peers.inboxes[threadIdx.x].acknowledged);
+  bool failed = __syncthreads_or(late | failure);
   // Acknowledgements in the page may have come from the watchdog.
   if (peers.inboxes == peers.page->inboxes[peers.rank])
-    failed |= __syncthreads_or(sees_failure(peers));
-  entry.healthy = !failed;
-  return entry;
+    failed |= __syncthreads_or(read_failure(peers));
+  return {make_stamp(count + 1, signature), identity, !failed, in_call != 0};
 }
 
 // True in one block, once the stores of all blocks are visible to every rank.
@@ -62,6 +62,7 @@ __device__ inline bool open_call(const Peers& peers, const Entry& entry) {
   for (int i = lane; i < kNumChannels * kMaxRanks; i += blockDim.x) {
     state.local_flags[i / kMaxRanks][i % kMaxRanks] = 0;
   }
+  if (lane < kNumChannels) state.unfinished[lane] = 0;
   if (!entry.healthy || entry.overlaps) {
     if (lane == 0) give_up(peers, Cause::kOverlap);  // An earlier cause stands.
     return false;
@@ -89,14 +90,16 @@ __device__ inline void announce(const Peers& peers, int channel) {
 // Compares the stamps, lowers the flags and acknowledges. False if the call failed.
 __device__ inline bool close_call(const Peers& peers, int num_channels) {
   const int lane = threadIdx.x;
-  const uint64_t stamp = peers.state->stamp;
+  // All reads are in flight together.
+  const uint64_t stamp = __ldcg(&peers.state->stamp);
+  const uint32_t identity = __ldcg(&peers.state->identity), failure = read_failure(peers);
   bool disagrees = false;
   if (lane_has_peer(peers)) {
-    const Inbox& theirs = peers.inboxes[lane];
-    disagrees = (load_relaxed(theirs.stamp) != stamp) |
-                are_other_layers(peers.state->identity, load_relaxed(theirs.identity));
+    const uint64_t their_stamp = load_relaxed(peers.inboxes[lane].stamp);
+    const uint32_t their_identity = load_relaxed(peers.inboxes[lane].identity);
+    disagrees = (their_stamp != stamp) | are_other_layers(identity, their_identity);
   }
-  if (__syncthreads_or(sees_failure(peers) || disagrees)) {
+  if (__syncthreads_or(failure | disagrees)) {
     if (lane == 0) give_up(peers, Cause::kMismatch);  // An earlier cause stands.
     return false;
   }

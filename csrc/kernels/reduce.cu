@@ -1,11 +1,11 @@
 // Adds partial sums in FP32 as they arrive. Between arrivals the running sums stay in shared
 // memory, so after the last one only that part is read. The order of the additions is fixed, so
-// the bits do not depend on the timing.
+// the bits do not depend on the timing. If an attempt gives up, its completion starts afresh.
 #include <algorithm>
 #include <stdexcept>
 
 #include "cuda/context.h"
-#include "kernels/flags.cuh"
+#include "kernels/attempt.cuh"
 #include "kernels/launch.cuh"
 #include "kernels/numbers.cuh"
 
@@ -25,7 +25,7 @@ struct ReduceParams {
     int32_t scale_stride;
     Type type;
   };
-  Peers peers;
+  Attempt attempt;
   Part parts[kMaxRanks];
   int num_parts;
   int num_kept;  // Batches whose running sums fit shared memory.
@@ -33,15 +33,16 @@ struct ReduceParams {
   Matrix out;
 };
 
-// Waits for part `done`, and returns how many parts from the first on have arrived.
+// Waits a while for part `done`, and returns how many parts from the first on have arrived.
 __device__ int await_parts(const ReduceParams& params, int done) {
   const int part = threadIdx.x;
   int arrived = 0;
   if (part < 32) {
     const uint32_t* flag = part < params.num_parts ? params.parts[part].flag : nullptr;
-    if (flag && part == done) wait_for(params.peers, *flag);
+    const bool late = flag && part == done && !wait_briefly(*flag, params.attempt.patience_ns);
     __syncwarp();
-    const bool missing = part >= params.num_parts || (part > done && flag && !load_acquire(*flag));
+    const bool missing =
+        late || part >= params.num_parts || (part > done && flag && !load_acquire(*flag));
     arrived = __clz(__brev(__ballot_sync(~0u, missing)));
   }
   return __syncthreads_count(part < arrived);
@@ -52,7 +53,7 @@ struct Batch {
   uint32_t rows[kBatch], cols[kBatch];
   bool live[kBatch];
 
-  __device__ __forceinline__ Batch(const Matrix& out, int index) {
+  __device__ __forceinline__ Batch(const Matrix& out, int index, float start) {
     const uint32_t per_row = ceil_div(out.cols, 8);
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
@@ -61,7 +62,7 @@ struct Batch {
       rows[i] = octet / per_row;
       cols[i] = octet % per_row * 8;
       live[i] = rows[i] < out.rows;
-      for (float& sum : sums[i]) sum = 0;
+      for (float& sum : sums[i]) sum = start;
     }
   }
 
@@ -132,16 +133,22 @@ struct Batch {
 
 __global__ void __launch_bounds__(kThreads, 1) reduce(const __grid_constant__ ReduceParams params) {
   extern __shared__ float4 kept[];
+  if (is_needless(params.attempt)) return;
   wait_for_prerequisites();
   const Matrix& out = params.out;
   const int num_batches = ceil_div(out.rows * ceil_div(out.cols, 8), gridDim.x * kThreads * kBatch);
   for (int done = 0;;) {
     const int arrived = await_parts(params, done);
     const bool last = arrived == params.num_parts;
-    if (last) launch_dependents();
+    if (last) {
+      launch_dependents();
+    } else if (arrived == done) {
+      *params.attempt.unfinished = 1;
+      return;
+    }
     // Batches for which shared memory has no room wait for the last part.
     for (int index = 0; index < (last ? num_batches : params.num_kept); ++index) {
-      Batch batch(out, index);
+      Batch batch(out, index, params.num_parts ? -0.f : 0.f);  // -0.0 keeps even a zero's sign.
       float4* slots = kept + index * (kBatchBytes / sizeof(float4));
       const int first = index < params.num_kept ? done : 0;
       for (int part = first + 1; part < arrived && index == num_batches - 1; ++part) {
@@ -167,23 +174,20 @@ void steps::Reduce::queue(const Context& context) const {
   const int64_t octets = out.rows * ceil_div(out.cols, 8);
   if (octets > INT32_MAX) throw std::invalid_argument("the output is too large. Split the call.");
   std::vector<ReduceParams::Part> listed;
-  std::vector<const uint32_t*> flags;
+  ReduceParams params{};
   for (const auto& [data, scales] : parts) {
-    const uint32_t* flag = context.address_of(waits.at(listed.size()));
-    listed.push_back({data.data, scales.data, flag, data.leading_bytes(),
+    const Flag& flag = waits.at(listed.size());
+    listed.push_back({data.data, scales.data, context.address_of(flag), data.leading_bytes(),
                       static_cast<int32_t>(scales.col_stride), data.type});
-    if (flag) flags.push_back(flag);
+    if (flag) params.attempt = context.attempt(flag, patience_us);
   }
   const DeviceInfo& device = current_device_info();
-  const int64_t blocks =
-      std::clamp<int64_t>(ceil_div(octets, kThreads), 1, device.num_sms - context.spare_sms());
-  const int64_t num_batches = flags.empty() ? 0 : ceil_div(octets, blocks * kThreads * kBatch);
-  ReduceParams params{context.peers()};
+  const int64_t blocks = std::clamp<int64_t>(ceil_div(octets, kThreads), 1, device.num_sms);
+  const int64_t num_batches = patience_us ? ceil_div(octets, blocks * kThreads * kBatch) : 0;
   params.num_parts = copy_list(listed, params.parts);
   params.num_kept = std::min<int64_t>(num_batches, device.shared_bytes / kBatchBytes);
   params.bias = bias.data;
   params.out = out;
-  context.yield_until(std::move(flags));
   launch(reduce, "adding partial sums", {dim3(blocks), kThreads, params.num_kept * kBatchBytes},
          context.stream, params);
 }

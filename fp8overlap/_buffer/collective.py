@@ -30,6 +30,7 @@ from .._native import core
 from .._schedule import steps
 from .._schedule.memory import View
 from .._schedule.topology import Topology
+from .._settings import has_one_queue
 from . import backends, failures
 from .failures import describe_error
 from .heaps import shared_file
@@ -86,11 +87,15 @@ class CollectiveTransport(Transport):
             os.close(page)
         if index >= 0:
             inbox = control.inbox(0, 0)
-            self.link = core.Link(index, control, inbox, [inbox], [inbox])
+            self.link = core.Link(
+                index, control, inbox, [inbox], [inbox], one_queue=has_one_queue()
+            )
             self._send_stream = torch.cuda.ExternalStream(self.link.stream(steps.SEND), self.device)
             self._trial = torch.empty(
                 2, self.sockets.world, 16, dtype=torch.uint8, device=self.device
             )
+            # The allocator may hand out memory that the current stream still works on.
+            self._send_stream.wait_stream(torch.cuda.current_stream(self.device))
         if not self.sockets.rank:
             self._store = backends.serve_store(self.sockets)
 

@@ -2,30 +2,37 @@
 
 from __future__ import annotations
 
+import math
+import time
 import warnings
 
 import torch
 
 from .._errors import PeerError
-from .._executor.plan import Plan
 from .._native import core, is_hopper
-from .._schedule import probe
-from .._schedule.memory import SCRATCH
+from .._schedule.timings import Timings
 from .._schedule.topology import Route, Topology
-from .._settings import has_one_queue
+from .._settings import autotunes, has_one_queue
+from . import failures, link_checks
 from .collective import CollectiveTransport
+from .deadline import Deadline
 from .failures import describe_error
 from .groups import Record
 from .shared import SharedTransport
 from .sockets import LastWords, Sockets
-from .transport import Transport, UnavailableError, together
+from .transport import Transport, UnavailableError, take_turns
 
 TRANSPORTS = ("auto", "ipc", "host", "collective")
 
-#: What the planners assume, in GB/s. GPUs of compute capability 9 and 10 have NVLink.
+#: The usual links in GB/s, for where a measurement is impossible or must not decide.
 _NVLINK_RATE, _PCIE_RATE, _NETWORK_RATE = 370.0, 25.0, 40.0
 #: The link test gets the timeout and a little more, for loading its kernels, up to a limit.
 _LINK_TEST_EXTRA_S, _LINK_TEST_S = 2.0, 20.0
+_POLL_S = 0.001
+
+
+class _CrowdedError(UnavailableError):
+    """The link works, but not with kernels and copies side by side."""
 
 
 def describe_rank(device: torch.device, transport: str, capacity: int) -> Record:
@@ -36,12 +43,14 @@ def describe_rank(device: torch.device, transport: str, capacity: int) -> Record
         "capacity": capacity,
         "protocol": core.protocol_version,
         "hopper": is_hopper(device),
-        "nvlink": True,
         "one_queue": has_one_queue(),
+        "autotunes": autotunes(),
+        "sms": Topology().num_sms,  # CPU ranks plan as an H100 does.
     }
     if device.type == "cuda":
         gpu = torch.cuda.get_device_properties(device)
-        record.update(gpu=str(gpu.uuid), memory=gpu.total_memory, nvlink=gpu.major in (9, 10))
+        record.update(gpu=str(gpu.uuid), memory=gpu.total_memory, sms=gpu.multi_processor_count)
+        record.update(mps=core.is_under_mps(device.index))
     return record
 
 
@@ -50,6 +59,7 @@ def connect(sockets: Sockets, device: torch.device) -> Transport:
     record, transport = sockets.records[sockets.rank], None
     try:
         _compare(sockets, record)
+        _wait_for_streams(sockets, device)
         transport = _first_that_works(sockets, device, record["transport"])
         capacity = max(each["capacity"] for each in sockets.records)
         transport.check_size(capacity, f"UserBuffer: capacity={capacity}")
@@ -75,6 +85,18 @@ def _compare(sockets: Sockets, mine: Record) -> None:
                 )
 
 
+def _wait_for_streams(sockets: Sockets, device: torch.device) -> None:
+    """The link test has a short timeout, so the ranks' earlier work must not count against it."""
+    if device.type != "cuda":
+        return
+    queued, deadline = torch.cuda.current_stream(device).record_event(), Deadline(sockets.timeout)
+    while not queued.query():
+        if deadline.passed():
+            raise PeerError(failures.stalled("UserBuffer", [sockets.rank], sockets.timeout))
+        time.sleep(_POLL_S)
+    sockets.exchange({}, "UserBuffer")
+
+
 def _first_that_works(sockets: Sockets, device: torch.device, wanted: str) -> Transport:
     candidates = [wanted]
     if wanted == "auto" and not sockets.one_host:
@@ -84,15 +106,22 @@ def _first_that_works(sockets: Sockets, device: torch.device, wanted: str) -> Tr
             ["ipc", "collective", "host"] if device.type == "cuda" else ["host", "collective"]
         )
     reasons, peers_fault = [], False
-    for name in candidates:
+    ways = [(name, False) for name in candidates]
+    while ways:
+        name, safe = ways.pop(0)
         try:
-            transport = _open(name, sockets, device)
+            transport = _open(name, safe, sockets, device)
         except UnavailableError as error:
-            reasons.append(f'transport "{name}" cannot serve ({error})')
+            if isinstance(error, _CrowdedError) and not safe:
+                ways.insert(0, (name, True))
+                reasons.append(f'transport "{name}" cannot overlap on this machine ({error})')
+            else:
+                reasons.append(f'transport "{name}" cannot serve ({error})')
             peers_fault = error.peers_fault
             continue
         if reasons and sockets.rank == 0:
-            text = f'UserBuffer: {"; ".join(reasons)}. All ranks use "{name}", which is slower.'
+            way = f'"{name}" in its safe mode, one step at a time' if safe else f'"{name}"'
+            text = f"UserBuffer: {'; '.join(reasons)}. All ranks use {way}, which is slower."
             try:
                 warnings.warn(text, RuntimeWarning, stacklevel=4)
             except RuntimeWarning:
@@ -104,27 +133,32 @@ def _first_that_works(sockets: Sockets, device: torch.device, wanted: str) -> Tr
     raise kind(f"UserBuffer: {'; '.join(reasons)}. {remedy}")
 
 
-def _open(name: str, sockets: Sockets, device: torch.device) -> Transport:
+def _open(name: str, safe: bool, sockets: Sockets, device: torch.device) -> Transport:
     if name != "collective" and not sockets.one_host:
         raise UnavailableError("the group spans several hosts")
     route: Route = "direct"
-    rate = _NVLINK_RATE if all(each["nvlink"] for each in sockets.records) else _PCIE_RATE
+    rate = _NVLINK_RATE
     if name == "collective":
         route, rate = "collective", rate if sockets.one_host else _NETWORK_RATE
     elif name == "host" and device.type == "cuda":
         route, rate = "staged", _PCIE_RATE
-    hopper = all(each["hopper"] for each in sockets.records)
-    one_queue = any(each["one_queue"] for each in sockets.records)
-    topology = Topology(sockets.rank, sockets.world, route, hopper, rate, one_queue)
+    records = sockets.records
+    topology = Topology(
+        sockets.rank, sockets.world, route, all(each["hopper"] for each in records), rate,
+        one_queue=any(each["one_queue"] for each in records),
+        num_sms=min(each["sms"] for each in records),
+    )  # fmt: skip
     transport: Transport
     if name == "collective":
         transport = CollectiveTransport(sockets, device, topology)
     else:
-        transport = SharedTransport(name, sockets, device, topology)
+        transport = SharedTransport(name, sockets, device, topology, safe)
     try:
         transport.open()
         transport.control.timeout = min(sockets.timeout + _LINK_TEST_EXTRA_S, _LINK_TEST_S)
-        together(sockets, lambda: _test_link(transport))
+        link_checks.prove(transport)
+        if device.type == "cuda" and sockets.world > 1:
+            _learn_the_machine(transport, safe)
         transport.commit()
     except BaseException:
         transport.release()
@@ -132,29 +166,21 @@ def _open(name: str, sockets: Sockets, device: torch.device) -> Transport:
     return transport
 
 
-def _test_link(transport: Transport) -> None:
-    try:
-        _prove_link(transport)
-    except BaseException as error:
-        transport.fail("link test", error)  # Releases the peers that wait for this rank's data.
-        raise
-
-
-def _prove_link(transport: Transport) -> None:
-    topology, device = transport.topology, transport.device
-    rows = torch.arange(topology.world * probe.WIDTH, dtype=torch.float32, device="cpu")
-    rows = rows.view(topology.world, -1) + 1
-    trials = [(probe.gather, rows)]
-    if topology.route != "collective":
-        trials.append((probe.total, rows.sum(0, keepdim=True)))
-    for planner, expected in trials:
-        plan = Plan("link test", planner(topology), device, call=planner.__name__)
-        out = torch.zeros_like(expected, device=device)
-        tensors = {"x": rows[topology.rank].to(device), "out": out}
+def _learn_the_machine(transport: Transport, safe: bool) -> None:
+    """Completes the topology. Times mean nothing where ranks take turns, so none are taken."""
+    records = transport.sockets.records
+    in_turns = take_turns(records)
+    if transport.topology.route != "collective":
         try:
-            transport.run(plan, transport.stage(plan, tensors), tensors[SCRATCH])
-        finally:
-            transport.drain()
-        transport.raise_if_failed()
-        if not torch.equal(out.cpu(), expected):
-            raise RuntimeError("the link test delivered wrong data")
+            need = link_checks.try_crowded(transport, safe or in_turns)
+        except UnavailableError as error:
+            raise _CrowdedError(str(error), peers_fault=error.peers_fault) from error.__cause__
+        transport.topology = transport.topology._replace(sends_need_sms=need)
+    if in_turns:
+        return
+    rate = link_checks.measure_rate(transport)
+    if all(each["autotunes"] for each in records):
+        transport.topology = transport.topology._replace(link_rate=rate, timings=Timings())
+    elif transport.sockets.one_host:  # Noise must not change the plans, and so the bits.
+        nearest = min(_NVLINK_RATE, _PCIE_RATE, key=lambda usual: abs(math.log(usual / rate)))
+        transport.topology = transport.topology._replace(link_rate=nearest)

@@ -60,7 +60,7 @@ class Group:
 
 
 class _TorchGroup(Group):
-    """Goes through the group's store: that can time out, and leaves the group as it was."""
+    """Goes through the job's store: that can time out, and leaves the group as it was."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._group = group
@@ -69,15 +69,22 @@ class _TorchGroup(Group):
 
     @property
     def _store(self) -> dist.Store:
-        store: dist.Store = _torch.store_of(self._group)
+        store: dist.Store = _torch.store_of(dist.group.WORLD)
         return store
+
+    @property
+    def _label(self) -> str:
+        """The same on all members. A name that is a hash may not be, nor the store under it."""
+        group = self._group
+        name = group.group_name if group.group_name.isdecimal() else group.group_desc
+        return f"{name}/{'-'.join(map(str, dist.get_process_group_ranks(group)))}"
 
     def timeout(self, device: torch.device) -> float:
         return _torch.timeout_of(self._group, device) or DEFAULT_TIMEOUT_S
 
     def publish(self, record: Record) -> None:
         # torchrun's store outlives a restart of the workers.
-        prefix = f"fp8overlap/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
+        prefix = f"fp8overlap/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/{self._label}"
         self._counter = f"{prefix}/rounds/{self.rank}"
         with self._store_errors():
             self._round = f"{prefix}/{self._store.add(self._counter, 1)}"

@@ -15,7 +15,7 @@ import torch
 from .._native import core
 
 #: The start of each heap is kept for the flags that kernels poll.
-HEADER_BYTES = 4096
+FLAG_BYTES = 4096
 HOST_MEMORY_BYTES = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 

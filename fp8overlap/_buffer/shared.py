@@ -11,33 +11,40 @@ from .._errors import PeerError
 from .._executor import cpu
 from .._executor.plan import Plan
 from .._native import core
-from .._schedule import steps
-from .._schedule.memory import EVERY, OWN, View, round_up
+from .._schedule.memory import round_up
 from .._schedule.topology import Topology
+from .._settings import has_one_queue
 from .deadline import Deadline
 from .failures import describe_error, disagreement, stalled
 from .groups import Record
-from .heaps import HEADER_BYTES, DeviceHeap, Heap, HostHeap, shared_file
+from .heaps import FLAG_BYTES, DeviceHeap, Heap, HostHeap, shared_file
+from .shared_cpu import SharedMachine
 from .sockets import Sockets, close_descriptors
-from .transport import Transport, UnavailableError, is_capturing, together
+from .transport import Transport, UnavailableError, is_capturing, take_turns, together
 
 #: A heap grows by at least this factor, so that slowly rising token counts grow it rarely.
 _GROWTH = 1.25
-#: A copy within one GPU runs on SMs, so kernels that wait for such a copy leave some free.
-_SPARE_SMS = 4
 _SOCKETS_FIRST_S = 2.0
 
 
 class SharedTransport(Transport):
-    #: When ranks share a GPU they wait on streams, which gives up their time slice. Tests turn
-    #: this off to run, slowly, exactly what ranks with a GPU each run.
+    """In the ``safe`` mode each rank runs its steps one at a time, on the caller's stream."""
+
+    #: Ranks that take turns on a GPU wait on streams, which gives up their time slice. Tests turn
+    #: this off to run, slowly, the waits of ranks with a GPU each.
     yield_shared_gpu = True
 
     def __init__(
-        self, name: str, sockets: Sockets, device: torch.device, topology: Topology
+        self, name: str, sockets: Sockets, device: torch.device, topology: Topology, safe: bool
     ) -> None:
         super().__init__(sockets, device, topology)
-        self.name = name
+        self.name, self.safe = name, safe
+        self._yields = take_turns(sockets.records) and self.yield_shared_gpu
+        # A small collective waits inside its kernel, which cannot give up a time slice.
+        stores = topology.route == "direct" and topology.world > 1 and not (safe or self._yields)
+        self.topology = topology._replace(stores=stores)
+        #: What lies ahead of each heap: the flags that kernels poll, and then any mailbox.
+        self._header_bytes = FLAG_BYTES + core.mailbox_bytes * stores
         self.heaps = [0] * sockets.world
         self._size = 0
 
@@ -80,22 +87,24 @@ class SharedTransport(Transport):
 
     def _open_link(self) -> None:
         sockets, control = self.sockets, self.control
-        shared = len({record["gpu"] for record in sockets.records}) < sockets.world
-        yielding = shared and self.yield_shared_gpu
         ranks = range(sockets.world)
         streamed = [control.inbox(rank, sockets.rank) for rank in ranks]
         polled, inbox = streamed, control.inbox(sockets.rank, 0)
-        if self.name == "ipc" and not yielding:
-            polled = [heap - HEADER_BYTES + sockets.rank * core.inbox_bytes for heap in self.heaps]
-            inbox = self.heap_address - HEADER_BYTES
+        if self.name == "ipc" and not self._yields:
+            polled = [
+                heap - self._header_bytes + sockets.rank * core.inbox_bytes for heap in self.heaps
+            ]
+            inbox = self.heap_address - self._header_bytes
         self.link = core.Link(
             self.device.index, control, inbox, polled, streamed,
-            yielding=yielding, spare_sms=_SPARE_SMS if shared else 0,
+            yielding=self._yields, one_stream=self.safe, one_queue=has_one_queue(),
         )  # fmt: skip
         self.link.set_heaps(self.heaps)
+        if self.topology.stores:
+            self.link.open_mailbox(self.heap_address - core.mailbox_bytes)
 
     def check_size(self, num_bytes: int, what: str) -> None:
-        if num_bytes + HEADER_BYTES + self._heap.granule_bytes > self._heap.limit_bytes:
+        if num_bytes + self._header_bytes + self._heap.granule_bytes > self._heap.limit_bytes:
             place = "GPU's memory" if self.name == "ipc" else "host's memory, for each rank,"
             raise ValueError(
                 f"{what} needs a buffer of {num_bytes} bytes; the {place} is "
@@ -125,7 +134,7 @@ class SharedTransport(Transport):
     def _grow(self, num_bytes: int, call: str, check: Callable[[], None] | None = None) -> None:
         sockets, heap, old = self.sockets, self._heap, self._size
         ample = min(int(old * _GROWTH), heap.limit_bytes - heap.granule_bytes)
-        new = round_up(max(num_bytes + HEADER_BYTES, ample), heap.granule_bytes)
+        new = round_up(max(num_bytes + self._header_bytes, ample), heap.granule_bytes)
 
         def round_of(action: Callable[[], int | None], answers: dict[int, Record]) -> None:
             """Runs an action on every rank; ``answers`` gets the descriptors that they return."""
@@ -153,14 +162,14 @@ class SharedTransport(Transport):
 
         def attach() -> None:
             for rank, part in parts.items():
-                self.heaps[rank] = heap.attach(rank, part["fd"], old, new) + HEADER_BYTES
+                self.heaps[rank] = heap.attach(rank, part["fd"], old, new) + self._header_bytes
 
         try:
             round_of(lambda: heap.extend(old, new), parts)
             round_of(attach, {})
         finally:
             close_descriptors(parts)
-        self._size, self.capacity = new, new - HEADER_BYTES
+        self._size, self.capacity = new, new - self._header_bytes
         self.heap_address = self.heaps[sockets.rank]
         if self.link:
             self.link.set_heaps(self.heaps)
@@ -179,7 +188,7 @@ class SharedTransport(Transport):
                 raise PeerError(stalled(name, missing, sockets.timeout))
 
     def machine(self, plan: Plan, addresses: list[int], scratch: torch.Tensor) -> cpu.Machine:
-        return _Machine(plan.named(addresses), self)
+        return SharedMachine(plan.named(addresses), self)
 
     def release(self) -> None:
         super().release()
@@ -189,46 +198,3 @@ class SharedTransport(Transport):
 
 class _GrowthError(Exception):
     """Growth failed, and every rank knows. On the rank at fault, the cause is chained."""
-
-
-class _Machine(cpu.Machine):
-    """The protocol between CPU ranks, over the control page and host heaps."""
-
-    def __init__(self, addresses: dict[str, int], transport: SharedTransport) -> None:
-        super().__init__(addresses)
-        self._transport, self._control = transport, transport.control
-
-    def _until(self, attempt: Callable[[], bool]) -> None:
-        # Each attempt returns after a short while, so that Python can handle signals.
-        while not attempt():
-            self._transport.raise_if_failed()
-
-    def tensor(self, view: View) -> torch.Tensor:
-        if view.rank == OWN:
-            return super().tensor(view)
-        return cpu.tensor_at(self._transport.heaps[view.rank], view)
-
-    def wait_for(self, flag: steps.Flag | None) -> None:
-        if flag and flag.place != steps.Place.LOCAL:
-            self._until(lambda: self._control.wait(flag.index, flag.channel))
-
-    def run_begin(self, step: steps.Begin) -> None:
-        self._until(self._control.begin)
-        self.run_share(step)
-
-    def run_share(self, step: steps.Share | steps.Begin) -> None:
-        ranks = range(self._control.world)
-        for source, target in step.stores:
-            for rank in ranks if target.rank == EVERY else [target.rank]:
-                self.tensor(target.on(rank)).copy_(self.tensor(source))
-        for peer in ranks:
-            if step.announce and peer != self._control.rank:
-                self._control.signal(peer, step.announce.channel)
-
-    def run_signal(self, step: steps.Signal) -> None:
-        if step.flag.place != steps.Place.LOCAL:
-            self._control.signal(step.peer, step.flag.channel)
-
-    def run_finish(self, step: steps.Finish) -> None:
-        if not self._control.finish():
-            self._transport.raise_if_failed()

@@ -5,21 +5,23 @@ from __future__ import annotations
 import contextlib
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 import torch
 
-from .. import _settings, _torch
+from .. import _torch
 from .._errors import PeerError
 from .._executor import cpu
 from .._executor.plan import HEAP_INDEX, Plan, Tensors
 from .._native import core
-from .._schedule import steps
+from .._schedule import probe
+from .._schedule.memory import SCRATCH
 from .._schedule.topology import Topology
 from . import failures
 from .deadline import Deadline
 from .failures import describe_error
+from .groups import Record
 from .sockets import LastWords, Sockets
 
 T = TypeVar("T")
@@ -75,6 +77,12 @@ def one_call(link: core.Link, stream: int) -> Iterator[None]:
         link.abandon(stream)
         raise
     link.leave(stream)
+
+
+def take_turns(records: Sequence[Record]) -> bool:
+    """Whether any ranks share a GPU without MPS, so that they get it in time slices."""
+    gpus = [record.get("gpu") for record in records]
+    return any(not each["mps"] for each in records if "gpu" in each and gpus.count(each["gpu"]) > 1)
 
 
 def is_capturing(device: torch.device) -> bool:
@@ -164,8 +172,8 @@ class Transport:
     def queue(
         self, link: core.Link, plan: Plan, addresses: list[int], scratch: torch.Tensor, stream: int
     ) -> None:
-        if not _settings.current.debug:
-            plan.program.run(addresses, stream, link)
+        if not plan.is_debugged:
+            plan.queue(addresses, stream, link)
             return
         with one_call(link, stream):
             for index in plan.walk(addresses, self.topology.rank):
@@ -176,10 +184,31 @@ class Transport:
         try:
             plan.run_on_cpu(machine, addresses, self.topology.rank)
         except BaseException:
-            for step in plan.schedule.steps:
-                for out in step.outputs if isinstance(step, steps.Finish) else ():
-                    machine.tensor(out).fill_(torch.nan)
+            for out in plan.schedule.outputs:
+                machine.tensor(out).fill_(torch.nan)
             raise
+
+    def run_own(self, plan: Plan, tensors: Tensors) -> None:
+        """Stages and runs a plan that is no call of the user's."""
+        self.raise_if_failed()
+        self.run(plan, self.stage(plan, tensors), tensors.pop(SCRATCH))
+
+    def exchange(self, plan: Plan, row: torch.Tensor, num_rows: int) -> torch.Tensor:
+        """Runs a probe's plan on this rank's row, and waits for its result."""
+        out = torch.zeros(num_rows, probe.WIDTH, dtype=torch.float32, device=self.device)
+        tensors = {"x": row.to(self.device), "out": out}
+        try:
+            self.run_own(plan, tensors)
+        finally:
+            self.drain()
+        self.raise_if_a_call_failed()
+        return out.cpu()
+
+    def largest(self, gather: Plan, numbers: Sequence[float]) -> list[float]:
+        """Each number's maximum over the ranks. ``gather`` is a plan of ``probe.gather``."""
+        padded = [*numbers, *[0.0] * (probe.WIDTH - len(numbers))]
+        row = torch.tensor(padded, dtype=torch.float32, device="cpu")
+        return self.exchange(gather, row, self.topology.world).amax(0)[: len(numbers)].tolist()
 
     def fail(self, call: str, error: BaseException) -> None:
         """Fails the buffer on all ranks, and releases whatever waits."""

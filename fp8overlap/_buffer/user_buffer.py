@@ -167,7 +167,8 @@ class UserBuffer:
                 plan = stager()
                 addresses = transport.stage(plan, tensors)
             except BaseException as error:
-                transport.refuse(name, error)
+                if not transport.control.failed:  # The stager may have timed strategies.
+                    transport.refuse(name, error)
                 raise
             transport.run(plan, addresses, tensors.pop(SCRATCH), identity)
 

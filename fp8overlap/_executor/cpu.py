@@ -129,6 +129,8 @@ class Machine:
         self.tensor(out).copy_(result + self.tensor(out) if step.accumulate else result)
 
     def run_fused_gemm(self, step: steps.FusedGemm) -> None:
+        if step.patience_us:
+            return  # An attempt may leave all of its work.
         for shard in step.shards:
             self.wait_for(shard.wait)
             for weight, bias, out in zip(
@@ -142,7 +144,11 @@ class Machine:
                     self._save(result, out)
 
     def run_reduce(self, step: steps.Reduce) -> None:
-        total = torch.zeros(step.out.rows, step.out.cols, dtype=torch.float32, device="cpu")
+        if step.patience_us:
+            return  # An attempt may leave all of its work.
+        # Adding to -0.0 changes nothing, not even a zero's sign.
+        shape, start = (step.out.rows, step.out.cols), -0.0 if step.parts else 0.0
+        total = torch.full(shape, start, dtype=torch.float32, device="cpu")
         for part, flag in zip(step.parts, step.waits, strict=True):
             self.wait_for(flag)
             total += self.values(part)

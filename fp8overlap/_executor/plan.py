@@ -31,6 +31,7 @@ class Plan:
         call: the arguments that all ranks must agree on, in words.
         copies: the tensors that each call replaces by dense copies, with their types.
         results: the tensors that each call allocates.
+        quiet: the debugging flag leaves it alone, since its steps have to run side by side.
     """
 
     def __init__(
@@ -44,9 +45,10 @@ class Plan:
         call: str = "",
         copies: Sequence[tuple[str, torch.dtype]] = (),
         results: Sequence[Allocation] = (),
+        quiet: bool = False,
     ) -> None:
         self.name, self.schedule, self.device = name, schedule, device
-        self.call = f"{name}({call})"
+        self.call, self._arguments, self._quiet = f"{name}({call})", call, quiet
         #: What the ranks compare: the arguments, and the strategies that were chosen for them.
         self.contract = self.call + "".join(f" [{each.agreed}]" for each in schedule.choices)
         digest = hashlib.blake2b(self.contract.encode(), digest_size=8).digest()
@@ -63,6 +65,15 @@ class Plan:
     def regions(self) -> Sequence[str]:
         return self.program.regions
 
+    @property
+    def is_debugged(self) -> bool:
+        return _settings.current.debug and not self._quiet
+
+    def for_timing(self, schedule: steps.Schedule) -> Plan:
+        """A plan that runs ahead of this one's first call, and goes by its name in errors."""
+        schedule = schedule._replace(choices=(steps.Choice("timing strategies"), *schedule.choices))
+        return Plan(self.name, schedule, self.device, call=self._arguments, quiet=True)
+
     def bind(self, tensors: Tensors) -> list[int]:
         """Adds the copies, the results and the scratch to ``tensors``.
 
@@ -78,10 +89,11 @@ class Plan:
         settings = _settings.current
         if self._generation == settings.generation:
             return
-        autotune = settings.autotune and not torch.are_deterministic_algorithms_enabled()
         self.program.check(addresses)
         # Candidates write into memory of their own, never into the caller's output.
-        num_bytes = self.program.prepare(stream, autotune, settings.excluded_algorithms)
+        num_bytes = self.program.prepare(
+            stream, _settings.autotunes(), settings.excluded_algorithms
+        )
         if num_bytes:
             try:
                 trial = torch.empty(num_bytes, dtype=torch.uint8, device=self.device)
@@ -109,6 +121,10 @@ class Plan:
                     self.program.run_step(index, addresses, stream, None)
         del tensors[SCRATCH]
 
+    def queue(self, addresses: list[int], stream: int, link: core.Link) -> None:
+        """Queues all steps of a call on a buffer."""
+        self.program.run(addresses, stream, link)
+
     def named(self, addresses: Sequence[int]) -> dict[str, int]:
         return dict(zip(self.regions, addresses, strict=True))
 
@@ -120,6 +136,6 @@ class Plan:
 
     def walk(self, addresses: list[int], rank: int | None) -> Iterator[int]:
         """The steps' indices. Under the debugging flag it prints each, and waits for it."""
-        if not _settings.current.debug:
+        if not self.is_debugged:
             return iter(range(len(self.schedule.steps)))
         return debug.walk(self, addresses, rank)

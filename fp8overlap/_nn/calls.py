@@ -144,7 +144,8 @@ class Forward(NamedTuple):
         whole = (*layer.out_shape(x_shape), 0) if layer.kind == "column" else x_shape
         # A pass that no backward pass follows would never refresh the history, so it measures.
         delays = "amax_history" in arguments and self.saves_scales
-        return arguments.builder(num_gemm_streams=1 if alone else 2), linear.Layer(
+        builder = arguments.builder(1 if alone else 2, one_collective=not backward)
+        return builder, linear.Layer(
             kind="local" if alone else layer.kind,
             shards=layer.tokens.shards(whole) if layer.shards_tokens else None,
             scaling=layer.scaling,

@@ -59,11 +59,11 @@ class Arguments:
     def __contains__(self, region: str) -> bool:
         return region in self.tensors or region in self._results
 
-    def builder(self, num_gemm_streams: int) -> Builder:
+    def builder(self, num_gemm_streams: int, one_collective: bool = False) -> Builder:
         regions = [
             key for key, each in self.tensors.items() if each.data_ptr() % GEMM_ALIGNMENT_BYTES
         ]
-        return Builder(self.topology, num_gemm_streams, regions)
+        return Builder(self.topology, num_gemm_streams, regions, one_collective)
 
     def matrix(self, region: str, dtype: torch.dtype | None = None, dense: bool = False) -> View:
         """A tensor to read, with its leading dimensions as rows; in that type, if one is named."""

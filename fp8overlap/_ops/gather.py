@@ -50,7 +50,7 @@ class _AllGatherGemm(NamedTuple):
         return results
 
     def plan(self, arguments: Arguments) -> Schedule:
-        builder = arguments.builder(num_gemm_streams=2)
+        builder = arguments.builder(num_gemm_streams=2, one_collective=True)
         shards = self.tokens.shards(self.tokens.gathered(_NAME, arguments.tensors["x"].shape))
         own, products = self.factors.x(arguments), self.factors.products(arguments, builder)
         outputs, gathered = [product.out for product in products], None

@@ -6,7 +6,7 @@ import torch
 
 from .._buffer.user_buffer import UserBuffer
 from .._executor.plan import Tensors
-from .._schedule.strategy import METHODS, Baseline
+from .._schedule.strategy import METHODS, PrivateMethod
 from .._schedule.topology import Options
 from .operands import Factors
 from .quantized import describe_value
@@ -22,7 +22,7 @@ def check_buffer(name: str, buffer: object) -> None:
 
 
 def check_method(name: str, method: str) -> None:
-    if method not in METHODS and not isinstance(method, Baseline):
+    if method not in METHODS and not isinstance(method, PrivateMethod):
         raise ValueError(f"{name}: method is {method!r}; use one of {METHODS}.")
 
 

@@ -11,6 +11,7 @@ from __future__ import annotations
 from typing import Protocol
 
 from .._buffer.registry import buffer_of
+from .._buffer.tuning import time_strategies
 from .._buffer.user_buffer import UserBuffer
 from .._executor.plan import Plan, Tensors
 from .._native import core
@@ -64,6 +65,9 @@ def _plan_for(call: Call, tensors: Tensors, buffer: UserBuffer | None) -> Plan:
     plan = cache.get(key)
     if plan is None:
         plan = _prepare(call, tensors, buffer)
+        if buffer and plan.schedule.trials:
+            time_strategies(buffer._transport, plan)
+            plan = _prepare(call, tensors, buffer)
         if layouts:
             cache.put(key, plan, len(plan.schedule.steps) + _BASE_WEIGHT)
     return plan

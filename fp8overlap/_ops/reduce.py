@@ -35,7 +35,7 @@ class _GemmReduceScatter(NamedTuple):
         return self.factors.results(_SCATTER, tensors, own[:-1])
 
     def plan(self, arguments: Arguments) -> Schedule:
-        builder = arguments.builder(num_gemm_streams=2)
+        builder = arguments.builder(num_gemm_streams=2, one_collective=True)
         shards = self.tokens.shards(arguments.tensors["x"].shape)
         # Rows that have to be reordered are copied anyway, so they may have any layout.
         scaling = self.factors.x_scaling
@@ -61,7 +61,7 @@ class _GemmAllReduce(NamedTuple):
         return self.factors.results(_ALL_REDUCE, tensors, shape[:-1])
 
     def plan(self, arguments: Arguments) -> Schedule:
-        builder = arguments.builder(num_gemm_streams=2)
+        builder = arguments.builder(num_gemm_streams=2, one_collective=True)
         x, (product,) = self.factors.x(arguments), self.factors.products(arguments, builder)
         all_reduce.gemm_all_reduce(builder, x, product, self.options)
         return builder.finish([product.out])

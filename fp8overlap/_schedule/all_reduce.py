@@ -4,16 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from . import costs
 from .builder import Builder
 from .gemm_scatter import gemm_scatter
-from .memory import Operand, View
+from .memory import Operand, View, ceil_div
 from .senders import Sender, in_slot, new_sender
 from .shards import Shards
-from .steps import MAIN, Choice, Flag, Product, Reduce
+from .steps import MAIN, Choice, Pattern, Product
 from .topology import Options
-
-#: Up to this many bytes sent by one rank, an all-reduce is one-shot.
-ONE_SHOT_BYTES = 2 << 20
 
 
 def gemm_all_reduce(
@@ -24,10 +22,33 @@ def gemm_all_reduce(
     meanwhile: Callable[[int], None] = lambda phase: None,
 ) -> None:
     """``meanwhile(0)`` and ``meanwhile(1)`` may queue other work beside the two phases' sends."""
-    out, world = product.out, builder.topology.world
-    small = out.rows < world or out.num_bytes * world <= ONE_SHOT_BYTES
-    emit = _one_shot if options.method == "auto" and small and not options.fp8_wire else _two_shot
+    topology, num_bytes = builder.topology, product.out.num_bytes
+    emit = _two_shot
+    if options.method == "auto" and not options.fp8_wire:
+        if costs.is_small(topology, ceil_div(num_bytes, topology.world)):
+            emit = _small
+        elif costs.is_one_shot(topology, num_bytes):
+            emit = _one_shot
     emit(builder, x, product, options, meanwhile)
+
+
+def _small(
+    builder: Builder,
+    x: Operand,
+    product: Product,
+    options: Options,
+    meanwhile: Callable[[int], None],
+) -> None:
+    """A small collective, in place."""
+    weight, bias, out = product
+    one_shot = costs.is_one_shot(builder.topology, out.num_bytes)
+    builder.choices.append(Choice(f"all-reduce: {'one' if one_shot else 'two'}-shot stores"))
+    builder.gemm(MAIN, x, Product(weight, None, out), options.fast_accum)
+    meanwhile(0)
+    meanwhile(1)
+    channels = [builder.channel() for _ in range(1 if one_shot else 2)]
+    pattern = Pattern.ONE_SHOT if one_shot else Pattern.TWO_SHOT
+    builder.small_collective(pattern, Operand(out), Operand(out), bias, (), channels[0])
 
 
 def _one_shot(
@@ -47,10 +68,7 @@ def _one_shot(
     sender.open("kernel", announce=True)
     meanwhile(0)
     meanwhile(1)
-    waits: list[Flag | None] = [None] * topology.world
-    for distance in range(1, topology.world):
-        waits[topology.sender(distance)] = sender.flag(distance)
-    builder.add(Reduce(MAIN, parts, tuple(waits), bias, out))
+    sender.add_up(dict(enumerate(parts)), bias, out)
 
 
 def _two_shot(

@@ -24,16 +24,19 @@ from .steps import (
     Flag,
     Gemm,
     Move,
+    Pattern,
     Product,
     RecordEvent,
     Reduce,
     Repack,
     Schedule,
     Share,
+    SmallCollective,
     Step,
     Store,
     WaitEvent,
 )
+from .timings import Trial
 from .topology import Topology
 
 ALIGNMENT_BYTES = 256
@@ -47,15 +50,21 @@ class Builder:
     Args:
         num_gemm_streams: on how many streams GEMMs may run; 0 for a schedule without any.
         misaligned: the caller's regions that do not start on a multiple of 16 bytes.
+        one_collective: the call has only one, and computes all its outputs from what that brings.
     """
 
     def __init__(
-        self, topology: Topology, num_gemm_streams: int = 2, misaligned: Collection[str] = ()
+        self,
+        topology: Topology,
+        num_gemm_streams: int = 2,
+        misaligned: Collection[str] = (),
+        one_collective: bool = False,
     ) -> None:
-        self.topology, self.misaligned = topology, misaligned
+        self.topology, self.misaligned, self.one_collective = topology, misaligned, one_collective
         # On Blackwell some cuBLAS releases give wrong results when two GEMMs run at once.
         self.gemm_streams = GEMM_STREAMS[:num_gemm_streams][: None if topology.hopper else 1]
         self.choices: list[Choice] = []
+        self.trials: list[Trial] = []
         self._steps: list[Step] = []
         self._used = {HEAP: 0, SCRATCH: 0}
         self._peak_scratch_bytes = 0
@@ -184,6 +193,20 @@ class Builder:
             self.add((Share if self._begun else Begin)(MAIN, stores, flag))
             self._begun = True
 
+    def small_collective(
+        self,
+        pattern: Pattern,
+        source: Operand,
+        out: Operand,
+        bias: View | None,
+        rows: tuple[int, ...],
+        channel: int,
+    ) -> None:
+        is_call = self.one_collective and not (self._begun or self._stores)
+        if not is_call:
+            self.publish()
+        self.add(SmallCollective(MAIN, pattern, source, out, bias, rows, channel, is_call))
+
     def finish(self, outputs: Sequence[View] = ()) -> Schedule:
         """Closes the call and joins all streams. A call that fails fills ``outputs`` with NaN."""
         if self._begun and len(outputs) > MAX_OUTPUTS:
@@ -199,8 +222,10 @@ class Builder:
             filled = tuple(out for out in outputs if out.num_bytes)
             self.add(Finish(MAIN, filled, self._num_channels))
         self.join([SEND])
-        steps, choices = tuple(self._steps), tuple(self.choices)
-        return Schedule(steps, self._peak_scratch_bytes, self._used[HEAP], choices)
+        return Schedule(
+            tuple(self._steps), self._peak_scratch_bytes, self._used[HEAP], tuple(self.choices),
+            tuple(outputs), tuple(self.trials),
+        )  # fmt: skip
 
 
 def _staging_bytes(operand: Operand) -> int:

@@ -1,6 +1,7 @@
 """A time model, in microseconds, from which the planners choose method, chunks and tile.
 
-It is a pure function of shapes and topology, so all ranks agree. Its constants come from an H100.
+It is a pure function of shapes and topology, so all ranks agree. Its constants come from an H100;
+timings.py has what corrects it for the user's machine.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from .memory import BLOCK, Operand, ceil_div, round_up
-from .steps import Tiling
+from .steps import MAX_ROUND_BYTES, Tiling
 from .topology import Topology
 
 #: What waiting on a stream, for a flag in host memory, adds for each peer; and a polling kernel.
@@ -27,10 +28,15 @@ _RAGGED_STEP_US = 0.1
 #: Fitted to measurements: what each of these takes beyond its steps.
 SEQUENTIAL_GATHER_US, FUSED_GATHER_US, SPLIT_SCATTER_US = 6.0, 2.0, 3.0
 _MEMORY_BYTES_PER_US = 2.6e6
-_FLOPS_PER_US = {"fast": 1.55e9, "promoted": 1.35e9, "block": 1.2e9, "plain": 0.77e9}
+_FLOPS_PER_SM_US = {"fast": 11.74e6, "promoted": 10.23e6, "block": 9.09e6, "plain": 5.83e6}
 
-#: The fused kernel runs on pairs of SMs.
-_CLUSTERS = 66
+#: A small collective's kernel without its bytes, its second round, and their packets' overhead.
+_SMALL_US, _ROUND_US, _PACKET_FACTOR = 4.0, 2.0, 4 / 3
+#: Without mailboxes, an all-reduce is one-shot up to this many bytes sent by one rank.
+_SHARED_ONE_SHOT_BYTES = 2 << 20
+#: An attempt's patience beyond the link's time: for ranks that start a call a little apart.
+_SKEW_US = 200.0
+
 #: A tile's time for each 128 of K, by accumulation and by the tile's N.
 _TILE_STEP_US = {
     "fast": {256: 0.67, 192: 0.51, 160: 0.44, 128: 0.355, 96: 0.32, 64: 0.285},
@@ -65,20 +71,34 @@ class Problem(NamedTuple):
     #: Whether one cuBLASLt GEMM can take several gathered shards.
     can_span: bool = True
     fp8_wire: bool = False
-    #: Whether the sends are kernels, which a kernel on all SMs would hold up.
-    sends_need_sms: bool = False
+    #: The bytes of a gathered shard's scales, with one for each row at least.
+    scale_bytes: int = 0
 
     @property
     def is_empty(self) -> bool:
         return not (self.rows and self.k and self.ns and all(self.ns))
 
+    @property
+    def flops(self) -> int:
+        return 2 * self.topology.world * self.rows * sum(self.ns) * self.k
+
+    @property
+    def is_small(self) -> bool:
+        return is_small(self.topology, self.shard_bytes + self.scale_bytes)
+
+    @property
+    def stores_us(self) -> float:
+        """The time of a kernel that stores a shard on each peer, and waits for theirs."""
+        return _SMALL_US + _round_us(self.topology, self.shard_bytes)
+
     def gemm_us(self, num_shards: int) -> float:
+        flops_per_us = _FLOPS_PER_SM_US[self.mode] * self.topology.num_sms
         rows, size = num_shards * self.rows, 2 if self.mode == "plain" else 1
         total = 0.0
         for n in self.ns:
             flops = 2 * round_up(rows, 64) * n * self.k
             moved = (rows + n) * self.k * size + 2 * rows * n
-            total += max(flops / _FLOPS_PER_US[self.mode], moved / _MEMORY_BYTES_PER_US)
+            total += max(flops / flops_per_us, moved / _MEMORY_BYTES_PER_US)
         return total + _GEMM_LATENCY_US * len(self.ns)
 
     @property
@@ -119,13 +139,49 @@ class Problem(NamedTuple):
         """How long the fused kernel takes for that many shards that are all in place."""
         pairs = ceil_div(num_shards * ceil_div(self.rows, BLOCK), 2)
         tiles = pairs * sum(ceil_div(n, tile_n) for n in self.ns)
-        waves = ceil_div(tiles, _CLUSTERS)
+        waves = ceil_div(tiles, self.topology.num_sms // 2)  # The kernel runs on pairs of SMs.
         read_us = min(waves, pairs) * sum(self.ns) * self.k / _MEMORY_BYTES_PER_US
         return _GEMM_LATENCY_US / 2 + max(waves * self.tile_us(tile_n), read_us)
 
     @property
     def weight_is_cached(self) -> bool:
         return sum(self.ns) * self.k <= _CACHED_WEIGHT_BYTES
+
+
+def _round_us(topology: Topology, message_bytes: float) -> float:
+    """The time of sending a message to each peer in packets, and of reading theirs."""
+    num_bytes = (topology.world - 1) * message_bytes * _PACKET_FACTOR
+    return num_bytes / (topology.link_rate * 1e3) + num_bytes / _MEMORY_BYTES_PER_US
+
+
+def is_small(topology: Topology, message_bytes: int) -> bool:
+    """Whether a small collective can send that to each peer, and loses less than a copy does."""
+    overhead_us = message_bytes * (_PACKET_FACTOR - 1) / (topology.link_rate * 1e3)
+    fits = 0 < (topology.world - 1) * message_bytes <= MAX_ROUND_BYTES
+    return (
+        topology.stores and topology.route == "direct" and fits and overhead_us < _COPY_LATENCY_US
+    )
+
+
+def is_one_shot(topology: Topology, num_bytes: int) -> bool:
+    """Whether an all-reduce loses less by sending all to all than by taking a second round."""
+    if not is_small(topology, ceil_div(num_bytes, topology.world)):
+        return topology.world * num_bytes <= _SHARED_ONE_SHOT_BYTES
+    two_shot_us = _ROUND_US + 2 * _round_us(topology, num_bytes / topology.world)
+    # One-shots take turns at the mailbox's halves, and so push twice as much out of L2.
+    evicted_us = (topology.world - 1) * num_bytes * _PACKET_FACTOR / _MEMORY_BYTES_PER_US
+    one_shot_us = _round_us(topology, num_bytes) + evicted_us
+    return is_small(topology, num_bytes) and one_shot_us <= two_shot_us
+
+
+def patience_us(topology: Topology, message_bytes: int) -> float:
+    """How long an attempt waits for a message.
+
+    A rank whose attempt gave up may end up behind its peers by all of the sends' time. They have to
+    outwait that in their next call, or the ranks would take turns at giving up for ever.
+    """
+    send_us = _COPY_LATENCY_US + message_bytes / (topology.link_rate * 1e3)
+    return _SKEW_US + 1.5 * topology.world * send_us
 
 
 def accumulation(x: Operand, fast_accum: bool) -> str:
@@ -180,6 +236,8 @@ def scatter_chunks(problem: Problem, wrap: int) -> tuple[float, tuple[int, ...]]
 def fused_gather_us(problem: Problem, tile_n: int) -> float:
     """The fused kernel's time when shard s arrives after s sends."""
     world = problem.topology.world
+    if problem.topology.sends_need_sms:  # It starts after them.
+        return (world - 1) * problem.send_us + problem.fused_us(world, tile_n)
     return max(s * problem.send_us + problem.fused_us(world - s, tile_n) for s in range(world))
 
 

@@ -11,9 +11,10 @@ from typing import NamedTuple
 from . import costs, staging
 from .costs import Problem
 from .gather import Gather
-from .memory import Operand
-from .steps import MAIN, Choice, Product, Shard, Tiling
-from .strategy import PER_SHARD, Strategy, choose, fused_gemm, fused_obstacle
+from .memory import Operand, Type
+from .steps import MAIN, Product, Shard, Tiling
+from .strategy import PER_SHARD, STORES, Strategy, choose, fused_gemm, fused_obstacle
+from .timings import Format, Workload
 from .topology import Options
 
 
@@ -43,8 +44,18 @@ def gather_gemm(
         gather.sender.kernel_obstacle or fused_obstacle(topology, own, weights),
         # Only cuBLASLt's row scales let one GEMM span shards whose tensor scales differ.
         can_span=topology.hopper or own.scaling != "tensor",
+        scale_bytes=gather.scale_bytes,
     )
-    strategy = choose(STRATEGIES, options.method if products else "sequential", problem)
+    workload = Workload(
+        "all-gather",
+        own.data.cols,
+        Format.of(own),
+        tuple((weight.data.rows, Format.of(weight)) for weight in weights),
+        products[0].out.type if products else Type.BF16,
+        options.fast_accum,
+    )
+    method = options.method if products else "sequential"
+    strategy = choose(gather.builder, STRATEGIES, method, problem, workload, gather.shards)
     strategy.emit(problem, Work(gather, own, products, options.fast_accum))
 
 
@@ -76,13 +87,31 @@ class SequentialGather(GatherStrategy):
         return arrival_us + problem.gemm_us(peers + 1) + costs.SEQUENTIAL_GATHER_US
 
     def emit(self, problem: Problem, work: Work) -> None:
-        gather, world = work.gather, problem.topology.world
-        gather.builder.choices.append(Choice("all-gather: sequential"))
         with _cublas(work, self.spans) as gemms:
-            gather.send(work.own, "poll", at_once=True, spans=self.spans)
-            gather.complete()
-            for first in [0] if self.spans else range(world):
-                gemms.multiply(MAIN, first, world if self.spans else 1)
+            work.gather.send(work.own, "poll", at_once=True, spans=self.spans)
+            work.gather.complete()
+            gemms.multiply_all(self.spans)
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredGather(SequentialGather):
+    """A small collective, then the GEMMs."""
+
+    method = STORES
+
+    @classmethod
+    def suits(cls, problem: Problem) -> bool:
+        return problem.is_small
+
+    def estimate(self, problem: Problem) -> float:
+        world = problem.topology.world
+        gemms_us = problem.gemm_us(world) if self.spans else world * problem.gemm_us(1)
+        return problem.stores_us + gemms_us
+
+    def emit(self, problem: Problem, work: Work) -> None:
+        with _cublas(work, repeats_scales=False) as gemms:
+            work.gather.store(work.own)
+            gemms.multiply_all(self.spans)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,12 +147,16 @@ class SplitGather(GatherStrategy):
         rank, world = problem.topology.rank, problem.topology.world
         return costs.gather_chunks(problem, world - rank)[1] if problem.can_span else (1,) * world
 
+    def details(self, problem: Problem) -> str:
+        return f"chunks {self.chunks(problem)}"
+
     def emit(self, problem: Problem, work: Work) -> None:
         gather, builder, chunks = work.gather, work.gather.builder, self.chunks(problem)
-        builder.choices.append(Choice(f"all-gather: {self.method}", f"chunks {chunks}"))
         streams = builder.gemm_streams[: 1 if self.polls else len(chunks)]
         with _cublas(work, max(chunks) > 1) as gemms:
-            gather.send(work.own, "poll" if self.polls else "stream", spans=self.spans)
+            gather.send(
+                work.own, "poll" if self.polls else "stream", late=self.polls, spans=self.spans
+            )
             for stream in streams:
                 builder.follow(stream, MAIN)
             for index, distances in enumerate(costs.spans(chunks)):
@@ -160,8 +193,7 @@ class FusedGather(GatherStrategy):
 
     @classmethod
     def suits(cls, problem: Problem) -> bool:
-        # In one hardware queue the kernel may start only after this rank's last signal.
-        return not (problem.fused_obstacle or problem.topology.one_queue)
+        return not problem.fused_obstacle
 
     @classmethod
     def candidates(cls, problem: Problem) -> Iterator[FusedGather]:
@@ -170,11 +202,12 @@ class FusedGather(GatherStrategy):
     def estimate(self, problem: Problem) -> float:
         return costs.fused_gather_us(problem, self.tiling.tile_n) + costs.FUSED_GATHER_US
 
+    def details(self, problem: Problem) -> str:
+        return self.tiling.describe()
+
     def emit(self, problem: Problem, work: Work) -> None:
-        gather, builder, shards = work.gather, work.gather.builder, work.gather.shards
-        tile = f"tile 128x{self.tiling.tile_n}, bands {self.tiling.bands}"
-        builder.choices.append(Choice("all-gather: fused", tile))
-        gather.send(work.own, "kernel")
+        gather, shards = work.gather, work.gather.shards
+        gather.send(work.own, "kernel", late=True)
 
         def entry(distance: int) -> Shard | None:
             rank = problem.topology.sender(distance)
@@ -183,14 +216,14 @@ class FusedGather(GatherStrategy):
             outs = tuple(shards.in_sequence_order(each.out, rank) for each in work.products)
             if not distance:
                 return Shard(gather.own, outs)
-            return Shard(gather.shard(rank), outs, wait=gather.sender.flag(distance))
+            return Shard(gather.shard(rank), outs, wait=gather.sender.flag(rank))
 
         table = [entry(distance) for distance in range(problem.topology.world)]
-        builder.add(fused_gemm(table, work.products, self.tiling, work.fast_accum))
-        gather.sender.wait(MAIN, [each for each in range(1, len(table)) if not table[each]])
+        step = fused_gemm(table, work.products, self.tiling, work.fast_accum)
+        gather.sender.consume(step, costs.patience_us(problem.topology, problem.shard_bytes))
 
 
-STRATEGIES = (SequentialGather, FusedGather, SplitGather, PerShardGather)
+STRATEGIES = (StoredGather, SequentialGather, FusedGather, SplitGather, PerShardGather)
 
 
 class _Gemms(NamedTuple):
@@ -199,6 +232,11 @@ class _Gemms(NamedTuple):
     work: Work
     #: The weights for GEMMs that span shards.
     spanning: Sequence[Operand]
+
+    def multiply_all(self, spans: bool) -> None:
+        world = self.work.gather.builder.topology.world
+        for first in [0] if spans else range(world):
+            self.multiply(MAIN, first, world if spans else 1)
 
     def multiply(self, stream: int, first: int, count: int) -> None:
         gather, _, products, fast_accum = self.work
@@ -213,12 +251,16 @@ class _Gemms(NamedTuple):
 
 
 @contextlib.contextmanager
-def _cublas(work: Work, spans: bool) -> Iterator[_Gemms]:
-    """Enter it before the gather is sent. At its end the outputs are put into sequence order."""
+def _cublas(work: Work, repeats_scales: bool) -> Iterator[_Gemms]:
+    """Enter it before the gather is sent. At its end the outputs are put into sequence order.
+
+    With ``repeats_scales`` the gather's first kernel turns the weights' tensor scales into row
+    scales. Otherwise each GEMM that spans shards does that itself.
+    """
     builder, shards = work.gather.builder, work.gather.shards
     weights = [product.weight for product in work.products]
     for index, (data, scales) in enumerate(weights):
-        if spans and scales and scales.scaling == "tensor":
+        if repeats_scales and scales and scales.scaling == "tensor":
             # cuBLASLt needs row scales on both operands or on neither.
             by_row = builder.scales("row", data.rows, data.cols)
             builder.store(scales.grid.repeated(data.rows), by_row.grid)

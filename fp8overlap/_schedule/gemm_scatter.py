@@ -18,7 +18,6 @@ from .steps import (
     SEND,
     Cast,
     CastJob,
-    Choice,
     Flag,
     Place,
     Product,
@@ -27,7 +26,8 @@ from .steps import (
     Target,
     Tiling,
 )
-from .strategy import PER_SHARD, Strategy, choose, fused_gemm, fused_obstacle
+from .strategy import PER_SHARD, STORES, Strategy, choose, fused_gemm, fused_obstacle
+from .timings import Format, Workload
 from .topology import Options
 
 
@@ -74,10 +74,12 @@ def gemm_scatter(
         scatter.packet_bytes,
         fused_obstacle(builder.topology, x, [weight]),
         fp8_wire=options.fp8_wire,
-        sends_need_sms=scatter.sender.kernel_obstacle is not None,
     )
-    strategy = choose(STRATEGIES, options.method, problem)
-    scatter.sender.open("kernel")
+    workload = Workload(
+        "reduce-scatter", x.data.cols, Format.of(x), ((weight.data.rows, Format.of(weight)),), type,
+        options.fast_accum, options.fp8_wire,
+    )  # fmt: skip
+    strategy = choose(builder, STRATEGIES, options.method, problem, workload, shards)
     strategy.emit(problem, Work(scatter, x, weight, options.fast_accum))
     return scatter
 
@@ -97,7 +99,7 @@ class SequentialScatter(ScatterStrategy):
 
     @classmethod
     def suits(cls, problem: Problem) -> bool:
-        return problem.topology.hopper and not problem.sends_need_sms
+        return problem.topology.hopper and problem.topology.route != "collective"
 
     @classmethod
     def candidates(cls, problem: Problem) -> Iterator[SequentialScatter]:
@@ -108,9 +110,27 @@ class SequentialScatter(ScatterStrategy):
         return problem.gemm_us(world) + (world - 1) * problem.send_us
 
     def emit(self, problem: Problem, work: Work) -> None:
-        work.scatter.builder.choices.append(Choice("reduce-scatter: sequential"))
+        work.scatter.sender.open("kernel")
         work.multiply(MAIN, 0, problem.topology.world)
         work.send_after(MAIN, range(1, problem.topology.world))
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredScatter(SequentialScatter):
+    """One GEMM, then a small collective."""
+
+    method = STORES
+
+    @classmethod
+    def suits(cls, problem: Problem) -> bool:
+        return problem.is_small and not problem.fp8_wire
+
+    def estimate(self, problem: Problem) -> float:
+        return problem.gemm_us(problem.topology.world) + problem.stores_us
+
+    def emit(self, problem: Problem, work: Work) -> None:
+        work.multiply(MAIN, 0, problem.topology.world)
+        work.scatter.stored = True
 
 
 @dataclasses.dataclass(frozen=True)
@@ -138,10 +158,13 @@ class SplitScatter(ScatterStrategy):
         # With few GEMMs, forking a second stream takes longer than it saves.
         return chunks, 2 if len(chunks) > 3 else 1
 
+    def details(self, problem: Problem) -> str:
+        return f"chunks {self.chunks(problem)[0]}"
+
     def emit(self, problem: Problem, work: Work) -> None:
         builder, topology = work.scatter.builder, problem.topology
         chunks, num_streams = self.chunks(problem)
-        builder.choices.append(Choice(f"reduce-scatter: {self.method}", f"chunks {chunks}"))
+        work.scatter.sender.open("kernel")
         streams = builder.gemm_streams[:num_streams]
         for stream in streams:
             builder.follow(stream, MAIN)
@@ -175,7 +198,9 @@ class FusedScatter(ScatterStrategy):
 
     @classmethod
     def suits(cls, problem: Problem) -> bool:
-        return not (problem.fused_obstacle or problem.sends_need_sms)
+        topology = problem.topology
+        sends_are_kernels = topology.sends_need_sms or topology.route == "collective"
+        return not (problem.fused_obstacle or sends_are_kernels)
 
     @classmethod
     def candidates(cls, problem: Problem) -> Iterator[FusedScatter]:
@@ -184,10 +209,12 @@ class FusedScatter(ScatterStrategy):
     def estimate(self, problem: Problem) -> float:
         return costs.fused_scatter_us(problem, self.tiling)
 
+    def details(self, problem: Problem) -> str:
+        return self.tiling.describe()
+
     def emit(self, problem: Problem, work: Work) -> None:
         scatter, builder, topology = work.scatter, work.scatter.builder, problem.topology
-        tile = f"tile 128x{self.tiling.tile_n}, bands {self.tiling.bands}"
-        builder.choices.append(Choice("reduce-scatter: fused", tile))
+        scatter.sender.open("kernel")
 
         def entry(owner: int) -> Shard | None:
             x = work.x.take_rows(*scatter.shards.span(owner))
@@ -211,4 +238,4 @@ class FusedScatter(ScatterStrategy):
                 scatter.send(position + 1)
 
 
-STRATEGIES = (SequentialScatter, FusedScatter, SplitScatter, PerShardScatter)
+STRATEGIES = (StoredScatter, SequentialScatter, FusedScatter, SplitScatter, PerShardScatter)

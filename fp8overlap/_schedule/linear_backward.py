@@ -95,7 +95,10 @@ class _Backward:
         if self.wgrads:
             saved = self._saved_input()
             gather = Gather(builder, layer.shards, self.k, saved.data.type, saved.scaling)
-            gather.send(saved, "poll")
+            if layer.options.method == "auto" and gather.can_store:
+                gather.store(saved)
+            else:  # In one hardware queue, signals to a kernel would hold up dgrad.
+                gather.send(saved, "stream" if builder.topology.one_queue else "poll")
         weight = self._transposed_weight() if dgrad else None
         joined, transposed = self._output_gradients(rowwise=weight is not None)
         if joined and weight:

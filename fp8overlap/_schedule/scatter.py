@@ -8,7 +8,7 @@ from .builder import Builder
 from .memory import SCRATCH, Operand, Scales, Type, View, ceil_div, round_up, scale_grid
 from .senders import in_slot, new_sender
 from .shards import Shards
-from .steps import MAIN, Reduce
+from .steps import Pattern
 
 
 class Scatter:
@@ -23,6 +23,8 @@ class Scatter:
     ) -> None:
         self.builder, self.shards, self.fp8_wire = builder, shards, fp8_wire
         self.sender = new_sender(builder)
+        #: Whether nothing is sent before ``reduce``, which is then a small collective.
+        self.stored = False
         #: This rank's product, in shard order.
         self.partials = builder.matrix(shards.total, cols, type)
         self._pitch = round_up(max(cols, 1), 16)
@@ -76,9 +78,12 @@ class Scatter:
 
     def reduce(self, bias: View | None, out: View) -> None:
         """Adds this rank's partial sums, then its peers' as they arrive."""
-        topology = self.builder.topology
-        distances = range(1, topology.world)
-        parts = [self._packet(topology.rank, self._inbox, topology.sender(d)) for d in distances]
-        waits = (None, *map(self.sender.flag, distances))
+        builder, topology = self.builder, self.builder.topology
+        if self.stored:
+            operands, rows = (Operand(self.partials), Operand(out)), self.shards.rows
+            builder.small_collective(Pattern.SCATTER, *operands, bias, rows, self.sender.channel)
+            return
+        senders = map(topology.sender, range(1, topology.world))
+        packets = {sender: self._packet(topology.rank, self._inbox, sender) for sender in senders}
         own = Operand(self.partial(topology.rank))
-        self.builder.add(Reduce(MAIN, (own, *parts), waits, bias, out))
+        self.sender.add_up({topology.rank: own, **packets}, bias, out)

@@ -7,16 +7,19 @@ import collections
 from collections.abc import Sequence
 from typing import ClassVar, Literal
 
+from . import costs
 from .builder import ALIGNMENT_BYTES, Builder
-from .memory import EVERY, HEAP, SCRATCH, Type, View, round_up
+from .memory import EVERY, HEAP, SCRATCH, Operand, Type, View, round_up
 from .steps import (
     MAIN,
     PULL,
     SEND,
     Exchange,
     Flag,
+    FusedGemm,
     KernelWaitFlag,
     Place,
+    Reduce,
     Signal,
     StreamWaitFlag,
     WaitEvent,
@@ -38,12 +41,14 @@ class Sender(abc.ABC):
     inbound: ClassVar[str]
     #: Whether a peer's kernel can store into memory that this rank's GEMMs read.
     takes_stores: ClassVar[bool] = False
-    #: Why no kernel may wait for these messages while it holds all SMs, if none may.
+    #: Why no kernel can take these messages as they arrive, if none can.
     kernel_obstacle: ClassVar[str | None] = None
 
     def __init__(self, builder: Builder) -> None:
         self._builder, self._topology = builder, builder.topology
         self.channel = builder.channel()
+        #: The arguments of ``send`` for the messages that are held back.
+        self._held: collections.deque[tuple[int, View, View, View]] = collections.deque()
 
     def inbox(self, rows: int, cols: int, type: Type) -> View:
         return self._builder.matrix(rows, cols, type, self.inbound)
@@ -75,24 +80,58 @@ class Sender(abc.ABC):
     def send(self, distance: int, source: View, target: View, incoming: View) -> None:
         """Queues one message on SEND: to ``target`` on its receiver, while ``incoming`` arrives."""
 
-    def broadcast(self, source: View, parts: Sequence[View], *, at_once: bool = False) -> View:
+    def broadcast(
+        self, source: View, parts: Sequence[View], *, at_once: bool = False, late: bool = False
+    ) -> View:
         """Sends ``source`` to this rank's part of every inbox. Returns where it was sent from.
 
-        ``at_once`` says that nothing will be read before all has arrived.
+        Args:
+            at_once: nothing will be read before all has arrived.
+            late: queue each send only just before the wait at its distance. It starts no later for
+                that, but in one hardware queue its signal holds up no earlier kernel.
         """
         topology = self._topology
         self._builder.follow(SEND, MAIN)
         for distance in range(1, topology.world):
-            self.send(distance, source, parts[topology.rank], parts[topology.sender(distance)])
+            self._held.append(
+                (distance, source, parts[topology.rank], parts[topology.sender(distance)])
+            )
+        if not late or topology.sends_need_sms:
+            self._send_held(topology.world)
         return source
 
-    @abc.abstractmethod
+    def _send_held(self, last_distance: int) -> None:
+        while self._held and self._held[0][0] <= last_distance:
+            self.send(*self._held.popleft())
+
     def wait(self, stream: int, distances: Sequence[int]) -> None:
         """Holds a stream until those messages are readable."""
+        if distances:
+            self._send_held(max(distances))
+            self._wait(stream, distances)
 
     @abc.abstractmethod
-    def flag(self, distance: int) -> Flag | None:
-        """The flag that the next kernel on MAIN must wait for before it reads that message."""
+    def _wait(self, stream: int, distances: Sequence[int]) -> None: ...
+
+    @abc.abstractmethod
+    def flag(self, sender: int) -> Flag | None:
+        """The flag that tells a kernel of a rank's message. None where there are no flags."""
+
+    def consume(self, step: FusedGemm | Reduce, patience_us: float) -> None:
+        """Queues a kernel that names the messages' flags, and reads each as it arrives."""
+        builder, topology = self._builder, self._topology
+        if step.flags:
+            if topology.sends_need_sms:
+                builder.join([SEND, PULL] if self.takes_stores else [SEND])
+            builder.add(step._replace(patience_us=patience_us))
+        self.wait(MAIN, range(1, topology.world))
+        builder.add(step)
+
+    def add_up(self, parts: dict[int, Operand], bias: View | None, out: View) -> None:
+        """Adds the ranks' dense parts in the dictionary's order, once they have arrived."""
+        waits = tuple(None if rank == self._topology.rank else self.flag(rank) for rank in parts)
+        step = Reduce(MAIN, tuple(parts.values()), waits, bias, out)
+        self.consume(step, costs.patience_us(self._topology, out.num_bytes))
 
 
 class _Direct(Sender):
@@ -115,16 +154,18 @@ class _Direct(Sender):
     def send(self, distance: int, source: View, target: View, incoming: View) -> None:
         peer = self._topology.receiver(distance)
         self._builder.copy(SEND, source, target.on(peer))
-        self._builder.add(Signal(SEND, peer, self._flag_of(self._topology.rank)))
+        # In one hardware queue, a signal to a kernel holds up its stream's next copy.
+        aside = self._topology.one_queue and self._place == Place.POLLED and self.takes_stores
+        self._builder.follow(PULL if aside else SEND, SEND)
+        self._builder.add(Signal(PULL if aside else SEND, peer, self._flag_of(self._topology.rank)))
 
-    def wait(self, stream: int, distances: Sequence[int]) -> None:
+    def _wait(self, stream: int, distances: Sequence[int]) -> None:
         flags = tuple(self._flag_of(self._topology.sender(each)) for each in distances)
-        if flags:
-            kind = KernelWaitFlag if self._place == Place.POLLED else StreamWaitFlag
-            self._builder.add(kind(stream, flags))
+        kind = KernelWaitFlag if self._place == Place.POLLED else StreamWaitFlag
+        self._builder.add(kind(stream, flags))
 
-    def flag(self, distance: int) -> Flag | None:
-        return self._flag_of(self._topology.sender(distance))
+    def flag(self, sender: int) -> Flag:
+        return self._flag_of(sender)
 
 
 class _Staged(_Direct):
@@ -161,6 +202,7 @@ class _Staged(_Direct):
 
     def open(self, waiter: Waiter, *, announce: bool = False) -> None:
         super().open("stream" if self._twins else waiter, announce=announce)
+        self._tells_kernel = waiter == "kernel"
         if self._twins:
             self._builder.follow(PULL, MAIN)
 
@@ -168,27 +210,26 @@ class _Staged(_Direct):
         super().send(distance, source, target, incoming)
         self._incoming[distance].insert(0, incoming)
 
-    def _pull(self, distance: int) -> None:
-        super().wait(PULL, [distance])
-        for part in self._incoming[distance]:
-            if twin := self._twin_of(part):
-                self._builder.copy(PULL, part, twin)
-
-    def wait(self, stream: int, distances: Sequence[int]) -> None:
-        if not (self._twins and distances):
-            super().wait(stream, distances)
-            return
-        for distance in distances:
-            self._pull(distance)
-        self._builder.follow(stream, PULL)
-
-    def flag(self, distance: int) -> Flag | None:
+    def _wait(self, stream: int, distances: Sequence[int]) -> None:
+        builder, topology = self._builder, self._topology
         if not self._twins:
-            return super().flag(distance)
-        self._pull(distance)
-        pulled = Flag(Place.LOCAL, self.channel, self._topology.sender(distance))
-        self._builder.add(Signal(PULL, self._topology.rank, pulled))
-        return pulled
+            super()._wait(stream, distances)
+            return
+        pulled = tuple(self.flag(topology.sender(distance)) for distance in distances)
+        for distance, flag in zip(distances, pulled, strict=True):
+            super()._wait(PULL, [distance])
+            for part in self._incoming[distance]:
+                if twin := self._twin_of(part):
+                    builder.copy(PULL, part, twin)
+            if self._tells_kernel:
+                builder.add(Signal(PULL, topology.rank, flag))
+        if self._tells_kernel:
+            builder.add(KernelWaitFlag(stream, pulled))
+        else:
+            builder.follow(stream, PULL)
+
+    def flag(self, sender: int) -> Flag:
+        return Flag(Place.LOCAL, self.channel, sender) if self._twins else super().flag(sender)
 
 
 class _Collective(Sender):
@@ -227,7 +268,9 @@ class _Collective(Sender):
         self._builder.add(Exchange(SEND, distance, source, incoming))
         self._arrivals[distance] = self._builder.record(SEND)
 
-    def broadcast(self, source: View, parts: Sequence[View], *, at_once: bool = False) -> View:
+    def broadcast(
+        self, source: View, parts: Sequence[View], *, at_once: bool = False, late: bool = False
+    ) -> View:
         own, first = parts[self._topology.rank], parts[0]
         self._builder.copy(MAIN, source, own)
         if all(part.rows == first.rows for part in parts) and (at_once or not own.num_bytes):
@@ -235,12 +278,10 @@ class _Collective(Sender):
             return own
         return super().broadcast(own, parts)
 
-    def wait(self, stream: int, distances: Sequence[int]) -> None:
-        if distances:
-            self._builder.add(WaitEvent(stream, self._arrivals[max(distances)]))
+    def _wait(self, stream: int, distances: Sequence[int]) -> None:
+        self._builder.add(WaitEvent(stream, self._arrivals[max(distances)]))
 
-    def flag(self, distance: int) -> Flag | None:
-        self.wait(MAIN, [distance])
+    def flag(self, sender: int) -> None:
         return None
 
 

@@ -11,8 +11,20 @@ Every call on a buffer has the same frame, around any number of collectives::
 Flags are one-slot semaphores, so no step holds a value that changes from call to call and a
 captured call replays correctly. Each collective has a channel of flags to itself. Every call raises
 at least one flag between each pair of ranks, so no rank gets more than one call ahead. Steps are
-listed in queue order, and a schedule must finish if each rank runs them one at a time. The checker
-proves these rules.
+listed in queue order, and a schedule must finish if each rank runs them one at a time.
+
+A kernel that waits must not hold the SMs that its release needs, be that a signal, another buffer's
+call or NCCL. So only one thread block ever waits without a short limit. ``FusedGemm`` and
+``Reduce`` fill the GPU, and if they name flags they come twice::
+
+    the step, with ``patience_us``   an attempt: it gives up on a flag after that long, and ends
+    KernelWaitFlag                   one warp waits for all of those flags
+    the step again                   its completion: does what the attempt left, usually nothing
+
+The checker proves these rules.
+
+A ``SmallCollective`` is one kernel that needs no heap and no flags, and may be a call's frame too.
+When a peer is late, all but one of its blocks end. csrc/kernels/packets.cuh has its protocol.
 
 csrc/host/steps.h declares the same fields under the same names.
 """
@@ -23,6 +35,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from .memory import Operand, Segments, View
+from .timings import Trial
 
 #: Streams. MAIN is the caller's; the others belong to the buffer.
 MAIN, SEND, PULL = 0, 1, 2
@@ -33,6 +46,8 @@ MAX_CHANNELS = 8
 MAX_STORES = 8
 MAX_OUTPUTS = 20
 MAX_FUSED_WEIGHTS = 4
+#: What a rank receives in one round of a small collective.
+MAX_ROUND_BYTES = 4 << 20
 
 
 class Place(IntEnum):
@@ -105,7 +120,7 @@ class Copy(NamedTuple):
 
 
 class Signal(NamedTuple):
-    """Raises a flag of ``peer`` with a 4-byte copy, after the stream's earlier steps."""
+    """Raises a flag of ``peer`` after the stream's earlier steps, without a kernel of ours."""
 
     stream: int
     peer: int
@@ -137,6 +152,38 @@ class Exchange(NamedTuple):
     distance: int
     source: View
     target: View
+
+
+class Pattern(IntEnum):
+    """What a small collective does. The numbers are those of csrc/host/steps.h."""
+
+    #: ``out`` gets every rank's ``source``, with a scale for each row if they have scales.
+    GATHER = 0
+    #: ``out`` gets the sum of this rank's rows of every rank's ``source``.
+    SCATTER = 1
+    #: All-reduces: every rank adds everything; or adds a part, which a second round gathers.
+    ONE_SHOT = 2
+    TWO_SHOT = 3
+
+
+class SmallCollective(NamedTuple):
+    """One kernel stores to the peers, waits for theirs, and copies or adds. All ranks make it.
+
+    Sums are taken in FP32 and in rank order, with ``bias`` last. An all-reduce may be in place.
+    """
+
+    stream: int
+    pattern: Pattern
+    source: Operand
+    out: Operand
+    bias: View | None
+    #: Each rank's, in a gather or a scatter.
+    rows: tuple[int, ...]
+    #: CPU ranks have no packets. They signal a round on this channel, and a second on the next.
+    channel: int
+    #: Whether it stands for ``Begin`` and ``Finish``. If the call fails it fills ``out`` with NaN,
+    #: so all of the call's outputs must be computed from that.
+    is_call: bool
 
 
 class Zero(NamedTuple):
@@ -206,6 +253,9 @@ class Tiling(NamedTuple):
     tile_n: int
     bands: tuple[int, ...]
 
+    def describe(self) -> str:
+        return f"tile 128x{self.tile_n}, bands {self.bands}"
+
 
 class FusedGemm(NamedTuple):
     """The persistent kernel, which works through a table of shards. None of them is empty.
@@ -219,6 +269,11 @@ class FusedGemm(NamedTuple):
     biases: tuple[View | None, ...]
     tiling: Tiling
     fast_accum: bool
+    patience_us: float = 0.0
+
+    @property
+    def flags(self) -> list[Flag]:
+        return [shard.wait for shard in self.shards if shard.wait]
 
 
 class Reduce(NamedTuple):
@@ -229,6 +284,11 @@ class Reduce(NamedTuple):
     waits: tuple[Flag | None, ...]
     bias: View | None
     out: View
+    patience_us: float = 0.0
+
+    @property
+    def flags(self) -> list[Flag]:
+        return [flag for flag in self.waits if flag]
 
 
 class AmaxJob(NamedTuple):
@@ -298,7 +358,7 @@ class UpdateAmaxHistory(NamedTuple):
 
 
 #: The steps that order streams and ranks. The checker and the transports know each of them.
-ProtocolStep = RecordEvent | WaitEvent | Begin | Finish | Signal | Exchange
+ProtocolStep = RecordEvent | WaitEvent | Begin | Finish | Signal | Exchange | SmallCollective
 #: The steps that only wait for flags, read, write and signal.
 DataStep = (
     Share
@@ -331,3 +391,7 @@ class Schedule(NamedTuple):
     scratch_bytes: int
     heap_bytes: int
     choices: tuple[Choice, ...]
+    #: To be filled with NaN if the call fails.
+    outputs: tuple[View, ...] = ()
+    #: Choices that were left to the model, because their strategies have yet to be timed.
+    trials: tuple[Trial, ...] = ()

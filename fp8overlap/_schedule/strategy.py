@@ -1,8 +1,9 @@
 """Strategies: frozen values that say how a GEMM and its collective overlap.
 
 A planner lists each kind's ``candidates``, takes the one with the least ``estimate``, and has it
-``emit`` its steps. The choice is a pure function of what all ranks know, and its words enter the
-call's signature. So ranks that chose differently would raise, and never compute garbage.
+``emit`` its steps. The choice is a pure function of what all ranks know, timings included, and its
+words enter the call's signature. So ranks that chose differently would raise, and never compute
+garbage.
 """
 
 from __future__ import annotations
@@ -11,9 +12,12 @@ import abc
 from collections.abc import Iterator, Sequence
 from typing import ClassVar, TypeVar
 
+from .builder import Builder
 from .costs import Problem, spans
 from .memory import Operand
-from .steps import MAIN, MAX_FUSED_WEIGHTS, FusedGemm, Product, Shard, Tiling
+from .shards import Shards
+from .steps import MAIN, MAX_FUSED_WEIGHTS, Choice, FusedGemm, Product, Shard, Tiling
+from .timings import Timed, Trial, Workload
 from .topology import Topology
 
 S = TypeVar("S", bound="Strategy")
@@ -21,12 +25,20 @@ S = TypeVar("S", bound="Strategy")
 METHODS = ("auto", "fused", "split", "sequential")
 
 
-class Baseline(str):
-    """A method for the benchmark. Users, who can only pass plain strings, are not offered it."""
+#: Below this a timing shows launches, not the strategy.
+_LEAST_TIMED_FLOPS = 1e9
+#: How many of the model's favourites are timed, besides "sequential".
+_NUM_TIMED = 3
+
+
+class PrivateMethod(str):
+    """A method for timings and tests. Users, who can only pass plain strings, cannot ask for it."""
 
 
 #: One GEMM a shard: the scheme of TransformerEngine's ring and of PyTorch's async-TP.
-PER_SHARD = Baseline("per_shard")
+PER_SHARD = PrivateMethod("per_shard")
+#: A small collective as one kernel's stores.
+STORES = PrivateMethod("stores")
 
 
 class Strategy(abc.ABC):
@@ -47,19 +59,62 @@ class Strategy(abc.ABC):
     def estimate(self, problem: Problem) -> float:
         """The time in microseconds, by the model."""
 
+    def details(self, problem: Problem) -> str:
+        """For the debugging flag. They may differ by rank."""
+        return ""
 
-def choose(kinds: Sequence[type[S]], method: str, problem: Problem) -> S:
-    """The best strategy of that method; on a tie the first."""
+
+def choose(
+    builder: Builder,
+    kinds: Sequence[type[S]],
+    method: str,
+    problem: Problem,
+    workload: Workload,
+    shards: Shards,
+) -> S:
+    """The best strategy of that method; on a tie the first. The builder is told of the choice."""
     if method == "fused" and problem.fused_obstacle:
         raise ValueError(
             f'method="fused" cannot serve: {problem.fused_obstacle}. Use method="auto" or "split".'
         )
     method = "sequential" if problem.is_empty else method
-    wanted = [k for k in kinds if (k.suits(problem) if method == "auto" else k.method == method)]
-    candidates = [each for kind in wanted for each in kind.candidates(problem)]
-    if len(candidates) == 1:
-        return candidates[0]
-    return min(candidates, key=lambda each: each.estimate(problem))
+    timed = _timed(builder, kinds, problem, workload, shards) if method == "auto" else None
+
+    def wanted(kind: type[S]) -> bool:
+        if method != "auto":
+            return kind.method == method
+        return kind.suits(problem) or bool(timed and kind.method == "sequential")
+
+    def expected_us(strategy: S) -> float:
+        estimate = strategy.estimate(problem)
+        return timed.corrected(strategy.method, estimate) if timed else estimate
+
+    candidates = [each for kind in filter(wanted, kinds) for each in kind.candidates(problem)]
+    best = min(candidates, key=expected_us) if len(candidates) > 1 else candidates[0]
+    details = filter(None, [best.details(problem), timed and timed.describe()])
+    builder.choices.append(Choice(f"{workload.collective}: {best.method}", ", ".join(details)))
+    return best
+
+
+def _timed(
+    builder: Builder, kinds: Sequence[type[S]], problem: Problem, workload: Workload, shards: Shards
+) -> Timed | None:
+    """The timings that bear on a problem. If its workload has none yet, it asks for a trial."""
+    timings = problem.topology.timings
+    if timings is None or problem.flops < _LEAST_TIMED_FLOPS or not workload.is_aligned:
+        return None
+    if workload in timings.known:
+        timed = timings.known[workload]
+        return timed if timed and timed.reaches(problem.rows) else None
+    estimates = {
+        kind.method: min(each.estimate(problem) for each in kind.candidates(problem))
+        for kind in kinds
+        if kind.suits(problem) or kind.method == "sequential"
+    }
+    suited = [kind.method for kind in kinds if kind.suits(problem)]
+    methods = [*sorted(suited, key=estimates.__getitem__)[:_NUM_TIMED], "sequential"]
+    builder.trials.append(Trial(workload, shards, {each: estimates[each] for each in methods}))
+    return None
 
 
 def fused_obstacle(topology: Topology, x: Operand, weights: Sequence[Operand]) -> str | None:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
+from .timings import Timings
+
 MAX_RANKS = 32
 
 #: How bytes travel. "direct": into memory that the reader computes on. "staged": into host
@@ -17,18 +19,24 @@ class Topology(NamedTuple):
     route: Route = "direct"
     #: Whether the fused kernel, and cuBLASLt's row scales, are there. CPU ranks emulate both.
     hopper: bool = True
-    #: What the planner assumes of the link, in GB/s.
+    #: The link's speed in GB/s.
     link_rate: float = 370.0
     #: Whether the streams of any rank share one hardware queue.
     one_queue: bool = False
+    #: The fewest that any rank has.
+    num_sms: int = 132
+    #: Whether a copy or signal may fail to start beside a kernel on all SMs: because it is a kernel
+    #: itself, as within one GPU, or because launches block.
+    sends_need_sms: bool = False
+    #: Whether the ranks have mailboxes, through which small collectives are one kernel.
+    stores: bool = True
+    #: None where strategies are not timed.
+    timings: Timings | None = None
 
     @property
     def polls(self) -> bool:
-        """Whether a small kernel, and not a stream, may wait for gathered shards.
-
-        In one hardware queue the signals that kernels poll hold up the GEMMs queued behind them.
-        """
-        return self.route == "direct" and not self.one_queue
+        """Whether a small kernel, and not a stream, may wait for gathered shards."""
+        return self.route == "direct"
 
     def receiver(self, distance: int) -> int:
         """Whom this rank sends to at a step. Each step is a permutation of the ranks."""

@@ -15,12 +15,12 @@ import torch
 import torch.distributed as dist
 from support import SUPPORT
 from support.operations import TOLERANCE, split_gathers
-from support.rank_pool import pool
-from support.workload import CYCLES_A_MS, FEATURES, Call, case_for, check_call, invoke
+from support.rank_pool import concurrent_pool, pool
+from support.workload import CYCLES_A_MS, FEATURES, OPERATIONS, Call, case_for, check_call, invoke
 
 import fp8overlap as fo
 from fp8overlap import _torch
-from fp8overlap._buffer import backends, connect, heaps
+from fp8overlap._buffer import backends, heaps, link_checks
 from fp8overlap._buffer.collective import CollectiveTransport
 from fp8overlap._buffer.shared import SharedTransport
 from fp8overlap._executor.cpu import Machine
@@ -34,6 +34,10 @@ STALL_TIMEOUT_S, AMPLE_S = 1.5, 60.0
 SMALL = Call()
 #: Needs more than the 2 MiB that a new buffer may start with.
 LARGE = Call(rows=3072)
+#: Each operation as a small collective: from one thread block, and from many.
+STORED = [Call(each, rows, method="auto") for each in OPERATIONS for rows in (2, 1024)]
+#: Kernels on all SMs, which wait in attempts.
+ATTEMPTS = [Call(each, 6000, method="fused") for each in OPERATIONS[:2]]
 
 gpu, cpu = pytest.mark.gpu, pytest.mark.cpu
 IPC = pytest.param("ipc", marks=gpu)
@@ -70,7 +74,7 @@ HOOKS = {
     "before set-up": [(fo.UserBuffer, "__init__")],
     "set-up": [(SharedTransport, "_open_locally"), (CollectiveTransport, "_open_locally")],
     "connecting": [(backends, "create")],
-    "link test": [(connect, "_prove_link")],
+    "link test": [(link_checks, "_exchange_in_each_way")],
     "between calls": [(fo.UserBuffer, "_call")],
     "growth": [(heaps.HostHeap, "extend"), (heaps.DeviceHeap, "extend")],
 }
@@ -236,11 +240,70 @@ def trials():
     yield entry("ipc", "call", "kill", polled, False, label="polled-spinning")
     for label, call in {"polled": polled, "fused": fused, "scatter": scatter}.items():
         yield entry("ipc", "call", "sleep", call, False, label=f"{label}-spinning")
+    for call in STORED[::2]:
+        yield entry("host", "between calls", "raise", call, on_gpu=False, label=call.operation)
+        yield entry("ipc", "between calls", "raise", call, label=call.operation)
 
 
 @pytest.mark.parametrize("trial", list(trials()))
 def test_fault(trial):
     pool.run(suffer, trial, dying=[VICTIM] * (trial.fault == "kill"))
+
+
+@pytest.fixture(scope="module")
+def side_by_side():
+    with concurrent_pool:
+        yield concurrent_pool
+
+
+def concurrent_trials():
+    for call in [*STORED, *ATTEMPTS, SMALL, SMALL._replace(method="sequential")]:
+        yield Trial("ipc", "between calls", "raise", call)
+    for call in ATTEMPTS:
+        yield Trial("ipc", "call", "sleep", call)
+    yield Trial("ipc", "between calls", "sleep", STORED[1])
+    yield Trial("ipc", "between calls", "freeze", STORED[-2])
+    yield Trial("ipc", "growth", "memory", Call(rows=30000))
+    yield Trial("host", "call", "raise", ATTEMPTS[0])
+    # MPS allows a client to be killed only while it has no work on the GPU, as here.
+    yield Trial("ipc", "between calls", "kill", STORED[-1])
+    yield Trial("ipc", "call", "kill", ATTEMPTS[0])
+
+
+@pytest.mark.mps
+@pytest.mark.xdist_group("faults under MPS")
+@pytest.mark.parametrize("trial", list(concurrent_trials()), ids=lambda each: str(each[:4]))
+def test_fault_under_mps(side_by_side, trial):
+    side_by_side.run(suffer, trial, dying=[VICTIM] * (trial.fault == "kill"))
+
+
+@pytest.mark.mps
+@pytest.mark.xdist_group("faults under MPS")
+def test_disagreements_refusals_and_replays_under_mps(side_by_side):
+    for kind in ("operation", "shape", "output dtype"):
+        side_by_side.run(disagree, "ipc", kind)
+    for usual in STORED:
+        side_by_side.run(disagree_on_a_small_call, usual)
+    side_by_side.run(refuse, "ipc", "argument")
+    side_by_side.run(interrupt, "ipc", "call")
+    for method in ("auto", "fused"):
+        side_by_side.run(replay, "ipc", method, "sleep")
+
+
+def disagree_on_a_small_call(me, call):
+    """The packets of both calls are the same, so only their stamps tell them apart."""
+    with fo.UserBuffer(device=me.device, timeout=AMPLE_S) as buffer:
+        check_call(buffer, call)
+        me.meet("ready")
+        me.note("struck", time.monotonic())
+        with told(me, "^the ranks disagree: .*out fp16"):
+            dtype = torch.float16 if me.rank == VICTIM else torch.bfloat16
+            doomed_call(me, buffer, call, out_dtype=dtype)
+
+
+@pytest.mark.parametrize("call", STORED[::2], ids=lambda call: call.operation)
+def test_disagreement_on_a_small_call(call):
+    pool.run(disagree_on_a_small_call, call)
 
 
 def outwait(me, transport):

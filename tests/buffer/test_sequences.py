@@ -63,7 +63,7 @@ def test_random_sequences(transport, world, steps):
 
 def soak_briefly(me, transport):
     with fo.UserBuffer(device=me.device, transport=transport, timeout=60) as buffer:
-        return soak.soak(buffer, 100, seed=1)
+        return soak.soak([buffer], 100, seed=1, large_share=0)
 
 
 @pytest.mark.parametrize("transport", ["auto", pytest.param("collective", marks=pytest.mark.gpu)])

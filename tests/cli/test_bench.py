@@ -7,7 +7,7 @@ import torch
 from support.operations import FAST_TOLERANCE, relative_error
 
 from fp8overlap._cli import main
-from fp8overlap._cli.bench import overlap, ranks, simulated
+from fp8overlap._cli.bench import overlap, simulated, world
 from fp8overlap.testing import launch
 
 METHODS = {"per_shard", "sequential", "split", "fused", "auto"}
@@ -144,8 +144,23 @@ def test_kernels_wait_for_shards_that_cross_pcie(suite, method, copy_signals):
 @pytest.mark.gpu
 def test_real_ranks_are_timed_against_nccl_and_async_tp():
     flags = ["-m", "fp8overlap", "bench", "--shape", "512x512x512", "--rounds", "1"]
-    output = launch(2, *flags, timeout=120).stdout
+    output = launch(2, *flags, "--suite", "all_gather", "reduce_scatter", timeout=120).stdout
     headers = [line.split() for line in output.splitlines() if line.startswith("us;")]
     assert len(headers) == 2, output
     assert all({"nccl", "async_tp", "split", "auto"} <= set(line) for line in headers), output
-    assert (ranks.SHARED_GPU_NOTE in output) == (torch.cuda.device_count() < 2)
+    assert (world.SHARED_GPU_NOTE in output) == (torch.cuda.device_count() < 2)
+
+
+@pytest.mark.mps
+def test_under_mps_it_times_small_all_reduces_and_says_what_they_show():
+    flags = ["-m", "fp8overlap", "bench", "--suite", "all_reduce", "--tokens", "1", "--rounds", "1"]
+    output = launch(2, *flags, timeout=120, concurrent=True).stdout
+    (header,) = (line.split() for line in output.splitlines() if line.startswith("us;"))
+    assert {"gemm", "symm_mem_one_shot", "symm_mem_two_shot", "auto"} <= set(header), output
+    assert (world.MPS_NOTE in output) == (torch.cuda.device_count() < 2)
+
+
+@pytest.mark.gpu
+def test_the_all_reduce_suite_needs_ranks(capsys):
+    assert main(["bench", "--suite", "all_reduce"]) == 2
+    assert "Start it with torchrun" in capsys.readouterr().err

@@ -37,7 +37,6 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import fp8overlap as fo
 from fp8overlap._buffer.shared import SharedTransport
-from fp8overlap._native import is_hopper
 from fp8overlap._schedule.steps import MAIN, Gemm, KernelWaitFlag, StreamWaitFlag
 
 TENSOR, ROW, BLOCK, PLAIN = ("tensor",) * 2, ("row",) * 2, ("1x128", "128x128"), (None, None)
@@ -437,12 +436,13 @@ def test_the_pretrained_example_on_tensors_like_its_own(device):
 
 @on_ranks(2)
 @pytest.mark.parametrize("connections", [("8", "8"), ("8", "1")], ids="-".join)
-def test_auto_gathers_unfused_if_any_rank_has_one_hardware_queue(device, connections):
+def test_all_ranks_plan_for_one_hardware_queue_if_any_has_only_one(device, connections):
     setting = {"CUDA_DEVICE_MAX_CONNECTIONS": connections[dist.get_rank()]}
     with mock.patch.dict(os.environ, setting):
         buffer = fo.UserBuffer(device=device)
-    problem = make_problem(fo.all_gather_gemm, buffer, (128, 256), 128)
-    with buffer, recorded_plans() as plans:
-        problem.run(buffer)
-    fused = "fused" in plans[-1].schedule.choices[0].agreed
-    assert fused == (is_hopper(device) and "1" not in connections)
+    with buffer, Tally() as tally:
+        assert buffer._transport.topology.one_queue == ("1" in connections)
+        for operation in OPERATIONS:
+            problem = make_problem(operation, buffer, (128, 256), 128)
+            for method in methods(buffer, gathers=True):
+                tally.close_to(method, problem.run(buffer, method=method), problem.expected)

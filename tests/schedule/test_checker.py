@@ -18,7 +18,7 @@ from support.schedules import (
 
 from fp8overlap._executor.cpu import Machine
 from fp8overlap._schedule import checker
-from fp8overlap._schedule.checker.effects import effects
+from fp8overlap._schedule.checker.effects import effects, is_attempt
 from fp8overlap._schedule.checker.ledger import runs
 from fp8overlap._schedule.checker.rules import ProtocolError, Rule
 from fp8overlap._schedule.memory import HEAP, OWN, SCRATCH, Type, View
@@ -38,11 +38,13 @@ from fp8overlap._schedule.steps import (
     FusedGemm,
     Gemm,
     KernelWaitFlag,
+    Pattern,
     Place,
     RecordEvent,
     Reduce,
     Share,
     Signal,
+    SmallCollective,
     StreamWaitFlag,
     WaitEvent,
     Zero,
@@ -55,6 +57,7 @@ SECOND = GEMM_STREAMS[1]
 GATHER, FUSED_GATHER = AllGather("per_shard"), AllGather("fused")
 SCATTER, FUSED_SCATTER = ReduceScatter("per_shard"), ReduceScatter("fused")
 ALL_REDUCE, ONE_SHOT = AllReduce("per_shard"), AllReduce("auto")
+STORED_GATHER, TWO_SHOT = AllGather("auto"), AllReduce("auto", rows=256, n=4096)
 
 
 #: Stands for a Copy to a peer, and Copy itself for one within a rank.
@@ -82,6 +85,11 @@ def change(kind, edit, **which):
         steps[index] = steps[index]._replace(**edit(steps[index]))
 
     return apply
+
+
+def change_both(kind, edit):
+    """An attempt and its completion."""
+    return together(*(change(kind, edit, nth=nth) for nth in (0, 1)))
 
 
 def move(what, before):
@@ -129,7 +137,7 @@ def swap_shards(field, first, second):
             table[mine] = table[mine]._replace(**{field: getattr(step.shards[other], field)})
         return {"shards": tuple(table)}
 
-    return change(FusedGemm, edit)
+    return change_both(FusedGemm, edit) if field == "wait" else change(FusedGemm, edit)
 
 
 def signal_twice(steps):
@@ -221,7 +229,9 @@ FAULTS = {
     "local signal before the pull": (
         FUSED_GATHER, "staged", move((Signal, PULL), (Copy, PULL)), Rule.ARRIVAL,
     ),
-    "sum reads ahead of flags": (SCATTER, "direct", change(Reduce, reverse_waits), Rule.ARRIVAL),
+    "sum reads ahead of flags": (
+        SCATTER, "direct", change_both(Reduce, reverse_waits), Rule.ARRIVAL,
+    ),
     "row maxima start as garbage": (
         Forward(Layer(recipe=("row", 0))), "direct", remove(Zero), Rule.ARRIVAL,
     ),
@@ -248,14 +258,19 @@ FAULTS = {
     "local flag awaited before Begin lowers it": (
         FUSED_SCATTER, "collective", fork_before_begin, Rule.FLAGS,
     ),
-    "empty sum does not wait": (ReduceScatter(rows=0), "direct", remove(Reduce), Rule.SIGNATURE),
+    "empty sum does not wait": (
+        ReduceScatter(rows=0), "direct",
+        together(remove(Reduce), remove(KernelWaitFlag), remove(Reduce)), Rule.SIGNATURE,
+    ),
     "no fork": (GATHER, "direct", remove(WaitEvent, SEND), Rule.STREAMS),
     "no join of the sends": (GATHER, "direct", remove(WaitEvent, MAIN, nth=-1), Rule.STREAMS),
     "no join of a lane": (GATHER, "direct", remove(WaitEvent, MAIN), Rule.STREAMS),
     "await before its record": (GATHER, "direct", move((WaitEvent,), (RecordEvent,)), Rule.STREAMS),
     "a crowded receiver": (GATHER, "direct", send_in_rank_order, Rule.PERMUTATION),
     "a shard is not multiplied": (GATHER, "direct", remove(Gemm), Rule.OUTPUTS),
-    "a row is not summed": (SCATTER, "direct", change(Reduce, skip_the_last_rows), Rule.OUTPUTS),
+    "a row is not summed": (
+        SCATTER, "direct", change_both(Reduce, skip_the_last_rows), Rule.OUTPUTS,
+    ),
     "an output is not listed": (
         AllGather(ns=(16, 32)), "direct",
         change(Finish, lambda step: {"outputs": step.outputs[1:]}), Rule.OUTPUTS,
@@ -263,13 +278,32 @@ FAULTS = {
     "no acknowledgement": (GATHER, "direct", remove(Finish), Rule.DEADLOCK),
     "no signal": (GATHER, "direct", remove(Signal), Rule.DEADLOCK),
     "no announcement": (
-        ONE_SHOT, "direct", change(Begin, lambda _: {"announce": None}), Rule.DEADLOCK,
+        ONE_SHOT, "staged", change(Begin, lambda _: {"announce": None}), Rule.DEADLOCK,
     ),
     "wait queued before its kernel": (
         FUSED_SCATTER, "direct", move((StreamWaitFlag,), (FusedGemm,)), Rule.DEADLOCK,
     ),
-    "kernel spins beside a GEMM": (
-        SCATTER, "direct", move((Reduce,), (WaitEvent, MAIN)), Rule.DEADLOCK,
+    "the fused kernel waits without a limit": (
+        FUSED_GATHER, "direct", remove(FusedGemm), Rule.WAITING,
+    ),
+    "the sum waits without a limit": (SCATTER, "direct", remove(Reduce), Rule.WAITING),
+    "a completion waits itself": (FUSED_GATHER, "direct", remove(KernelWaitFlag), Rule.WAITING),
+    "an attempt is not completed": (
+        FUSED_GATHER, "direct", change(FusedGemm, lambda _: {"patience_us": 1.0}, nth=1),
+        Rule.WAITING,
+    ),
+    "an attempt comes before its input": (
+        SCATTER, "direct", move((Reduce,), (Gemm, MAIN)), Rule.ARRIVAL,
+    ),
+    "small collectives differ": (
+        TWO_SHOT, "direct", change(SmallCollective, lambda _: {"pattern": Pattern.ONE_SHOT}),
+        Rule.DEADLOCK,
+    ),
+    "a small collective before its GEMM": (
+        ONE_SHOT, "direct", move((SmallCollective,), (Gemm,)), Rule.ARRIVAL,
+    ),
+    "an output that a failed small collective leaves alone": (
+        ONE_SHOT, "direct", lambda steps: steps.append(steps[find(steps, Gemm)]), Rule.OUTPUTS,
     ),
     "one exchange too few": (
         ReduceScatter(rows=0), "collective", remove(Exchange, nth=-1), Rule.DEADLOCK,
@@ -322,6 +356,8 @@ def test_a_fault_on_one_rank_breaks_its_rule(name):
         ReduceScatter("fused", fp8_wire=True),
         ALL_REDUCE,
         ONE_SHOT,
+        TWO_SHOT,
+        STORED_GATHER,
         Forward(Layer(recipe=("tensor", 4))),
         Backward(Layer("column")),
         Backward(Layer("row", recipe=("block", 0)), wants_bias=True),
@@ -344,6 +380,19 @@ def test_a_wait_queued_before_the_sends_deadlocks_if_all_ranks_do_it():
     error = objection([with_fault(call, wait_before_sending, range(WORLD))])
     assert error.rule == Rule.DEADLOCK
     assert all(f"rank {rank}'s step" in str(error) for rank in range(WORLD))
+
+
+@pytest.mark.parametrize("route", ["direct", "staged"])
+def test_a_kernel_may_go_ahead_of_its_sends_only_as_an_attempt(route):
+    for sends_first in (False, True):
+        call = plan(FUSED_GATHER, WORLD, route, one_queue=True, sends_need_sms=sends_first)
+        checker.check([call, call], route)
+        steps = call[0].schedule.steps
+        assert (find(steps, PUSH, nth=-1) < find(steps, FusedGemm)) == sends_first
+        assert (find(steps, FusedGemm) < find(steps, PUSH)) != sends_first
+    without_limit = change(FusedGemm, lambda _: {"patience_us": 0.0})
+    call = with_fault(plan(FUSED_GATHER, WORLD, route), without_limit, range(WORLD))
+    assert objection([call], route).rule == Rule.DEADLOCK
 
 
 def test_ranks_that_skip_their_signals_cannot_compare_signatures():
@@ -422,7 +471,7 @@ def test_the_checker_and_the_executor_agree_on_what_steps_touch():
     ]
     steps = [step for case in cases for step in plan(case, 4)[1].schedule.steps]
     steps += [Share(*step) for step in steps if isinstance(step, Begin)]
-    local = [step for step in steps if isinstance(step, DataStep)]
+    local = [step for step in steps if isinstance(step, DataStep) and not is_attempt(step)]
     assert {type(step) for step in local} == set(typing.get_args(DataStep))
     assert any(isinstance(step, Amax) and step.history for step in local)
     for step in local:

@@ -96,6 +96,7 @@ def test_the_builders_limits_are_the_extensions():
         "stores": steps.MAX_STORES,
         "outputs": steps.MAX_OUTPUTS,
         "fused_weights": steps.MAX_FUSED_WEIGHTS,
+        "round_bytes": steps.MAX_ROUND_BYTES,
     }
 
 
@@ -162,7 +163,9 @@ def test_ranks_that_chose_different_strategies_raise(device):
     with pytest.raises(fo.PeerError) as caught, fo.UserBuffer(device=device, timeout=30) as buffer:
         # Rank 1 believes that its GPU is no Hopper, so "auto" splits.
         transport = buffer._transport
-        transport.topology = transport.topology._replace(hopper=not buffer.rank, link_rate=1e9)
+        transport.topology = transport.topology._replace(
+            hopper=not buffer.rank, link_rate=1e9, stores=False
+        )
         fo.gemm_reduce_scatter(x, x, buffer)
     assert "[reduce-scatter: sequential]" in str(caught.value)
     assert "[reduce-scatter: split]" in str(caught.value)

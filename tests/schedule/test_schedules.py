@@ -24,9 +24,11 @@ from support.schedules import (
 )
 
 from fp8overlap._schedule import checker
+from fp8overlap._schedule.checker.effects import is_attempt
 from fp8overlap._schedule.checker.rules import ProtocolError
 from fp8overlap._schedule.memory import Type
-from fp8overlap._schedule.steps import KernelWaitFlag
+from fp8overlap._schedule.steps import FusedGemm, Gemm, KernelWaitFlag, Place, Signal
+from fp8overlap._schedule.topology import Topology
 
 pytestmark = pytest.mark.cpu
 
@@ -122,14 +124,14 @@ FAMILIES = {
     "backward_sharded": backwards(layers(True)),
     "backward_replicated": backwards(layers(False)),
     "large": [case for m in METHODS[:3] for pair in PAIRS[1::4] for case in large(m, pair)],
-    "link_test": variants(LinkTest, polled=BOTH),
+    "link_test": variants(LinkTest, name=["gather", "total", "bulk"]),
 }
 
 
-def planned(case, world, route, hopper, link_rate):
+def planned(case, *machine):
     """The ranks' parts, or None where the fused method is asked for and cannot serve."""
     try:
-        return plan(case, world, route, hopper, link_rate)
+        return plan(case, *machine)
     except ValueError as error:
         if 'method="fused" cannot serve' not in str(error):
             raise
@@ -140,7 +142,21 @@ def prove(cases, calls, *machine):
     try:
         checker.check(calls, machine[1])
     except ProtocolError as error:
-        pytest.fail(f"{cases} on (world, route, hopper, link rate) = {machine}: {error}")
+        pytest.fail(f"{cases} on {Topology(0, *machine)}: {error}")
+
+
+def any_machine(rng, world, route, hopper):
+    """A topology but for its rank. Half of them queue an attempt ahead of their sends."""
+    one_queue, sends_need_sms = (rng.random() < 0.5 for _ in range(2))
+    return (
+        world,
+        route,
+        hopper,
+        rng.choice(LINK_RATES),
+        one_queue,
+        rng.choice((132, 16)),
+        sends_need_sms,
+    )
 
 
 def sample(rng, families, *machine):
@@ -156,7 +172,7 @@ def sample(rng, families, *machine):
 def test_every_variant_follows_the_protocol(family, route):
     rng, proved = random.Random(family + route), 0
     for case in FAMILIES[family]:
-        machine = (3, route, "fused" in repr(case) or rng.random() < 0.5, rng.choice(LINK_RATES))
+        machine = any_machine(rng, 3, route, "fused" in repr(case) or rng.random() < 0.5)
         if call := planned(case, *machine):
             prove(case, [call], *machine)
             proved += 1
@@ -168,7 +184,7 @@ def test_every_variant_follows_the_protocol(family, route):
 def test_every_size_of_group_follows_the_protocol(world, route):
     rng = random.Random(f"{world}{route}")
     for family in list(FAMILIES) * max(1, 16 // world):
-        machine = (world, route, rng.random() < 0.7, rng.choice(LINK_RATES))
+        machine = any_machine(rng, world, route, rng.random() < 0.7)
         case, call = sample(rng, [family], *machine)
         prove(case, [call], *machine)
 
@@ -177,22 +193,35 @@ def test_every_size_of_group_follows_the_protocol(world, route):
 @pytest.mark.parametrize("world", range(1, 17))
 def test_mixed_calls_back_to_back_follow_the_protocol(world, route):
     rng = random.Random(f"{route}{world}")
-    machine = (world, route, world % 3 > 0, LINK_RATES[world % 2])
+    machine = any_machine(rng, world, route, world % 3 > 0)
     drawn = [sample(rng, list(FAMILIES), *machine) for _ in range(max(4, 64 // world))]
     prove(*zip(*drawn, strict=True), *machine)
 
 
 @pytest.mark.parametrize("world", [2, 3, 8])
-def test_with_one_hardware_queue_only_streams_wait_for_an_unfused_gather(world):
-    for case in [AllGather("sequential"), AllGather("split"), Backward(Layer("column"))]:
-        for one_queue in BOTH:
-            call = plan(case, world, link_rate=1.0, one_queue=one_queue)
-            checker.check([call, call], "direct")
-            for part in call:
-                assert (
-                    any(isinstance(step, KernelWaitFlag) for step in part.schedule.steps)
-                    != one_queue
-                )
+def test_with_one_hardware_queue_no_gemm_is_queued_behind_a_signal_that_it_does_not_need(world):
+    """There a signal to a kernel holds up the kernels behind it."""
+    cases = [AllGather("fused"), AllGather("split"), Backward(Layer("column"))]
+    for case in cases:
+        call = plan(case, world, link_rate=1.0, one_queue=True)
+        checker.check([call, call], "direct")
+        for part in call:
+            signals = waits = 0
+            for step in part.schedule.steps:
+                if isinstance(step, Signal) and step.flag[:2] == (Place.POLLED, 0):
+                    signals += 1
+                elif isinstance(step, KernelWaitFlag) and step.flags[0].channel == 0:
+                    waits += len(step.flags)
+                assert signals == waits or not isinstance(step, Gemm | FusedGemm), case
+
+
+@pytest.mark.parametrize("route", ["direct", "staged"])
+@pytest.mark.parametrize("sends_need_sms", BOTH)
+@pytest.mark.parametrize("world", [2, 5])
+def test_the_crowded_link_test_follows_the_protocol(world, sends_need_sms, route):
+    call = plan(LinkTest("crowded_total"), world, route, sends_need_sms=sends_need_sms)
+    checker.check([call, call], route)
+    assert sum(map(is_attempt, call[0].schedule.steps)) == 1
 
 
 def test_with_one_hardware_queue_auto_scatters_with_the_fused_kernel_if_it_can():
@@ -215,6 +244,7 @@ def test_auto_picks_the_same_method_on_all_ranks():
     cases = [*small, *large("auto", PAIRS[1]), *large("auto", PAIRS[0])]
     cases += [AllGather("auto", PAIRS[0], 1, 8192, (8192,))]
     cases += [ReduceScatter("auto", PAIRS[0], 1, 8192, 8192)]
+    cases += [ReduceScatter("auto", fp8_wire=True), AllReduce("auto", rows=256, n=4096)]
     cases += [Backward(Layer(kind, method="auto", rows=1024)) for kind in ("column", "row")]
     machines = [("direct", True, 370.0), ("staged", True, 25.0), ("collective", False, 25.0)]
     picked = set()
@@ -223,5 +253,8 @@ def test_auto_picks_the_same_method_on_all_ranks():
         assert len(methods) == 1, (case, world, machine)
         picked.update(*methods)
     # The cases reach every decision.
-    names = itertools.product(("all-gather", "reduce-scatter"), ("fused", "split", "sequential"))
-    assert picked == {"all-reduce: one-shot", *map(": ".join, names)}
+    names = itertools.product(
+        ("all-gather", "reduce-scatter"), ("fused", "split", "sequential", "stores")
+    )
+    shots = [f"all-reduce: {each}" for each in ("one-shot", "one-shot stores", "two-shot stores")]
+    assert picked == {*shots, *map(": ".join, names)}

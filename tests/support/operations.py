@@ -139,6 +139,14 @@ def world_buffer(device, transport="auto"):
     return _buffers[key]
 
 
+def plan_for_separate_gpus(buffer):
+    """Has it queue attempts ahead of its sends, as ranks with a GPU each do.
+
+    Within one GPU the sends are kernels, so many of those attempts will have to give up.
+    """
+    buffer._transport.topology = buffer._transport.topology._replace(sends_need_sms=False)
+
+
 def methods(buffer, pairing=("tensor", "tensor"), gathers=False):
     """The methods that can serve those scalings on a buffer."""
     fuses = buffer._transport.topology.hopper and pairing[1] not in (None, "1x128")

@@ -4,6 +4,7 @@ torchrun ends all ranks when one dies, which hides what the survivors do. These 
 process that has imported torch and not touched CUDA, so replacing one is cheap.
 """
 
+import contextlib
 import faulthandler
 import gc
 import multiprocessing
@@ -23,6 +24,7 @@ import torch
 import torch.distributed as dist
 
 import fp8overlap as fo
+from fp8overlap import _mps
 from fp8overlap.testing import init_ranks
 
 LIMIT_S = 90
@@ -55,9 +57,11 @@ class Rank(NamedTuple):
 
 def _serve(connection, index, env):
     # RANK would make init_ranks create the process group; Open MPI's name for it does not.
+    os.environ.clear()
+    os.environ.update(env)
     os.environ.pop("RANK", None)
     os.environ.update(LOCAL_RANK=str(index), OMPI_COMM_WORLD_RANK=str(index))
-    os.environ.update(LOCAL_WORLD_SIZE=str(RankPool.MAX_WORLD), **env)
+    os.environ.update(LOCAL_WORLD_SIZE=str(RankPool.MAX_WORLD))
     os.register_at_fork(after_in_child=connection.close)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     torch.set_num_threads(1)
@@ -90,8 +94,9 @@ def _serve(connection, index, env):
 class RankPool:
     MAX_WORLD = 4
 
-    def __init__(self, env=lambda index: {}):
-        self._env = env
+    def __init__(self, env=lambda index: {}, concurrent=False):
+        self._env, self._concurrent = env, concurrent
+        self._daemon, self._clients = contextlib.ExitStack(), None
         self._workers = {}
 
     def __enter__(self):
@@ -100,6 +105,13 @@ class RankPool:
     def __exit__(self, *exception):
         for index in list(self._workers):
             self._end(index)
+        self._daemon.close()
+        self._clients = None
+
+    def _environment(self, index):
+        if self._concurrent and not self._clients:
+            self._clients = self._daemon.enter_context(_mps.daemon(os.environ, self.MAX_WORLD))
+        return {**(self._clients or os.environ), **self._env(index)}
 
     def _end(self, index):
         process, connection = self._workers.pop(index)
@@ -110,7 +122,7 @@ class RankPool:
     def _connection(self, index):
         if index not in self._workers:
             mine, theirs = _context.Pipe()
-            arguments = theirs, index, self._env(index)
+            arguments = theirs, index, self._environment(index)
             process = _context.Process(target=_serve, args=arguments, daemon=True)
             # Should an import ask whether there is a GPU, this keeps that from starting CUDA.
             with mock.patch.dict(os.environ, PYTORCH_NVML_BASED_CUDA_CHECK="1"):
@@ -165,3 +177,5 @@ class RankPool:
 
 #: For all test files. Its processes start when needed, and end with this one.
 pool = RankPool()
+#: The same under MPS.
+concurrent_pool = RankPool(concurrent=True)

@@ -62,7 +62,8 @@ class AllGather(NamedTuple):
     out_type: Type = Type.BF16
 
     def plan(self, topology):
-        builder, shards = Builder(topology, self.num_gemm_streams), shards_of(self, topology.world)
+        builder = Builder(topology, self.num_gemm_streams, one_collective=True)
+        shards = shards_of(self, topology.world)
         scaling, gathered = self.pair[0], None
         x = operand("x", shards.rows[topology.rank], self.k, scaling, self.gap)
         products = [product(self, index, shards.total, n) for index, n in enumerate(self.ns)]
@@ -89,7 +90,7 @@ class ReduceScatter(NamedTuple):
     sequences: int = 1
 
     def plan(self, topology):
-        builder, shards = Builder(topology), shards_of(self, topology.world)
+        builder, shards = Builder(topology, one_collective=True), shards_of(self, topology.world)
         x, part, options = self.arguments(shards.total, shards.rows[topology.rank])
         operations.gemm_reduce_scatter(builder, shards, x, part, options)
         return Call(builder.finish([part.out]), (part.out,))
@@ -101,17 +102,22 @@ class ReduceScatter(NamedTuple):
 
 class AllReduce(ReduceScatter):
     def plan(self, topology):
-        builder, (x, part, options) = Builder(topology), self.arguments(self.rows, self.rows)
+        builder = Builder(topology, one_collective=True)
+        x, part, options = self.arguments(self.rows, self.rows)
         all_reduce.gemm_all_reduce(builder, x, part, options)
         return Call(builder.finish([part.out]), (part.out,))
 
 
 class LinkTest(NamedTuple):
-    polled: bool
+    name: str
 
     def plan(self, topology):
-        out = View.dense("out", 1 if self.polled else topology.world, probe.WIDTH, Type.FP32)
-        return Call((probe.total if self.polled else probe.gather)(topology), (out,))
+        if self.name == "bulk":
+            return Call(probe.bulk(topology, 3))
+        rows = topology.world if self.name == "gather" else 1
+        return Call(
+            getattr(probe, self.name)(topology), (View.dense("out", rows, probe.WIDTH, Type.FP32),)
+        )
 
 
 class Layer(NamedTuple):
@@ -157,7 +163,7 @@ class Forward(NamedTuple):
     save_input: bool = True
 
     def plan(self, topology):
-        case, builder = self.layer, Builder(topology)
+        case, builder = self.layer, Builder(topology, one_collective=True)
         # An FP8 weight is frozen, so its layer saves no input.
         layer, tokens, out_rows = case.settings(topology, self.save_input and not case.prequantized)
         products = [
@@ -257,10 +263,9 @@ class KernelStores(NamedTuple):
         return Call(builder.finish([out]), (out,))
 
 
-def plan(case, world, route="direct", hopper=True, link_rate=370.0, one_queue=False):
-    """Every rank's part in a call."""
-    machine = (world, route, hopper, link_rate, one_queue)
-    return [case.plan(Topology(rank, *machine)) for rank in range(world)]
+def plan(case, world, *machine, **named):
+    """Every rank's part in a call. The other arguments are the topology's, from its route on."""
+    return [case.plan(Topology(rank, world, *machine, **named)) for rank in range(world)]
 
 
 def prove(case, world, route="direct", **machine):

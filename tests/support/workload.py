@@ -90,6 +90,14 @@ def check_call(buffer, call=Call()):  # noqa: B008
     assert case.error_of(result) <= TOLERANCE
 
 
+def lag(device, delay_ms, on_device=True):
+    """Holds this rank back: its host, or on a GPU its current stream."""
+    if delay_ms and on_device and device.type == "cuda":
+        torch.cuda._sleep(int(delay_ms * CYCLES_A_MS))
+    elif delay_ms:
+        time.sleep(delay_ms / 1000)
+
+
 def run_steps(buffer, steps):
     """Returns each step's relative error. The host waits for the device only at the end."""
     device, uses, cases = buffer.device, Counter(), []
@@ -103,11 +111,8 @@ def run_steps(buffer, steps):
         torch.cuda.synchronize(device)
     for index, (step, case) in enumerate(zip(steps, cases, strict=True)):
         with torch.cuda.stream(side) if on_gpu and step.side_stream else contextlib.nullcontext():
-            if step.delay_ms and step.late_rank % buffer.world_size == buffer.rank:
-                if on_gpu and step.on_device:
-                    torch.cuda._sleep(int(step.delay_ms * CYCLES_A_MS))
-                else:
-                    time.sleep(step.delay_ms / 1000)
+            is_late = step.late_rank % buffer.world_size == buffer.rank
+            lag(device, step.delay_ms * is_late, step.on_device)
             result = invoke(buffer, step.call, case)
             torch.linalg.vector_norm(result - case.reference, out=distances[index])
     buffer.synchronize()

@@ -3,7 +3,7 @@
 //
 // A cluster of two blocks takes a tile of 256 rows by kTileN columns, and shares the weight's rows
 // by multicast. In each block, two warpgroups multiply 64 rows each, and the first warpgroup has
-// the supporting roles of fused_load.cuh. Only waits for a peer can last, and those are bounded;
+// the supporting roles of fused_load.cuh. Only an attempt waits for peers, and not for long;
 // every other wait is for a warp of the same cluster.
 #pragma once
 
@@ -195,6 +195,7 @@ __global__ void __cluster_dims__(kClusterSize, 1, 1) __launch_bounds__(kThreads,
     fused_gemm(const __grid_constant__ FusedParams params) {
   extern __shared__ __align__(1024) char memory[];
   const SharedMemory shared{memory};
+  if (is_needless(params.attempt)) return;
   set_up(params, shared.barriers(), kMode);
   cluster_sync();
   wait_for_prerequisites();

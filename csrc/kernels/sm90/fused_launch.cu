@@ -131,6 +131,7 @@ void describe_order(const steps::FusedGemm& step, const Context& context, FusedP
   for (int index = 0; index < params.num_shards; ++index) {
     ShardEntry& entry = params.shards[index];
     entry.wait = context.address_of(step.shards[index].wait);
+    if (entry.wait) params.attempt = context.attempt(step.shards[index].wait, step.patience_us);
     entry.signal = context.address_of(step.shards[index].signal);
     params.has_signals |= entry.signal != nullptr;
   }
@@ -169,7 +170,7 @@ void steps::FusedGemm::queue(const Context& context) const {
                     : fast_accum                           ? Mode::kFast
                                                            : Mode::kPromoted;
   FusedParams params{};
-  params.peers = context.peers();
+  params.state = context.peers().state;
   params.num_shards = shards.size();
   describe_sources(*this, params);
   describe_weights(*this, params);
@@ -178,7 +179,7 @@ void steps::FusedGemm::queue(const Context& context) const {
   }
   describe_order(*this, context, params);
   const int shared_bytes = lay_out_shared_memory(tile_n, mode, params);
-  const int num_clusters = (current_device_info().num_sms - context.spare_sms()) / kClusterSize;
+  const int num_clusters = current_device_info().num_sms / kClusterSize;
   const auto launch = mode == Mode::kFast       ? launch_mode<Mode::kFast>
                       : mode == Mode::kPromoted ? launch_mode<Mode::kPromoted>
                                                 : launch_mode<Mode::kBlock>;

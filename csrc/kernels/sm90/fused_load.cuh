@@ -2,8 +2,7 @@
 // signal finished shards.
 #pragma once
 
-#include "kernels/flags.cuh"
-#include "kernels/launch.cuh"
+#include "kernels/attempt.cuh"
 #include "kernels/sm90/fused_tiles.cuh"
 
 namespace fp8overlap::sm90 {
@@ -13,15 +12,43 @@ __device__ __forceinline__ void expect_bytes(uint64_t& barrier, uint32_t bytes) 
                                  bytes);
 }
 
+// Whether both blocks' shards arrive within an attempt's patience. `seen` has a bit for each shard.
+__device__ __forceinline__ bool await_shards(const FusedParams& params, uint64_t code,
+                                             uint32_t& seen) {
+#pragma unroll 1
+  for (int block = 0; block < kClusterSize; ++block) {
+    const int shard = Tile(params, code, 0, block).shard;
+    const uint32_t* flag = params.shards[shard].wait;
+    if (!flag || seen >> shard & 1) continue;
+    if (!wait_briefly(*flag, params.attempt.patience_ns)) return false;
+    seen |= 1u << shard;
+  }
+  return true;
+}
+
 // One thread of the cluster. Tiles come from a counter, not by a fixed plan: other kernels may hold
 // some of the SMs. It claims each just early enough that the loads never wait for it.
+// If a tile's shard is late, that tile and all later ones are left to the completion.
 __device__ __forceinline__ void claim_tiles(const FusedParams& params, Barriers& barriers) {
-  const uint32_t last_claim = params.num_tiles + gridDim.x / kClusterSize - 1;
+  const Attempt& attempt = params.attempt;
+  const int count = attempt.completes() ? __ldcg(attempt.unfinished) : params.num_tiles;
+  const auto claim = [&]() -> int {
+    const uint32_t last_claim = count + gridDim.x / kClusterSize - 1;
+    return params.num_tiles - count + atomicInc(&params.state->next_tile, last_claim);
+  };
   const auto in_block = [](uint64_t& word, int block) {
     return static_cast<uint64_t*>(__cluster_map_shared_rank(&word, block));
   };
+  uint32_t seen = 0;
   for (TileCursor cursor;; ++cursor.count) {
-    const uint64_t code = nth_tile(params, atomicInc(&params.peers.state->next_tile, last_claim));
+    const int tile = claim();
+    uint64_t code = nth_tile(params, tile);
+    if (attempt.patience_ns && code != kNoTile && !await_shards(params, code, seen)) {
+      atomicMax(attempt.unfinished, params.num_tiles - tile);
+      while (claim() < params.num_tiles) {  // The counter wraps only after all claims.
+      }
+      code = kNoTile;
+    }
 #pragma unroll
     for (int block = 0; block < kClusterSize; ++block) {
       ptx::st_async(in_block(barriers.tiles[cursor.slot()], block), code,
@@ -32,12 +59,12 @@ __device__ __forceinline__ void claim_tiles(const FusedParams& params, Barriers&
   }
 }
 
-// Waits for a tile's shard, unless this thread has seen it before.
-__device__ __forceinline__ void await_shard(const FusedParams& params, const Tile& tile,
-                                            uint32_t& seen) {
+// Orders this thread's loads after the arrival of a tile's shard, which the claim has waited for.
+__device__ __forceinline__ void acquire_shard(const FusedParams& params, const Tile& tile,
+                                              uint32_t& seen) {
   const uint32_t* flag = params.shards[tile.shard].wait;
   if (!flag || seen >> tile.shard & 1) return;
-  wait_for(params.peers, *flag);
+  load_acquire(*flag);
   ptx::fence_proxy_async();  // TMA reads through another proxy than the flag was.
   seen |= 1u << tile.shard;
 }
@@ -60,7 +87,7 @@ __device__ __forceinline__ void load_tiles(const FusedParams& params, SharedMemo
     const uint64_t code = cursor.await(barriers);
     if (code == kNoTile) return launch_dependents();
     const Tile tile(params, code, kTileN);
-    await_shard(params, tile, seen);
+    acquire_shard(params, tile, seen);
     const CUtensorMap* x_map = &params.source_maps[params.second_source >> tile.shard & 1];
     const int top = params.shards[tile.shard].source_row + tile.top;
     for (int step = 0; step < params.k_steps; ++step, stage.advance(params.num_stages)) {
@@ -91,7 +118,7 @@ __device__ __forceinline__ void load_scales(const FusedParams& params, SharedMem
     const uint64_t code = cursor.await(barriers);
     if (code == kNoTile) return;
     const Tile tile(params, code, kTileN);
-    if (lane == 0) await_shard(params, tile, seen);
+    if (lane == 0) acquire_shard(params, tile, seen);
     __syncwarp();
     const FusedParams::Weight& weight = params.weights[tile.weight];
     const int64_t row_step = params.shards[tile.shard].scale_col_stride;
@@ -128,7 +155,7 @@ __device__ __forceinline__ void signal_shards(const FusedParams& params, SharedM
       const uint32_t last_of_shard = (shard.rows + kTileM - 1) / kTileM * params.col_tiles - 1;
       ptx::fence_proxy_async();
       __threadfence();
-      uint32_t* tiles_done = &params.peers.state->tiles_done[tile.shard];
+      uint32_t* tiles_done = &params.state->tiles_done[tile.shard];
       if (atomicInc(tiles_done, last_of_shard) == last_of_shard) {
         __threadfence_system();
         store_relaxed(*flag, 1);

@@ -90,7 +90,8 @@ struct FusedParams {
   int num_stages, stages_offset, chunks_per_warp;
   Type x_type, weight_type, out_type;
   bool has_signals;
-  Peers peers;
+  Attempt attempt;
+  DeviceState* state;
 };
 static_assert(sizeof(FusedParams) <= 4096, "older drivers take no more");
 

@@ -33,8 +33,9 @@ struct Tile {
   int left;
 
   Tile() = default;
-  __device__ __forceinline__ Tile(const FusedParams& params, uint64_t code, int tile_n) {
-    const int row_tile = static_cast<int>(code) * kClusterSize + blockIdx.x % kClusterSize;
+  __device__ __forceinline__ Tile(const FusedParams& params, uint64_t code, int tile_n,
+                                  int block = blockIdx.x % kClusterSize) {
+    const int row_tile = static_cast<int>(code) * kClusterSize + block;
     const int col_tile = code >> 32;
     int first = 0;
     for (shard = 0; shard + 1 < params.num_shards && row_tile >= params.shards[shard].end_tile;) {

@@ -18,12 +18,14 @@ import torch.distributed as dist
 from tqdm import tqdm
 
 from ...testing import init_ranks
-from . import gemm, layer, overlap, ranks, report
+from . import all_reduce, gemm, layer, overlap, ranks, report
 from .cases import Job, Row, Selection
 from .simulated import LINKS
 
-_SUITES = ("gemm", "all_gather", "reduce_scatter", "layer")
 _OVERLAP_SUITES = ("all_gather", "reduce_scatter")
+_ONE_GPU_SUITES = ("gemm", *_OVERLAP_SUITES, "layer")
+_RANK_SUITES = (*_OVERLAP_SUITES, "all_reduce")
+_SUITES = (*_ONE_GPU_SUITES, "all_reduce")
 
 
 def _shape(text: str) -> tuple[int, int, int]:
@@ -45,7 +47,7 @@ def _count(text: str) -> int:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     many = functools.partial(add, nargs="+", action="extend")
-    many("--suite", choices=_SUITES, help="default: all; under torchrun, the two that overlap")
+    many("--suite", choices=_SUITES, help="default: all that suit one GPU, or real ranks")
     many("--shape", type=_shape, metavar="TOKENSxNxK", help="default: Llama 3's and GPT-3's")
     many("--tokens", type=_count, help="token counts to put in place of each shape's")
     many("--link", choices=LINKS, help="how the simulated peers are connected; default: all")
@@ -87,7 +89,7 @@ def _measure(arguments: argparse.Namespace) -> report.Results | None:
         raise ValueError("its baselines need torch.distributed. Start it with torchrun.")
     device = init_ranks()
     distributed = dist.is_initialized() and dist.get_world_size() > 1
-    suites = arguments.suite or (_OVERLAP_SUITES if distributed else _SUITES)
+    suites = arguments.suite or (_RANK_SUITES if distributed else _ONE_GPU_SUITES)
     selection = Selection(
         arguments.shape, arguments.tokens, arguments.link or LINKS, arguments.rounds,
         arguments.copy_signals,
@@ -99,9 +101,13 @@ def _measure(arguments: argparse.Namespace) -> report.Results | None:
     }
     jobs: list[Job] = []
     for suite in dict.fromkeys(suites):
-        if distributed and suite not in _OVERLAP_SUITES:
+        if distributed and suite not in _RANK_SUITES:
             raise ValueError(f"the {suite} suite times one GPU. Run it without torchrun.")
-        if distributed:
+        if not distributed and suite not in _ONE_GPU_SUITES:
+            raise ValueError(f"the {suite} suite times real ranks. Start it with torchrun.")
+        if suite == "all_reduce":
+            jobs += all_reduce.jobs(selection, results["notes"])
+        elif distributed:
             jobs += ranks.jobs(suite, selection, results["notes"])
         elif suite in _OVERLAP_SUITES:
             jobs += overlap.jobs(suite, selection, results["notes"])

@@ -28,6 +28,8 @@ SHAPES: dict[str, list[Shape]] = {
         (8192, 4096, 512),
         (2048, 12288, 6144),
     ],
+    # Decoding: attention's output layer in Llama 3 70B.
+    "all_reduce": [(tokens, 8192, 1024) for tokens in (1, 16, 64, 256)],
     "layer": [(8192, 1280, 8192), (8192, 7168, 8192), (8192, 8192, 3584), (8192, 3584, 4096)],
     # The column layer of a gated MLP; its row layer takes half of N.
     "mlp": [(8192, 7168, 8192), (8192, 3584, 4096)],

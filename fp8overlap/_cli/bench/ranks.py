@@ -1,39 +1,33 @@
-"""The overlap suites on real ranks, against NCCL with ``torch._scaled_mm``, and async-TP."""
+"""The overlap suites on real ranks: against NCCL, async-TP and TransformerEngine."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
-import os
-from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
 
 from ..._buffer.user_buffer import UserBuffer
+from ..._nn.functional import column_parallel_linear, row_parallel_linear
 from ..._ops.gather import all_gather_gemm
 from ..._ops.gemm import gemm
 from ..._ops.quantized import QuantizedTensor
 from ..._ops.reduce import gemm_reduce_scatter
 from ..._schedule.strategy import METHODS
-from . import timing
+from . import userbuffers, world
 from .cases import Job, Row, Selection, Shape, operands, verify
 from .gemm import scaled_mm
-
-Call = Callable[[], torch.Tensor]
-
-SHARED_GPU_NOTE = "The ranks share a GPU and take turns on it: these timings mean nothing."
+from .world import Call
 
 
 def jobs(suite: str, selection: Selection, notes: list[str]) -> list[Job]:
-    gpus: list[str | None] = [None] * dist.get_world_size()
-    mine = torch.cuda.get_device_properties(torch.cuda.current_device())
-    dist.all_gather_object(gpus, str(mine.uuid))
-    if len(set(gpus)) < len(gpus):
-        notes.append(SHARED_GPU_NOTE)
-        os.environ.setdefault("TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES", "1")
-    shapes = selection.shapes(suite, len(gpus))
-    return [functools.partial(_time, suite, shape, selection.rounds, notes) for shape in shapes]
+    under_mps = world.note_sharing(notes)
+    return [
+        functools.partial(_time, suite, shape, selection.rounds, under_mps, notes)
+        for shape in selection.shapes(suite, dist.get_world_size())
+    ]
 
 
 def _gather_baselines(
@@ -48,7 +42,7 @@ def _gather_baselines(
 
     def async_tp() -> torch.Tensor:
         result: torch.Tensor = torch.ops.symm_mem.fused_all_gather_scaled_matmul(
-            shard.data, [weight.data.t()], shard.scale, [weight.scale], 0, _group_name(),
+            shard.data, [weight.data.t()], shard.scale, [weight.scale], 0, world.name(),
             [None], [None], [torch.bfloat16], [True],
         )[1][0]  # fmt: skip
         return result
@@ -68,7 +62,7 @@ def _scatter_baselines(x: QuantizedTensor, weight: QuantizedTensor) -> tuple[Cal
 
     def async_tp() -> torch.Tensor:
         result: torch.Tensor = torch.ops.symm_mem.fused_scaled_matmul_reduce_scatter(
-            x.data, weight.data.t(), x.scale, weight.scale, "sum", 0, 0, _group_name(), shape,
+            x.data, weight.data.t(), x.scale, weight.scale, "sum", 0, 0, world.name(), shape,
             None, None, torch.bfloat16, True,
         )  # fmt: skip
         return result
@@ -76,44 +70,50 @@ def _scatter_baselines(x: QuantizedTensor, weight: QuantizedTensor) -> tuple[Cal
     return nccl, async_tp
 
 
-def _group_name() -> str:
-    assert dist.group.WORLD is not None
-    return dist.group.WORLD.group_name
+def _layers(
+    operation: functools.partial[torch.Tensor],
+    buffer: UserBuffer,
+    stack: contextlib.ExitStack,
+    notes: list[str],
+) -> dict[str, Call]:
+    """TransformerEngine's layer and this library's, on the operation's values with scales of 1."""
+    gathers = operation.func is all_gather_gemm
+    x, weight = (QuantizedTensor(each.data, torch.ones_like(each.scale)) for each in operation.args)
+    wide = x.dequantize(torch.bfloat16)
+    theirs = userbuffers.baseline(gathers, wide, weight.dequantize(torch.bfloat16), notes)
+    if not (layers := stack.enter_context(theirs)):
+        return {}
+    notes.append(userbuffers.NOTE)
+    function = column_parallel_linear if gathers else row_parallel_linear
+    layers["layer"] = functools.partial(function, wide, weight, group=buffer)
+    expected = operation.func(x, weight, buffer).float()
+    for name, layer in layers.items():
+        verify(name, layer(), expected)
+    return layers
 
 
-def _why_not(call: Call) -> str | None:
-    """The first rank's reason why a baseline does not run here."""
-    reasons: list[str | None] = [None] * dist.get_world_size()
-    try:
-        importlib.import_module("torch.distributed._symmetric_memory")
-        call()
-        reason = None
-    except (RuntimeError, ValueError, AttributeError, ImportError) as error:
-        reason = str(error).splitlines()[0]
-    dist.all_gather_object(reasons, reason)
-    return next(filter(None, reasons), None)
-
-
-def _time(suite: str, shape: Shape, rounds: int, notes: list[str]) -> list[Row]:
-    rank, world = dist.get_rank(), dist.get_world_size()
+def _time(suite: str, shape: Shape, rounds: int, under_mps: bool, notes: list[str]) -> list[Row]:
+    rank = dist.get_rank()
     # The baselines gather shards that share one scale, so all ranks draw the same input.
     torch.manual_seed(0 if suite == "all_gather" else rank)
     x, weight = operands(shape)
-    operation: Callable[..., torch.Tensor]
     if suite == "all_gather":
-        shard = QuantizedTensor(x.data.chunk(world)[rank], x.scale)
+        shard = QuantizedTensor(x.data.chunk(dist.get_world_size())[rank], x.scale)
         nccl, async_tp = _gather_baselines(shard, x, weight)
         operation = functools.partial(all_gather_gemm, shard, weight)
     else:
         nccl, async_tp = _scatter_baselines(x, weight)
         operation = functools.partial(gemm_reduce_scatter, x, weight)
-    variants: dict[str, Call] = {"gemm": lambda: gemm(x, weight, fast_accum=True), "nccl": nccl}
+
+    def import_async_tp() -> dict[str, Call]:
+        importlib.import_module("torch.distributed._symmetric_memory")
+        return {"async_tp": async_tp}
+
+    variants: dict[str, Call] = {"gemm": lambda: gemm(x, weight, fast_accum=True)}
+    variants |= {} if under_mps else {"nccl": nccl}
     expected = nccl().float()
-    if reason := _why_not(async_tp):
-        notes.append(f"PyTorch's async-TP does not run here: {reason}")
-    else:
-        variants["async_tp"] = async_tp
-    with UserBuffer() as buffer:
+    variants |= world.if_they_run("PyTorch's async-TP", import_async_tp, notes)
+    with UserBuffer() as buffer, contextlib.ExitStack() as stack:
         can_fuse = buffer._transport.topology.hopper and buffer.transport != "collective"
         for method in reversed(METHODS):
             if method != "fused" or can_fuse:
@@ -121,10 +121,6 @@ def _time(suite: str, shape: Shape, rounds: int, notes: list[str]) -> list[Row]:
                     operation, buffer, method=method, fast_accum=True
                 )
                 verify(f"{suite} of {shape} by {method}", variants[method](), expected)
-        timings = timing.race(variants, rounds, before=lambda: dist.all_reduce(torch.zeros(1)))
-        rows = timing.rows(suite, shape, f"{world} ranks, {buffer.transport}", timings)
-    slowest = torch.tensor([row["us"] for row in rows], dtype=torch.float64)
-    dist.all_reduce(slowest, dist.ReduceOp.MAX)
-    for row, us in zip(rows, slowest.tolist(), strict=True):
-        row["us"] = us
-    return rows
+        if userbuffers.is_installed():
+            variants |= _layers(operation, buffer, stack, notes)
+        return world.race(suite, shape, buffer, variants, rounds)

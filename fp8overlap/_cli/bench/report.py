@@ -22,7 +22,7 @@ class Results(TypedDict):
 Table = dict[tuple[int, ...], dict[str, Row]]
 
 #: The variant that a suite's others are compared with: the first of these that it has.
-_BASELINES = ("scaled_mm", "torchao", "nccl", "bf16_sequential", "bf16", "plain")
+_BASELINES = ("scaled_mm", "torchao", "nccl", "async_tp", "bf16_sequential", "bf16", "plain")
 _PLOTTED = {
     "sequential": "#9e9e9e",
     "nccl": "#616161",
@@ -91,6 +91,11 @@ def _timings(table: Table) -> str:
         summarise("score, geometric mean", lambda variants, _: _limit(variants))
     elif baseline := next((name for name in _BASELINES if name in names), None):
         summarise(f"speed against {baseline}", lambda variants, _: variants[baseline]["us"])
+    if symmetric := [name for name in names if name.startswith("symm_mem")]:
+        summarise(
+            "speed against the better symm_mem",
+            lambda variants, _: min(variants[name]["us"] for name in symmetric),
+        )
     host = [statistics.median(v[n].get("host_us", 0) for v in table.values()) for n in names]
     lines.append(["host time, median", *(f"{us:.0f}" for us in host)])
     return _aligned(lines)

@@ -17,7 +17,7 @@ import functools
 import math
 import os
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -30,10 +30,11 @@ from ..._executor.plan import Plan, Tensors
 from ..._native import core, is_hopper, require_cuda
 from ..._schedule import steps
 from ..._schedule.builder import Builder
-from ..._schedule.memory import HEAP, OWN, SCRATCH, Type, View
+from ..._schedule.memory import HEAP, OWN, Type, View
 from ..._schedule.steps import MAIN, PULL, SEND, Copy, Place, RecordEvent, WaitEvent
+from ..._schedule.timings import Timings
 from ..._schedule.topology import Topology
-from ..._settings import has_one_queue
+from ..._settings import autotunes, has_one_queue
 from . import timing
 
 LINKS = ("none", "pcie", "model")
@@ -64,7 +65,11 @@ class SimulatedTransport(Transport):
     def __init__(self, link: str, capacity: int, copy_signals: bool) -> None:
         device = torch.device("cuda", torch.cuda.current_device())
         require_cuda(device.index)
-        topology = Topology(RANK, WORLD, "direct", is_hopper(device), _RATES[link], has_one_queue())
+        topology = Topology(
+            RANK, WORLD, "direct", is_hopper(device), _RATES[link], has_one_queue(),
+            torch.cuda.get_device_properties(device).multi_processor_count,
+            stores=False, timings=Timings() if autotunes() else None,
+        )  # fmt: skip
         super().__init__(Sockets(Group(), {}, _TIMEOUT_S), device, topology)
         self.name, self.capacity = link, capacity
         #: This rank's heap; what the peers will send, laid out as the heap; and what they receive.
@@ -92,7 +97,7 @@ class SimulatedTransport(Transport):
             device.index, control, self._flags.data_ptr(),
             [self._flags.data_ptr() + mirror * core.inbox_bytes for mirror in mirrors],
             [control.inbox(RANK, mirror) for mirror in mirrors],
-            simulated=True, writes_signals=writes_signals,
+            one_queue=topology.one_queue, simulated=True, writes_signals=writes_signals,
         )  # fmt: skip
         self.heap_address = self.heap.data_ptr()
         # The few bytes of scales that Begin's kernel stores on the peers go nowhere.
@@ -108,6 +113,10 @@ class SimulatedTransport(Transport):
 
     def refuse(self, name: str, error: BaseException) -> None:
         """The peers refuse it too."""
+
+    def largest(self, gather: Plan, numbers: Sequence[float]) -> list[float]:
+        """The peers have the same numbers."""
+        return list(numbers)
 
     def _simulate(self, send: Copy, slot_bytes: int, event: int) -> Iterator[steps.Step]:
         """The steps that stand in for a copy to a peer."""
@@ -146,7 +155,7 @@ class SimulatedTransport(Transport):
 
     def variant(self, plan: Plan, tensors: Tensors) -> timing.Variant:
         """A plan that no public call runs."""
-        return lambda: self.run(plan, self.stage(plan, tensors), tensors.pop(SCRATCH))
+        return functools.partial(self.run_own, plan, tensors)
 
     def link_alone(self, shard_bytes: int) -> timing.Variant:
         """The seven copies, each followed by a flag, and nothing else."""

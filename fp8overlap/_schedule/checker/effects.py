@@ -38,12 +38,12 @@ def effects(step: steps.DataStep | steps.Begin) -> list[Effect]:
             return [_move(move, step.accumulate) for move in step.moves]
         case steps.Gemm():
             weight, bias, out = step.product
-            reads = [*_views(step.x), *_views(weight), bias, out if step.accumulate else None]
+            reads = [*views_of(step.x), *views_of(weight), bias, out if step.accumulate else None]
             return [Effect(reads=reads, writes=[out], spoils=[step.workspace, step.staging])]
         case steps.FusedGemm():
             return [_shard(step, shard) for shard in step.shards]
         case steps.Reduce():
-            parts = zip(step.waits, map(_views, step.parts), strict=True)
+            parts = zip(step.waits, map(views_of, step.parts), strict=True)
             last = Effect(reads=[step.bias], writes=[step.out])
             return [*(Effect(flag, reads) for flag, reads in parts), last]
         case steps.Amax():
@@ -60,10 +60,15 @@ def all_effects(step: steps.Step) -> list[Effect]:
 
 def awaited(step: steps.Step) -> list[Flag]:
     """The flags without which a step cannot end."""
-    return [effect.wait for effect in all_effects(step) if effect.wait]
+    waits = () if is_attempt(step) else (effect.wait for effect in all_effects(step))
+    return list(filter(None, waits))
 
 
-def _views(operand: Operand) -> Iterator[View]:
+def is_attempt(step: steps.Step) -> bool:
+    return isinstance(step, steps.FusedGemm | steps.Reduce) and step.patience_us > 0
+
+
+def views_of(operand: Operand) -> Iterator[View]:
     """A matrix and its scales. An empty matrix needs no scales."""
     data, scales = operand
     if data.num_bytes:
@@ -77,18 +82,18 @@ def _move(move: steps.Move, accumulate: bool) -> Effect:
 
 
 def _shard(step: steps.FusedGemm, shard: steps.Shard) -> Effect:
-    reads = [view for operand in (shard.source, *step.weights) for view in _views(operand)]
+    reads = [view for operand in (shard.source, *step.weights) for view in views_of(operand)]
     writes = [piece for destination in shard.destinations for piece in destination.pieces()]
     return Effect(shard.wait, [*reads, *step.biases], [*writes, shard.scales], signal=shard.signal)
 
 
 def _amax(job: steps.AmaxJob) -> Effect:
     raised = [job.by_row, job.by_col]
-    return Effect(reads=[*_views(job.source), *raised], writes=[job.partials, *raised])
+    return Effect(reads=[*views_of(job.source), *raised], writes=[job.partials, *raised])
 
 
 def _cast(job: steps.CastJob, observed: View | None) -> Effect:
-    reads, writes = [*_views(job.source), observed], [observed]
+    reads, writes = [*views_of(job.source), observed], [observed]
     for target in filter(None, (job.rowwise, job.columnwise)):
         data, scales = target.operand
         reads.append(target.bounds)

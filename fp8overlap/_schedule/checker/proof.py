@@ -6,12 +6,17 @@ of actions that streams, events and flags force to come first. Two actions that 
 byte or flag, one of them to change it, must be ordered by their pasts and not merely by this run.
 Then each wait is ended by the same signal, and each read sees the same write, in every run.
 
+An attempt waits for nothing in this run, which is what it does if it gives up. Its work is done
+where it is completed, but with the attempt's past. That covers every way to divide the two.
+
 An unknown call that may have read every heap comes before the given calls, and one that may write
 every heap follows them. So calls that pass one by one also pass in any sequence.
 """
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -21,20 +26,23 @@ from ..steps import (
     MAIN,
     Begin,
     Copy,
+    DataStep,
     Exchange,
     Finish,
     Flag,
     FusedGemm,
     Place,
     RecordEvent,
+    Reduce,
     Schedule,
     Signal,
+    SmallCollective,
     Step,
     WaitEvent,
 )
 from ..topology import Route
 from . import rules
-from .effects import Effect, awaited, effects
+from .effects import Effect, awaited, effects, is_attempt, views_of
 from .ledger import Cell, Content, Ledger, runs
 from .rules import ProtocolError, Rule
 
@@ -95,11 +103,16 @@ class _Rank:
         self.steps: Sequence[Step] = ()
         self.position = 0
         self.begin = 0
-        self.finish: tuple[Finish, _Action] | None = None
+        #: The past of its small collectives, whose headers show a peer's stores as a flag does.
+        self.met = 0
+        #: The past of each attempt that has yet to be completed, by its completion.
+        self.attempts: dict[Step, int] = {}
+        #: The actions whose results are NaN if the call fails.
+        self.poisoned = 0
 
     def enter(self, call: Call) -> None:
-        self.steps, self.position, self.begin, self.finish = call.schedule.steps, 0, 0, None
-        self.up[True], self.lowered[True] = {}, 0
+        self.steps, self.position, self.begin = call.schedule.steps, 0, 0
+        self.up[True], self.lowered[True], self.poisoned = {}, 0, 0
         self.regions = {HEAP: self.regions[HEAP], SCRATCH: Ledger(Content.OUTSIDE)}
         self.regions[HEAP].reserve(call.schedule.heap_bytes)
         self.regions[SCRATCH].reserve(call.schedule.scratch_bytes)
@@ -157,7 +170,7 @@ class _Proof:
             rules.check_form(rank.number, len(call), self.route, part.schedule.steps)
             rules.check_streams(rank.number, part.schedule.steps)
             rank.enter(part)
-        while sum(map(self.advance, self.ranks)) or self.exchange():
+        while sum(map(self.advance, self.ranks)) or self.exchange() or self.small_collective():
             pass
         stuck = [
             f"{rules.describe(rank.number, rank.position, step)} waits for {self.lacks(rank, step)}"
@@ -179,8 +192,8 @@ class _Proof:
 
     def lacks(self, rank: _Rank, step: Step) -> str | None:
         """What keeps a step from running now."""
-        if isinstance(step, Exchange):
-            return "all ranks to make the exchange"
+        if isinstance(step, Exchange | SmallCollective):
+            return "all ranks to make that step"
         if isinstance(step, Begin):
             return self.lacks_acknowledgement(rank)
         return next((str(flag) for flag in awaited(step) if not rank.raised(flag)), None)
@@ -198,6 +211,9 @@ class _Proof:
         return rank.position - start
 
     def check_flags_left(self, rank: _Rank) -> None:
+        for step in rank.attempts:
+            details = f"Rank {rank.number} never completes its attempt at a {type(step).__name__}"
+            raise ProtocolError(Rule.WAITING, details)
         for raised in rank.up[False].values():
             details = f"{self.name(raised.signal.bit)} leaves a flag up on rank {rank.number}"
             raise ProtocolError(Rule.FLAGS, details)
@@ -210,20 +226,9 @@ class _Proof:
                 if cell.content != Content.DATA or not cell.writer:
                     details = f"{where} leaves {_bytes(view, cell)} unwritten"
                     raise ProtocolError(Rule.OUTPUTS, details)
-        if rank.finish is None:
-            return
-        step, finish = rank.finish
-        listed, wanted = (
-            {(view.region, run) for view in views for run in runs(view)}
-            for views in (step.outputs, call.outputs)
-        )
-        if listed != wanted:
-            details = f"{where}'s Finish and its outputs differ in {min(listed ^ wanted)}"
-            raise ProtocolError(Rule.OUTPUTS, details)
-        for cell in (cell for view in call.outputs for cell in rank.cells(view)):
-            if cell.writer & ~finish.past:
-                details = f"{self.name(cell.writer)} may write over the NaN of a failed call"
-                raise ProtocolError(Rule.OUTPUTS, details)
+                if rank.poisoned and view in call.outputs and not cell.writer & rank.poisoned:
+                    details = f"{where} may fail and leave numbers in {_bytes(view, cell)}"
+                    raise ProtocolError(Rule.OUTPUTS, details)
 
     def admit_any_call(self) -> None:
         """A next call may write its own heap at once, and a peer's as soon as it has begun."""
@@ -260,14 +265,35 @@ class _Proof:
                 _, past = action = self.act(rank, past)
                 peer = self.ranks[step.target.rank]
                 self.move(rank, step.source, action, peer, step.target, action)
-            case Exchange():
-                raise AssertionError("all ranks make an exchange together")
+            case Exchange() | SmallCollective():
+                raise AssertionError("all ranks make such a step together")
+            case FusedGemm() | Reduce() if is_attempt(step):
+                rank.attempts[step._replace(patience_us=0.0)] = past
+            case FusedGemm() | Reduce() if step.flags:
+                past |= self.work(rank, step, self.attempt_at(rank, step, past))
             case _:
-                start = past
-                for effect in effects(step):
-                    action = self.act(rank, start if isinstance(step, FusedGemm) else past)
-                    past |= self.apply(rank, effect, action)
+                past = self.work(rank, step, past)
         return past
+
+    def work(self, rank: _Rank, step: DataStep, past: int) -> int:
+        start = past
+        for effect in effects(step):
+            action = self.act(rank, start if isinstance(step, FusedGemm) else past)
+            if isinstance(step, Reduce) and action.bit >> 1 & ~start & rank.poisoned:
+                rank.poisoned |= action.bit  # It writes the sum of what it has read.
+            past |= self.apply(rank, effect, action)
+        return past
+
+    def attempt_at(self, rank: _Rank, step: FusedGemm | Reduce, past: int) -> int:
+        """The past of the attempt that a step completes."""
+        where = rules.describe(rank.number, rank.position, step)
+        if step not in rank.attempts:
+            raise ProtocolError(Rule.WAITING, f"{where} names flags, and follows no attempt")
+        for flag in step.flags:
+            raised = rank.raised(flag)
+            if not (raised and raised.signal.bit & past):
+                raise ProtocolError(Rule.WAITING, f"{where} does not follow a wait for {flag}")
+        return rank.attempts.pop(step)
 
     def apply(self, rank: _Rank, effect: Effect, action: _Action) -> int:
         if effect.wait:
@@ -301,7 +327,6 @@ class _Proof:
 
     def finish(self, rank: _Rank, step: Finish, past: int) -> int:
         action = self.act(rank, past)
-        rank.finish = step, action
         # A peer's Begin writes its signature. Only a flag that it raises later shows it is there.
         heard = {
             sender
@@ -314,11 +339,23 @@ class _Proof:
                 raise ProtocolError(Rule.FLAGS, details)
         self.lower(rank, action, local=False)
         for peer in self.peers(rank):
-            if peer.number not in heard:
+            if peer.number not in heard and not peer.begin & rank.met & action.past:
                 details = f"{self.name(action.bit)} may read a stale signature of"
                 raise ProtocolError(Rule.SIGNATURE, f"{details} rank {peer.number}")
             peer.acknowledged[rank.number] = action.past
+        self.poison(rank, step.outputs, action)
         return action.past
+
+    def poison(self, rank: _Rank, views: Sequence[View], action: _Action) -> None:
+        rank.poisoned = action.bit
+        for cell in (cell for view in views for cell in rank.cells(view)):
+            if cell.content in (Content.OUTSIDE, Content.INPUT):
+                details = f"{self.name(action.bit)} may fill memory that is not the call's with NaN"
+                raise ProtocolError(Rule.OUTPUTS, details)
+            if late := cell.writer & ~action.past:
+                details = f"{self.name(late)} may write over the NaN of a failed call"
+                raise ProtocolError(Rule.OUTPUTS, details)
+            cell.writer = action.bit
 
     def exchange(self) -> bool:
         """Makes an exchange if all ranks have come to one. It orders nothing between them."""
@@ -346,6 +383,25 @@ class _Proof:
                     )
                 self.move(ranks[sender], theirs.source, actions[sender], rank, piece, action)
             rank.streams[step.stream] = action.past
+            rank.position += 1
+        return True
+
+    def small_collective(self) -> bool:
+        """Makes one if all ranks have come to it. Each then follows the start of all others."""
+        steps = [rank.step for rank in self.ranks if isinstance(rank.step, SmallCollective)]
+        if len(steps) < len(self.ranks):
+            return False
+        past = functools.reduce(operator.or_, (rank.streams[MAIN] for rank in self.ranks))
+        for rank, step in zip(self.ranks, steps, strict=True):
+            action = self.act(rank, rank.streams[MAIN])
+            if not rules.agree(step, rank.number, steps[0]):
+                details = f"{self.name(action.bit)} does not match rank 0's, or its own rows"
+                raise ProtocolError(Rule.DEADLOCK, details)
+            effect = Effect(None, [*views_of(step.source), step.bias], views_of(step.out))
+            self.apply(rank, effect, action)
+            if step.is_call:
+                rank.poisoned = action.bit
+            rank.met = rank.streams[MAIN] = action.past | past
             rank.position += 1
         return True
 
@@ -402,6 +458,8 @@ class _Proof:
                 details = f"{self.name(action.bit)} reads {_bytes(view, cell)}, {flaw[1]}"
                 raise ProtocolError(flaw[0], details)
             cell.readers |= action.bit
+            if cell.writer & rank.poisoned:
+                rank.poisoned |= action.bit
             if cell.content == Content.GARBAGE:
                 garbage.append(cell)
         return garbage

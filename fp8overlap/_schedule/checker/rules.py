@@ -13,11 +13,13 @@ from ..steps import (
     Copy,
     Exchange,
     Finish,
+    Pattern,
     Place,
     RecordEvent,
     Schedule,
     Share,
     Signal,
+    SmallCollective,
     Step,
     StreamWaitFlag,
     WaitEvent,
@@ -35,8 +37,9 @@ class Rule(enum.Enum):
     SIGNATURE = "every pair of ranks signals in every call"
     STREAMS = "side streams fork from and join the main stream"
     PERMUTATION = "each step is a permutation of the ranks"
-    OUTPUTS = "outputs are completely written, and listed in Finish"
+    OUTPUTS = "outputs are completely written, and are NaN if the call fails"
     DEADLOCK = "no deadlock"
+    WAITING = "a kernel on all SMs waits only in an attempt, which a later step completes"
     FORM = "steps are well formed"
 
 
@@ -57,7 +60,6 @@ def check_streams(rank: int, steps: Sequence[Step]) -> None:
     """
     pasts = {MAIN: 0}
     events: dict[int, int] = {}
-    kernels = 0
     for index, step in enumerate(steps):
         past = pasts.get(step.stream)
         if isinstance(step, WaitEvent):
@@ -68,12 +70,6 @@ def check_streams(rank: int, steps: Sequence[Step]) -> None:
         elif past is None:
             details = f"{describe(rank, index, step)} is on a stream that has not forked"
             raise ProtocolError(Rule.STREAMS, details)
-        # A kernel that spins may hold every SM, and so starve a kernel that was queued earlier.
-        if not isinstance(step, RecordEvent | WaitEvent | StreamWaitFlag | Signal | Copy):
-            if kernels & ~past and awaited(step):
-                details = f"{describe(rank, index, step)} may spin before earlier kernels have run"
-                raise ProtocolError(Rule.DEADLOCK, details)
-            kernels |= 1 << index
         pasts[step.stream] = past | 1 << index
         if isinstance(step, RecordEvent):
             events[step.event] = pasts[step.stream]
@@ -113,6 +109,8 @@ def _transfer_flaw(rank: int, world: int, route: Route, step: Step) -> str | Non
         views = (step.source, step.target)
         if not collective or any(v.region != SCRATCH or len(runs(v)) > 1 for v in views):
             return "needs the collective route, and dense scratch memory"
+    if isinstance(step, SmallCollective) and (route, step.stream) != ("direct", MAIN):
+        return "needs the direct route, and the main stream"
     pieces = all_effects(step)
     if any(view and view.rank != OWN for effect in pieces for view in effect.reads):
         return "reads a peer's memory"
@@ -130,17 +128,45 @@ def _transfer_flaw(rank: int, world: int, route: Route, step: Step) -> str | Non
     return None
 
 
+_Communicating = Begin | Finish | Exchange | SmallCollective
+
+
+def _is_framed(steps: Sequence[Step]) -> bool:
+    found = [step for step in steps if isinstance(step, _Communicating)]
+    small = [index for index, step in enumerate(found) if isinstance(step, SmallCollective)]
+    if any(isinstance(step, SmallCollective) and step.is_call for step in found):
+        return len(found) == 1
+    frame = [(type(step), step.stream) for step in found if isinstance(step, Begin | Finish)]
+    return frame == [(Begin, MAIN), (Finish, MAIN)] and not {0, len(found) - 1} & {*small}
+
+
 def check_frames(schedules: Sequence[Schedule]) -> None:
     """All ranks open and close the call, or it is local to each. Their heaps grow together."""
     steps = [step for schedule in schedules for step in schedule.steps]
-    communicates = any(isinstance(step, Begin | Finish | Exchange) for step in steps)
+    communicates = any(isinstance(step, _Communicating) for step in steps)
     for rank, schedule in enumerate(schedules):
-        frame = [(type(s), s.stream) for s in schedule.steps if isinstance(s, Begin | Finish)]
-        if communicates and frame != [(Begin, MAIN), (Finish, MAIN)]:
+        if communicates and not _is_framed(schedule.steps):
             details = f"rank {rank} needs one Begin and then one Finish on the main stream"
-            raise ProtocolError(Rule.FORM, details)
+            raise ProtocolError(Rule.FORM, f"{details}, or one small collective that is the call")
         if schedule.heap_bytes != schedules[0].heap_bytes:
             raise ProtocolError(Rule.FORM, f"ranks 0 and {rank} ask for heaps of different sizes")
+
+
+def agree(step: SmallCollective, rank: int, first: SmallCollective) -> bool:
+    """Whether a rank's small collective has the right rows, and is the same as the first rank's."""
+
+    def shared(each: SmallCollective) -> tuple[object, ...]:
+        out = each.out.data
+        rows = each.rows or out.rows
+        return each.pattern, rows, out.cols, out.type, each.out.scaling, each.channel, each.is_call
+
+    rows = step.source.data.rows, step.out.data.rows
+    if step.pattern in (Pattern.GATHER, Pattern.SCATTER):
+        own, whole = rows if step.pattern == Pattern.GATHER else rows[::-1]
+        fits = (own, whole) == (step.rows[rank], sum(step.rows))
+    else:
+        fits = rows[0] == rows[1]
+    return fits and shared(step) == shared(first)
 
 
 def check_permutations(schedules: Sequence[Schedule]) -> None:

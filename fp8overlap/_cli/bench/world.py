@@ -1,0 +1,88 @@
+"""What the suites on real ranks share: they agree on baselines, and report the slowest rank."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+
+from ..._buffer.connect import describe_rank
+from ..._buffer.transport import take_turns
+from ..._buffer.user_buffer import UserBuffer
+from . import timing
+from .cases import Row, Shape
+
+T = TypeVar("T")
+Call = Callable[[], torch.Tensor]
+
+SHARED_GPU_NOTE = "The ranks share a GPU and take turns on it: these timings mean nothing."
+MPS_NOTE = (
+    "The ranks run side by side on one GPU, under MPS. These timings compare the libraries' "
+    "kernels, launches and waits. They say nothing of NVLink or of overlap: the link is the GPU's "
+    "own memory, and copies run on SMs. NCCL would go through TCP here, so it is not timed."
+)
+
+
+def name() -> str:
+    assert dist.group.WORLD is not None
+    return dist.group.WORLD.group_name
+
+
+def _of_all_ranks(mine: T) -> list[T]:
+    everyone = [mine] * dist.get_world_size()
+    dist.all_gather_object(everyone, mine)
+    return everyone
+
+
+def note_sharing(notes: list[str]) -> bool:
+    """Says what it means if ranks share a GPU. Returns whether they do so under MPS."""
+    device = torch.device("cuda", torch.cuda.current_device())
+    records = _of_all_ranks(describe_rank(device, "auto", 0))
+    if len({record["gpu"] for record in records}) == len(records):
+        return False
+    notes.append(SHARED_GPU_NOTE if take_turns(records) else MPS_NOTE)
+    os.environ.setdefault("TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES", "1")
+    return not take_turns(records)
+
+
+def if_they_run(
+    what: str, make: Callable[[], dict[str, Call]], notes: list[str]
+) -> dict[str, Call]:
+    """Another library's baselines; or none, and a note, if they raise on any rank."""
+    baselines, reason = {}, None
+    try:
+        baselines = make()
+        for call in baselines.values():
+            call()
+    except (
+        RuntimeError,
+        ValueError,
+        AttributeError,
+        ImportError,
+        AssertionError,
+        OSError,
+    ) as error:
+        reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+    if reason := next(filter(None, _of_all_ranks(reason)), None):
+        notes.append(f"{what} does not run here: {reason}")
+        return {}
+    return baselines
+
+
+def race(
+    suite: str,
+    shape: Shape,
+    buffer: UserBuffer,
+    variants: Mapping[str, timing.Variant],
+    rounds: int,
+) -> list[Row]:
+    timings = timing.race(variants, rounds, before=lambda: dist.all_reduce(torch.zeros(1)))
+    rows = timing.rows(suite, shape, f"{buffer.world_size} ranks, {buffer.transport}", timings)
+    slowest = torch.tensor([row["us"] for row in rows], dtype=torch.float64)
+    dist.all_reduce(slowest, dist.ReduceOp.MAX)
+    for row, us in zip(rows, slowest.tolist(), strict=True):
+        row["us"] = us
+    return rows
