@@ -12,8 +12,9 @@ from pathlib import Path
 CONTROL = "nvidia-cuda-mps-control"
 #: Starts the daemon, and stops it when its own input closes: also if its parent is killed.
 _SUPERVISOR = f"""
+trap : PIPE
 if {CONTROL} -d </dev/null >"$1/start.log" 2>&1; then
-  echo started
+  echo started 2>/dev/null
   read -r _
   echo "quit -t 10" | {CONTROL} >/dev/null 2>&1
 else

@@ -107,7 +107,7 @@ def configure_gemm(
 
     Args:
         autotune: whether to time cuBLASLt's candidates, and the strategies of "auto". Turned off
-            before any buffer is set up, bits repeat between runs.
+            before any buffer is set up, bits repeat between runs that find the same kind of link.
         exclude_algorithms: ids never to use, as ``debug_alignment`` prints them.
     """
     if exclude_algorithms is not None:

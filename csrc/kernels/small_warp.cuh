@@ -97,7 +97,10 @@ class SmallWarp {
   }
 
   __device__ __forceinline__ bool has_shown() const {
-    return count_in(load_relaxed(peers_.page->ranks[peers_.rank].begun)) == call_count();
+    // The count alone does not tell: a call behind a failed one has the same.
+    const RankStatus& status = peers_.page->ranks[peers_.rank];
+    return load_relaxed(status.begun) == entry().stamp &&
+           load_relaxed(status.identity) == params_.identity;
   }
 
   // Sets `faulty` if a peer is in another call, or the buffer has failed.

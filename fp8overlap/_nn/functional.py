@@ -50,7 +50,7 @@ def column_parallel_linear(
         sequence_parallel: whether the tokens are sharded outside the column and row layers.
         sequence_dim: the dimension of ``x`` along which they are.
         recipe: how to quantise. Delayed scaling has state, so only the layers offer it.
-        method: "fused", "split", "sequential", or "auto" for the fastest by a model.
+        method: "fused", "split", "sequential", or "auto" for the fastest.
         token_counts: each rank's size along ``sequence_dim``, if they differ; 0 is allowed. All
             ranks give the same list.
     """

@@ -88,7 +88,7 @@ def all_gather_gemm(
         weight: [N, K]; or a list of weights, with lists for ``bias`` and ``out``, to gather once.
         buffer: names the ranks.
         dim: the sharded dimension; not the last.
-        method: "fused", "split", "sequential", or "auto" for the fastest by a model.
+        method: "fused", "split", "sequential", or "auto" for the fastest.
         return_gathered: also return the joined shards. Tensor scales come back as row scales.
         bias, out, out_dtype, fast_accum: as for ``gemm``.
         token_counts: each rank's size along ``dim``, if they differ. All ranks give the same list.

@@ -95,7 +95,7 @@ def gemm_reduce_scatter(
         weight: [N, K], this rank's features.
         buffer: names the ranks.
         dim: the dimension to scatter; not the last.
-        method: "fused", "split", "sequential", or "auto" for the fastest by a model.
+        method: "fused", "split", "sequential", or "auto" for the fastest.
         wire_dtype: ``torch.float8_e4m3fn`` sends partial sums in FP8 with 1x128 scales: half the
             bytes, at a relative error of up to 0.03. By default they have the output's type.
         bias: [N], added once.

@@ -53,7 +53,8 @@ class Gather:
     @property
     def can_store(self) -> bool:
         shard_bytes = self.data.take_rows(0, max(self.shards.rows)).num_bytes
-        return costs.is_small(self.builder.topology, shard_bytes + self.scale_bytes)
+        is_small = costs.is_small(self.builder.topology, shard_bytes + self.scale_bytes)
+        return shard_bytes > 0 and is_small
 
     @property
     def tensor_scales(self) -> View:

@@ -20,7 +20,8 @@ from support.sockets import listening_sockets, open_files
 from support.workload import OPERATIONS, Call, case_for, check_call, invoke
 
 import fp8overlap as fo
-from fp8overlap._buffer import connect, sockets
+from fp8overlap._buffer import link_checks, sockets
+from fp8overlap._native import core
 
 gpu, cpu = pytest.mark.gpu, pytest.mark.cpu
 IPC, GLOO = pytest.param("ipc", marks=gpu), pytest.param("collective", marks=cpu)
@@ -214,13 +215,14 @@ def exceed_quota(me):
     own_or_peers = pytest.raises(
         MemoryError if me.rank else fo.PeerError, match=r"cannot take \d+ bytes of shared host"
     )
-    with limited(resource.RLIMIT_FSIZE, 2 * MIB) if me.rank else contextlib.nullcontext():
+    quota = core.mailbox_bytes + 2 * MIB
+    with limited(resource.RLIMIT_FSIZE, quota) if me.rank else contextlib.nullcontext():
         with own_or_peers:
             fo.UserBuffer(device=me.device, transport="host", capacity=64 * MIB)
         with fo.UserBuffer(device=me.device, transport="host") as buffer:
             check_call(buffer)
             with pytest.raises((MemoryError, fo.PeerError), match=r"cannot take .* Raise the"):
-                check_call(buffer, Call(rows=4608))
+                check_call(buffer, Call(rows=8 * 4608))
 
 
 def test_a_small_quota_gives_a_message():
@@ -268,7 +270,7 @@ def test_a_call_that_no_growth_could_serve_leaves_the_buffer_usable():
 
 
 def fail_link_test(me, broken, flaw, expected):
-    prove = connect._prove_link
+    prove = link_checks._exchange_in_each_way
 
     def flawed(transport):
         if me.rank != 1 or transport.name not in broken:
@@ -280,7 +282,7 @@ def fail_link_test(me, broken, flaw, expected):
             return prove(transport)
 
     reason = "the copy failed" if flaw == "error" else "wrong data"
-    with mock.patch.object(connect, "_prove_link", flawed):
+    with mock.patch.object(link_checks, "_exchange_in_each_way", flawed):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             buffer = fo.UserBuffer(device=me.device)

@@ -151,7 +151,7 @@ class ColumnParallelLinear(_Overlapped, tensor_parallel.ColumnParallelLinear):  
 
     Args:
         recipe: how to quantise.
-        method: "fused", "split", "sequential", or "auto" for the fastest by a model.
+        method: "fused", "split", "sequential", or "auto" for the fastest.
         buffer: a ``UserBuffer`` of ``tp_group``. Without one, the group's layers share one.
     """
 
