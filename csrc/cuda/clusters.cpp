@@ -103,9 +103,13 @@ void check_clusters_under_mps(int device) {
 
 bool has_broken_clusters(int device) { return broken_devices >> device & 1; }
 
-bool has_safe_clusters(const Algorithm& algorithm, int device) {
+int largest_cluster(int device) {
   const int most = has_broken_clusters(device) ? 0 : current_device_info().num_sms / kLeastPlaces;
-  return cluster_size(algorithm) <= std::max(kAlwaysSafe, most);
+  return std::max(kAlwaysSafe, most);
+}
+
+bool has_safe_clusters(const Algorithm& algorithm, int device) {
+  return cluster_size(algorithm) <= largest_cluster(device);
 }
 
 }  // namespace fp8overlap

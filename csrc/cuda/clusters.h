@@ -20,7 +20,9 @@ void check_clusters_under_mps(int device);
 // Whether that check has found unwritten tiles.
 bool has_broken_clusters(int device);
 
-// For the current device.
+// For the current device: the most blocks that a cluster may have, and whether an algorithm keeps
+// to that.
+int largest_cluster(int device);
 bool has_safe_clusters(const Algorithm& algorithm, int device);
 
 }  // namespace fp8overlap

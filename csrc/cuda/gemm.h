@@ -1,8 +1,10 @@
-// Runs a Gemm step: on cuBLASLt as far as it goes, with this library's kernels around it for
-// scales in another layout, a bias that it cannot add, and rows that it cannot multiply.
+// Runs a Gemm step on the fastest of its candidates: cuBLASLt's algorithms, and on Hopper this
+// library's own kernels. Small kernels around cuBLASLt see to scales in another layout and to a
+// bias that it cannot add. The portable kernel multiplies what no candidate can.
 #pragma once
 
 #include "cuda/matmul.h"
+#include "cuda/tuning.h"
 #include "host/binding.h"
 #include "host/steps.h"
 
@@ -11,6 +13,7 @@ namespace fp8overlap {
 struct GemmPolicy {
   bool autotune;
   std::vector<int> excluded;
+  bool hopper_kernels = true, cublas_scales = true;
 };
 
 class GemmRunner {
@@ -20,20 +23,29 @@ class GemmRunner {
 
   // The bytes of trial output that `tune` needs; 0 if the algorithm is chosen.
   int64_t trial_bytes() const;
-  // Without memory for a trial, takes cuBLASLt's favourite.
+  // Without memory for a trial, takes the favourite.
   void tune(const Addresses& addresses, cudaStream_t stream, char* trial);
   // `step` is the constructor's, bound.
   void run(const steps::Gemm& step, cudaStream_t stream) const;
   std::string describe() const;
 
  private:
-  void find_matmul(int device, const GemmPolicy& policy);
+  using Candidate = std::variant<const Algorithm*, steps::Variant>;
+
+  MatmulProblem problem() const;
+  Tuning tuning() const;
+  void find_variants();
+  void find_algorithms();
+  void run(const Candidate& candidate, const steps::Gemm& step, cudaStream_t stream) const;
   MatmulPointers stage(const steps::Gemm& step, cudaStream_t stream) const;
 
   std::string_view call_;
   const steps::Gemm& step_;
-  std::shared_ptr<Matmul> matmul_;  // Null if the portable kernel does all rows.
-  const Algorithm* algorithm_ = nullptr;
+  int device_;
+  GemmPolicy policy_;
+  std::shared_ptr<Matmul> matmul_;     // Null if cuBLASLt has no candidate.
+  std::vector<Candidate> candidates_;  // The favourite first.
+  std::optional<size_t> choice_;
 };
 
 }  // namespace fp8overlap

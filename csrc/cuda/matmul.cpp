@@ -194,6 +194,15 @@ void Matmul::find_candidates() {
   const cublasStatus_t status = cublas().cublasLtMatmulAlgoGetHeuristic(
       handle_, operation_.get(), weight_.get(), x_.get(), out_.get(), out_.get(), raw,
       kNumRequested, results, &count);
+  if (getenv("FO_DUMP")) {
+    printf("%s scaling %d: status %d count %d\n", problem.describe().c_str(),
+           (int)problem.x_scaling, status, count);
+    for (int i = 0; i < count; ++i)
+      printf("  %s red %d\n",
+             Algorithm{results[i].algo, config_of(results[i].algo)}.describe().c_str(),
+             config_of(results[i].algo)[4]);
+    fflush(stdout);
+  }
   if (status == CUBLAS_STATUS_NOT_SUPPORTED || status == CUBLAS_STATUS_INVALID_VALUE) return;
   check(status, text("choosing an algorithm for ", problem.describe()));
   for (int i = 0; i < count && candidates.size() < kNumCandidates; ++i) {

@@ -6,23 +6,21 @@
 #include <map>
 
 #include "cuda/runtime.h"
+#include "kernels/gemm_helpers.h"
 
 namespace fp8overlap {
 namespace {
 
-constexpr size_t kMaxBuckets = 4096;  // Later ones take cuBLASLt's favourite.
-constexpr double kLeastFlops = 1e9;   // Below this a timing shows launches, not the algorithm.
+constexpr size_t kMaxBuckets = 4096;  // Later ones take the favourite.
+constexpr double kLeastFlops = 1e9;   // Below this there is too little to gain.
 constexpr double kFlopsPerTiming = 4e11;
 constexpr int kRounds = 5;
+constexpr int kHostUs = 15;  // What it may take to queue a GEMM.
 constexpr float kRequiredGain = 0.99f;
 
 std::mutex mutex;
 std::map<std::vector<int64_t>, Algorithm::Config> winners;
 std::atomic<int64_t> measured;
-
-double flops_of(const MatmulProblem& problem) {
-  return 2.0 * std::max<int64_t>(problem.x.rows, kBlock) * problem.x.cols * problem.weight.rows;
-}
 
 int64_t next_power_of_two(int64_t value) {
   int64_t power = 1;
@@ -32,8 +30,12 @@ int64_t next_power_of_two(int64_t value) {
 
 }  // namespace
 
-Tuning::Tuning(Matmul& matmul, bool tokens_inner) : matmul_(matmul) {
-  MatmulProblem bucket = matmul.problem;
+Tuning::Tuning(const MatmulProblem& problem, bool tokens_inner,
+               std::vector<Algorithm::Config> candidates)
+    : candidates_(std::move(candidates)),
+      flops_(2.0 * std::max<int64_t>(problem.x.rows, kBlock) * problem.x.cols *
+             problem.weight.rows) {
+  MatmulProblem bucket = problem;
   for (Matrix* matrix : {&bucket.x, &bucket.weight, &bucket.out}) {
     matrix->col_stride = matrix->column_major();
     matrix->row_stride = 0;
@@ -47,54 +49,49 @@ Tuning::Tuning(Matmul& matmul, bool tokens_inner) : matmul_(matmul) {
   bucket_ = bucket.key();
 }
 
-const Algorithm* Tuning::choice() const {
-  const auto& candidates = matmul_.candidates;
-  const Algorithm* favourite = &candidates.front();
-  if (candidates.size() == 1 || flops_of(matmul_.problem) < kLeastFlops) return favourite;
+std::optional<size_t> Tuning::choice() const {
+  if (candidates_.size() == 1 || flops_ < kLeastFlops) return 0;
   const std::lock_guard lock(mutex);
   const auto known = winners.find(bucket_);
-  if (known == winners.end()) return winners.size() < kMaxBuckets ? nullptr : favourite;
+  if (known == winners.end()) return winners.size() < kMaxBuckets ? std::nullopt : std::optional(0);
   // The winner may have been timed on another token count, and may not be on offer for this one.
-  const auto found = std::find_if(candidates.begin(), candidates.end(),
-                                  [&](const auto& each) { return each.config == known->second; });
-  return found == candidates.end() ? favourite : &*found;
+  const auto found = std::find(candidates_.begin(), candidates_.end(), known->second);
+  return found == candidates_.end() ? 0 : found - candidates_.begin();
 }
 
-void Tuning::measure(const MatmulPointers& pointers, cudaStream_t stream) const {
-  const auto& candidates = matmul_.candidates;
-  const int repeats = std::clamp<int>(kFlopsPerTiming / flops_of(matmul_.problem), 1, 10);
+void Tuning::measure(const std::function<void(size_t)>& run, cudaStream_t stream) const {
+  const int repeats = std::clamp<int>(kFlopsPerTiming / flops_, 1, 10);
   // The rounds interleave the candidates, since the GPU slows down as it heats up.
   std::deque<Event> marks;
   for (int round = 0; round < kRounds; ++round) {
-    for (const Algorithm& candidate : candidates) {
-      matmul_.run("tuning", candidate, pointers, stream);
+    for (size_t index = 0; index < candidates_.size(); ++index) {
+      launch_pause(kHostUs * (repeats + 1), stream);  // Or a small GEMM's time is its launch's.
+      run(index);
       marks.emplace_back(cudaEventDefault).record(stream);
-      for (int i = 0; i < repeats; ++i) matmul_.run("tuning", candidate, pointers, stream);
+      for (int i = 0; i < repeats; ++i) run(index);
       marks.emplace_back(cudaEventDefault).record(stream);
     }
   }
-  check(cudaEventSynchronize(marks.back()), "timing cuBLASLt's algorithms");
+  check(cudaEventSynchronize(marks.back()), "timing a GEMM's candidates");
 
   std::vector<float> medians;
-  for (size_t index = 0; index < candidates.size(); ++index) {
+  for (size_t index = 0; index < candidates_.size(); ++index) {
     std::array<float, kRounds> times;
     for (int round = 0; round < kRounds; ++round) {
-      const size_t start = 2 * (round * candidates.size() + index);
+      const size_t start = 2 * (round * candidates_.size() + index);
       check(cudaEventElapsedTime(&times[round], marks[start], marks[start + 1]),
             "reading a timing");
     }
     std::sort(times.begin(), times.end());
     medians.push_back(times[kRounds / 2] * (index ? 1 : kRequiredGain));
   }
-  settle(candidates[std::min_element(medians.begin(), medians.end()) - medians.begin()]);
+  settle(std::min_element(medians.begin(), medians.end()) - medians.begin());
   ++measured;
 }
 
-void Tuning::skip() const { settle(matmul_.candidates.front()); }
-
-void Tuning::settle(const Algorithm& winner) const {
+void Tuning::settle(size_t winner) const {
   const std::lock_guard lock(mutex);
-  winners.emplace(bucket_, winner.config);
+  winners.emplace(bucket_, candidates_[winner]);
 }
 
 int64_t Tuning::num_measured() { return measured; }

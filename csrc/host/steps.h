@@ -51,6 +51,7 @@ FO_PART(Product, (Operand, weight)(Matrix, bias)(Matrix, out));
 FO_PART(Shard, (Operand, source)(List<Segments>, destinations)(Matrix, scales)(Flag, wait)
                (Flag, signal));
 FO_PART(Tiling, (int, tile_n)(List<int>, bands));
+FO_PART(Variant, (int, id)(int, tile_tokens)(int, tile_n)(int, splits));
 FO_PART(AmaxJob, (Operand, source)(Matrix, partials)(Matrix, by_row)(Matrix, by_col));
 FO_PART(Target, (Operand, operand)(Matrix, bounds)(bool, given));
 FO_PART(CastJob, (Operand, source)(Target, rowwise)(Target, columnwise));
@@ -70,7 +71,7 @@ FO_STEP(SmallCollective, (int, pattern)(Operand, source)(Operand, out)(Matrix, b
 FO_STEP(Zero, (Matrix, target));
 FO_STEP(Repack, (List<Move>, moves)(bool, accumulate));
 FO_STEP(Gemm, (Operand, x)(Product, product)(Matrix, workspace)(Matrix, staging)(bool, fast_accum)
-              (bool, accumulate)(bool, tokens_inner));
+              (bool, accumulate)(bool, tokens_inner)(Variant, variant));
 FO_STEP(FusedGemm, (List<Shard>, shards)(List<Operand>, weights)(List<Matrix>, biases)
                    (Tiling, tiling)(bool, fast_accum)(float, patience_us));
 FO_STEP(Reduce, (List<Operand>, parts)(List<Flag>, waits)(Matrix, bias)(Matrix, out)

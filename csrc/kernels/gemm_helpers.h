@@ -30,4 +30,6 @@ struct PortableGemmParams {
 };
 void launch_portable_gemm(const PortableGemmParams& params, cudaStream_t stream);
 
+void launch_pause(int us, cudaStream_t stream);
+
 }  // namespace fp8overlap

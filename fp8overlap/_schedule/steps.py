@@ -214,10 +214,20 @@ class Product(NamedTuple):
     out: View
 
 
-class Gemm(NamedTuple):
-    """One cuBLASLt GEMM. ``staging`` has room for the scales in cuBLASLt's layout.
+class Variant(NamedTuple):
+    """One of this library's Hopper kernels, by its id in csrc/cuda/variants.h, and its tiling."""
 
-    ``tokens_inner`` says that the token count is K, as in a weight gradient.
+    id: int
+    tile_tokens: int
+    tile_n: int
+    splits: int
+
+
+class Gemm(NamedTuple):
+    """One GEMM, on the kernel that the executor finds fastest, or else on ``variant``.
+
+    ``staging`` has room for the scales in cuBLASLt's layout. ``tokens_inner`` says that the token
+    count is K, as in a weight gradient.
     """
 
     stream: int
@@ -228,6 +238,7 @@ class Gemm(NamedTuple):
     fast_accum: bool
     accumulate: bool = False
     tokens_inner: bool = False
+    variant: Variant | None = None
 
 
 class Shard(NamedTuple):

@@ -1,35 +1,20 @@
-// Turns a FusedGemm step into the kernel's parameters.
+// Turns a FusedGemm or a Gemm step into the persistent kernel's parameters.
 #include <algorithm>
 #include <stdexcept>
 
 #include "cuda/context.h"
 #include "cuda/runtime.h"
-#include "kernels/sm90/fused_params.h"
+#include "kernels/sm90/gemm.h"
+#include "kernels/sm90/params.h"
+#include "kernels/sm90/tensor_map.h"
 
 namespace fp8overlap {
 namespace {
 
 using namespace sm90;
 
-constexpr int kSwizzleAlignment = 1024;
-
-CUtensorMap tensor_map(const Matrix& matrix, uint32_t box_rows, uint32_t box_cols) {
-  const int size = size_of(matrix.type);
-  const cuuint64_t extents[] = {cuuint64_t(matrix.cols), cuuint64_t(matrix.rows)};
-  const cuuint64_t strides[] = {cuuint64_t(matrix.leading_bytes())};
-  const cuuint32_t box[] = {box_cols, box_rows}, steps[] = {1, 1};
-  CUtensorMap map;
-  check(driver().cuTensorMapEncodeTiled(
-            &map, size == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 2,
-            matrix.data, extents, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-            box_cols * size == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
-            CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-        "describing a matrix to TMA");
-  return map;
-}
-
 void require(bool condition, const char* rule) {
-  if (!condition) throw std::logic_error(std::string("the fused kernel needs ") + rule);
+  if (!condition) throw std::logic_error(std::string("the persistent kernel needs ") + rule);
 }
 
 // The smallest matrix of which several others are rows. One tensor map then serves them all.
@@ -52,7 +37,7 @@ struct Cover {
   }
 };
 
-void describe_sources(const steps::FusedGemm& step, FusedParams& params) {
+void describe_sources(const steps::FusedGemm& step, PersistentParams& params) {
   Cover covers[kNumSources];
   for (int index = 0; index < params.num_shards; ++index) {
     const Matrix& source = step.shards[index].source.data;
@@ -79,12 +64,12 @@ void describe_sources(const steps::FusedGemm& step, FusedParams& params) {
   params.k_steps = ceil_div(covers[0].whole.cols, kTileK);
 }
 
-void describe_weights(const steps::FusedGemm& step, FusedParams& params) {
+void describe_weights(const steps::FusedGemm& step, PersistentParams& params) {
   const int tile_n = step.tiling.tile_n;
   for (size_t index = 0; index < step.weights.size(); ++index) {
     const auto& [data, scales] = step.weights[index];
     params.weight_maps[index] = tensor_map(data, tile_n / kClusterSize, kTileK);
-    FusedParams::Weight& weight = params.weights[index];
+    PersistentParams::Weight& weight = params.weights[index];
     weight.scales = scales;
     weight.bias = step.biases.at(index).data;
     weight.n = data.rows;
@@ -94,7 +79,7 @@ void describe_weights(const steps::FusedGemm& step, FusedParams& params) {
 }
 
 // One weight's output, and for the first weight the FP8 wire.
-void describe_destinations(const steps::FusedGemm& step, size_t weight, FusedParams& params) {
+void describe_destinations(const steps::FusedGemm& step, size_t weight, PersistentParams& params) {
   const int tile_n = step.tiling.tile_n;
   Cover out, wire;
   for (const steps::Shard& shard : step.shards) {
@@ -127,7 +112,8 @@ void describe_destinations(const steps::FusedGemm& step, size_t weight, FusedPar
   }
 }
 
-void describe_order(const steps::FusedGemm& step, const Context& context, FusedParams& params) {
+void describe_order(const steps::FusedGemm& step, const Context& context,
+                    PersistentParams& params) {
   for (int index = 0; index < params.num_shards; ++index) {
     ShardEntry& entry = params.shards[index];
     entry.wait = context.address_of(step.shards[index].wait);
@@ -143,47 +129,42 @@ void describe_order(const steps::FusedGemm& step, const Context& context, FusedP
   params.num_tiles = end[-1] * params.col_tiles;
 }
 
-// Divides shared memory among stages and output chunks, and returns how much of it is used.
-int lay_out_shared_memory(int tile_n, Mode mode, FusedParams& params) {
-  const int available = current_device_info().shared_bytes;
-  const auto total_bytes = [&] {
-    const int scales = mode == Mode::kBlock ? params.num_stages * sizeof(StageScales) : 0;
-    params.stages_offset = round_up(sizeof(Barriers) + scales, kSwizzleAlignment);
-    return params.stages_offset + params.num_stages * stage_bytes(tile_n) +
-           kConsumerWarps * params.chunks_per_warp * chunk_bytes(tile_n);
-  };
-  params.num_stages = kMaxStages;
-  params.chunks_per_warp = std::min(2, tile_n / chunk_cols(tile_n));
-  while (total_bytes() > available) --params.num_stages;
-  const int least = std::exchange(params.chunks_per_warp, tile_n / chunk_cols(tile_n));
-  if (total_bytes() > available) params.chunks_per_warp = least;
-  return total_bytes();
+void launch_table(const steps::FusedGemm& step, const TileShape& shape, bool accumulate,
+                  const Context& context) {
+  require(step.weights.size() <= kMaxFusedWeights && step.shards.size() <= kMaxRanks,
+          "a shorter table");
+  PersistentParams params{};
+  params.state = context.peers().state;
+  params.num_shards = step.shards.size();
+  params.accumulate = accumulate;
+  describe_sources(step, params);
+  describe_weights(step, params);
+  for (size_t weight = 0; weight < step.weights.size(); ++weight) {
+    describe_destinations(step, weight, params);
+  }
+  describe_order(step, context, params);
+  params.stagger = std::min(params.k_steps, getenv("FO_STAGGER") ? atoi(getenv("FO_STAGGER")) : 0);
+  params.strip = getenv("FO_STRIP") ? atoi(getenv("FO_STRIP")) : 8;
+  constexpr decltype(&launch_mode<Mode::kFast>) kLaunchers[] = {
+      launch_mode<Mode::kFast>, launch_mode<Mode::kPromoted>, launch_mode<Mode::kBlock>,
+      launch_mode<Mode::kBlockRows>};
+  kLaunchers[static_cast<int>(shape.mode)](params, shape, context.stream);
 }
 
 }  // namespace
 
 void steps::FusedGemm::queue(const Context& context) const {
-  const int tile_n = tiling.tile_n;
-  require(tile_n % 32 == 0 && tile_n >= 64 && tile_n != 224 && tile_n <= 256, "another tile");
-  require(weights.size() <= kMaxFusedWeights && shards.size() <= kMaxRanks, "a shorter table");
-  const Mode mode = shards.at(0).source.scales.blockwise() ? Mode::kBlock
-                    : fast_accum                           ? Mode::kFast
-                                                           : Mode::kPromoted;
-  FusedParams params{};
-  params.state = context.peers().state;
-  params.num_shards = shards.size();
-  describe_sources(*this, params);
-  describe_weights(*this, params);
-  for (size_t weight = 0; weight < weights.size(); ++weight) {
-    describe_destinations(*this, weight, params);
-  }
-  describe_order(*this, context, params);
-  const int shared_bytes = lay_out_shared_memory(tile_n, mode, params);
-  const int num_clusters = current_device_info().num_sms / kClusterSize;
-  const auto launch = mode == Mode::kFast       ? launch_mode<Mode::kFast>
-                      : mode == Mode::kPromoted ? launch_mode<Mode::kPromoted>
-                                                : launch_mode<Mode::kBlock>;
-  launch(params, tile_n, std::min(params.num_tiles, num_clusters), shared_bytes, context.stream);
+  const Mode mode = mode_of(weights.at(0).scales.scaling, fast_accum);
+  launch_table(*this, tile_shape(mode, tiling.tile_n), false, context);
+}
+
+void sm90::launch_persistent(const steps::Gemm& step, const TileShape& shape, cudaStream_t stream) {
+  steps::FusedGemm table;
+  table.shards = {{step.x, {{step.product.out, 1, 0}}}};
+  table.weights = {step.product.weight};
+  table.biases = {step.product.bias};
+  table.tiling = {shape.n, {1}};
+  launch_table(table, shape, step.accumulate, {stream, nullptr, nullptr, false});
 }
 
 }  // namespace fp8overlap

@@ -1,0 +1,7 @@
+#include "kernels/sm90/persistent.cuh"
+
+namespace fp8overlap::sm90 {
+
+template void launch_mode<Mode::kPromoted>(const PersistentParams&, const TileShape&, cudaStream_t);
+
+}  // namespace fp8overlap::sm90

@@ -1,0 +1,283 @@
+// The FP8 GEMM for few tokens, or for few tiles. Its time is that of reading the weight once.
+//
+// The weight is WGMMA's first operand, whose 64 rows are fixed, and the tokens are its second,
+// which may be narrow. A block takes one tile over one part of K. The blocks of a cluster have the
+// parts of the same tile, and add them through shared memory in a fixed order, so bits repeat.
+#include <algorithm>
+
+#include "kernels/launch.cuh"
+#include "kernels/numbers.cuh"
+#include "kernels/sm90/gemm.h"
+#include "kernels/sm90/instructions.cuh"
+#include "kernels/sm90/tensor_map.h"
+
+namespace fp8overlap::sm90 {
+namespace {
+
+constexpr int kMaxTileN = 128, kMaxStages = 12;
+// Two threads for each of the weight's rows multiply. A warp more loads, and one loads scales.
+constexpr int threads_for(int tile_n) { return 2 * tile_n + 64; }
+// Rows of sums are this much longer than the tile's, which spreads them over the banks.
+constexpr int kPadding = 4;
+
+struct SplitParams {
+  CUtensorMap x_map, weight_map;
+  Operand x, weight;
+  Matrix out;
+  const char* bias;
+  int tile_n, token_tiles, splits, k_steps, num_stages, loaded_bytes, prefetch;
+  bool accumulate;
+};
+
+// The stages follow it, each with the weight's rows and then the tokens. At the end the sums take
+// their place.
+template <int kTokens>
+struct alignas(1024) Header {
+  struct Scales {
+    float weight[kMaxTileN], x[kTokens];
+  } scales[kMaxStages];
+  uint64_t loaded[kMaxStages], consumed[kMaxStages];
+  uint64_t scales_loaded;  // Tensor and row scales come only once, into the first stage's place.
+};
+
+template <int kTokens>
+class Block {
+ public:
+  __device__ __forceinline__ Block(const SplitParams& params, char* memory)
+      : params_(params),
+        header_(*reinterpret_cast<Header<kTokens>*>(memory)),
+        stages_(memory + sizeof(Header<kTokens>)),
+        part_(blockIdx.x % params.splits),
+        top_(blockIdx.x / params.splits % params.token_tiles * kTokens),
+        left_(blockIdx.x / params.splits / params.token_tiles * params.tile_n),
+        first_step_(part_ * params.k_steps / params.splits),
+        end_step_((part_ + 1) * params.k_steps / params.splits) {}
+
+  __device__ __forceinline__ void run() {
+    const int warp = warp_index(), num_consumers = params_.tile_n / 16;
+    set_up(num_consumers);
+    __syncthreads();
+    float sums[kTokens / 2] = {};
+    if (warp < num_consumers) {
+      wait_for_prerequisites();
+      launch_dependents();
+      with_fp8_types(params_.weight.data.type, params_.x.data.type,
+                     [&](auto weight, auto x) { multiply<weight(), x()>(sums, warp); });
+    } else {
+      if (warp > num_consumers) {
+        load_scales();
+      } else if (elect_one()) {
+        load_tiles();
+      }
+      __syncwarp();
+      wait_for_prerequisites();
+    }
+    __syncthreads();
+    if (warp < num_consumers) share(sums, warp);
+    cluster_sync();
+    with_wide_type(params_.out.type, [&](auto type) { add_and_store<type()>(); });
+    cluster_exit();
+  }
+
+ private:
+  __device__ __forceinline__ static int lane() { return threadIdx.x % 32; }
+  __device__ __forceinline__ bool blockwise() const { return params_.x.scales.blockwise(); }
+  __device__ __forceinline__ char* stage_at(int index) const {
+    return stages_ + index * (params_.tile_n + kTokens) * kBlock;
+  }
+  __device__ __forceinline__ float* sum_at(int token, int col) const {
+    return reinterpret_cast<float*>(stages_) + token * (params_.tile_n + kPadding) + col;
+  }
+
+  __device__ __forceinline__ void set_up(int num_consumers) const {
+    if (threadIdx.x < kMaxStages) {
+      ptx::mbarrier_init(&header_.loaded[threadIdx.x], blockwise() ? 1 + 32 : 1);
+      ptx::mbarrier_init(&header_.consumed[threadIdx.x], num_consumers);
+      if (threadIdx.x == 0) ptx::mbarrier_init(&header_.scales_loaded, 32);
+      ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);
+    }
+    if (threadIdx.x == 32) prefetch_map(params_.weight_map), prefetch_map(params_.x_map);
+  }
+
+  // One thread. The weight starts on its way while the previous kernel still runs. That kernel may
+  // be writing it, so it only goes as far as L2, which stays coherent.
+  __device__ __forceinline__ void load_tiles() const {
+    for (int step = first_step_; step < min(end_step_, first_step_ + params_.prefetch); ++step) {
+      prefetch_box(params_.weight_map, step * kBlock, left_);
+    }
+    wait_for_prerequisites();
+    StageCursor stage;
+    for (int step = first_step_; step < end_step_; ++step, stage.advance(params_.num_stages)) {
+      wait_barrier(header_.consumed[stage.index], stage.parity ^ 1);
+      uint64_t& loaded = header_.loaded[stage.index];
+      char* room = stage_at(stage.index);
+      expect_bytes(loaded, params_.loaded_bytes);
+      ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, room, &params_.weight_map,
+                                {step * kBlock, left_}, &loaded);
+      ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global,
+                                room + params_.tile_n * kBlock, &params_.x_map,
+                                {step * kBlock, top_}, &loaded);
+    }
+  }
+
+  // One warp.
+  __device__ __forceinline__ void load_scales() const {
+    const Scales &x = params_.x.scales, &weight = params_.weight.scales;
+    const auto stride_of = [](const Scales& scales) {
+      const bool by_row = scales.scaling == Scaling::kRow || scales.scaling == Scaling::k1x128;
+      return by_row ? scales.row_stride : 0;
+    };
+    const int64_t x_stride = stride_of(x), weight_stride = stride_of(weight);
+    const float* of_x = x.at(top_ + lane(), first_step_);
+    const float* of_weight = weight.at(left_ + lane(), first_step_);
+    const int tokens = params_.out.rows - top_ - lane();
+    const int cols = min(static_cast<int>(params_.out.cols) - left_, params_.tile_n) - lane();
+    const auto load = [&](int index, uint64_t& loaded) {
+      copy_floats_async<kMaxTileN>(header_.scales[index].weight, of_weight, weight_stride, cols);
+      copy_floats_async<kTokens>(header_.scales[index].x, of_x, x_stride, tokens);
+      ptx::cp_async_mbarrier_arrive_noinc(&loaded);
+    };
+    wait_for_prerequisites();
+    if (!blockwise()) return load(0, header_.scales_loaded);
+    StageCursor stage;
+    for (int step = first_step_; step < end_step_; ++step, stage.advance(params_.num_stages)) {
+      wait_barrier(header_.consumed[stage.index], stage.parity ^ 1);
+      load(stage.index, header_.loaded[stage.index]);
+      of_x += x.col_stride, of_weight += weight.col_stride;
+    }
+  }
+
+  // Tokens and columns past the matrices' ends get whatever is in shared memory, and are dropped.
+  template <Type kWeight, Type kX>
+  __device__ __forceinline__ void multiply(float (&sums)[kTokens / 2], int warp) const {
+    const int row = 16 * warp + lane() / 4;
+    float part[kTokens / 2];
+    const auto add_scaled_part = [&](int index) {
+      const auto& scales = header_.scales[index];
+      add_scaled(sums, part, {scales.weight[row], scales.weight[row + 8]}, scales.x);
+    };
+    StageCursor stage;
+#pragma unroll 1
+    for (int step = first_step_; step < end_step_; ++step, stage.advance(params_.num_stages)) {
+      const uint64_t room = matrix_descriptor(stage_at(stage.index));
+      wait_barrier(header_.loaded[stage.index], stage.parity);
+      wgmma_fence();
+      multiply_stage<kWeight, kX>(part, rows_on(room, warp / 4 * 64), rows_on(room, params_.tile_n),
+                                  false);
+      wgmma_commit();
+      wgmma_wait<0>();
+      pin(part);
+      if (blockwise()) {
+        add_scaled_part(stage.index);
+      } else {
+#pragma unroll
+        for (int i = 0; i < kTokens / 2; ++i) sums[i] += part[i];
+      }
+      __syncwarp();
+      if (lane() == 0) ptx::mbarrier_arrive(&header_.consumed[stage.index]);
+    }
+    if (blockwise()) return;
+    wait_barrier(header_.scales_loaded, 0);
+#pragma unroll
+    for (int i = 0; i < kTokens / 2; ++i) part[i] = sums[i], sums[i] = 0;
+    add_scaled_part(0);
+  }
+
+  // Leaves the sums in shared memory, the way round that the output has them.
+  __device__ __forceinline__ void share(const float (&sums)[kTokens / 2], int warp) const {
+#pragma unroll
+    for (int i = 0; i < kTokens / 2; ++i) {
+      *sum_at(i / 4 * 8 + lane() % 4 * 2 + i % 2, 16 * warp + lane() / 4 + (i & 2) * 4) = sums[i];
+    }
+  }
+
+  // The cluster's threads take four columns of a token at a time.
+  template <Type kType>
+  __device__ __forceinline__ void add_and_store() const {
+    const int quads = params_.tile_n / 4, col = threadIdx.x % quads * 4;
+    const int tokens_a_block = blockDim.x / quads;
+    const int tokens = min(kTokens, static_cast<int>(params_.out.rows) - top_);
+    if (left_ + col >= params_.out.cols) return;
+    const auto add = [](float4& sum, const char* from) {
+      const float2 low = load_pair<kType>(from), high = load_pair<kType>(from + 2 * size_of(kType));
+      sum.x += low.x, sum.y += low.y, sum.z += high.x, sum.w += high.y;
+    };
+    float4 bias{};
+    if (params_.bias) add(bias, params_.bias + int64_t{left_ + col} * size_of(kType));
+#pragma unroll 2
+    for (int token = threadIdx.x / quads * params_.splits + part_; token < tokens;
+         token += tokens_a_block * params_.splits) {
+      float4 parts[kMaxSplits];
+#pragma unroll
+      for (int part = 0; part < kMaxSplits; ++part) {
+        parts[part] = part < params_.splits ? load_in_block(sum_at(token, col), part) : float4{};
+      }
+      char* at = params_.out.at<char>(top_ + token, left_ + col);
+      float4 sum = bias;
+      if (params_.accumulate) add(sum, at);
+#pragma unroll
+      for (const float4& part : parts) {
+        sum.x += part.x, sum.y += part.y, sum.z += part.z, sum.w += part.w;
+      }
+      if constexpr (kType == Type::kFP32) {
+        *reinterpret_cast<float4*>(at) = sum;
+      } else {
+        *reinterpret_cast<uint2*>(at) = {pack_pair<kType>(sum.x, sum.y),
+                                         pack_pair<kType>(sum.z, sum.w)};
+      }
+    }
+  }
+
+  const SplitParams& params_;
+  Header<kTokens>& header_;
+  char* const stages_;
+  const int part_, top_, left_, first_step_, end_step_;
+};
+
+template <int kTokens>
+__global__ void __launch_bounds__(threads_for(kMaxTileN), kTokens < 128 ? 2 : 1)
+    split_k_gemm(const __grid_constant__ SplitParams params) {
+  extern __shared__ __align__(1024) char memory[];
+  Block<kTokens>(params, memory).run();
+}
+
+template <int kTokens>
+void launch_tokens(SplitParams& params, cudaStream_t stream) {
+  const int tile_n = params.tile_n, stage_bytes = (tile_n + kTokens) * kBlock;
+  const int box_tokens = std::min<int64_t>(kTokens, params.out.rows);
+  params.x_map = tensor_map(params.x.data, box_tokens, kBlock);
+  params.weight_map = tensor_map(params.weight.data, tile_n, kBlock);
+  params.loaded_bytes = (tile_n + box_tokens) * kBlock;
+  params.token_tiles = ceil_div(params.out.rows, kTokens);
+  // Two blocks share an SM if their registers fit, also with a block of the next kernel.
+  const bool alone = kTokens == 128 && tile_n == 128;
+  const int room = (alone ? kSharedBytes : kSharedBytes / 2 - 1024) - sizeof(Header<kTokens>);
+  params.num_stages = std::min<int>(
+      {kMaxStages, room / stage_bytes, static_cast<int>(ceil_div(params.k_steps, params.splits))});
+  params.prefetch = getenv("FO_PREFETCH") ? atoi(getenv("FO_PREFETCH")) : params.num_stages;
+  const int sums_bytes = kTokens * (tile_n + kPadding) * sizeof(float);
+  const int shared_bytes =
+      sizeof(Header<kTokens>) + std::max(params.num_stages * stage_bytes, sums_bytes);
+  const int blocks = ceil_div(params.out.cols, tile_n) * params.token_tiles * params.splits;
+  launch(split_k_gemm<kTokens>, "launching the split-K GEMM",
+         {dim3(blocks), threads_for(tile_n), shared_bytes, params.splits}, stream, params);
+}
+
+}  // namespace
+
+void launch_split_k(const steps::Gemm& step, int tile_tokens, int tile_n, int splits,
+                    cudaStream_t stream) {
+  SplitParams params{};
+  params.x = step.x, params.weight = step.product.weight;
+  params.out = step.product.out, params.bias = step.product.bias.data;
+  params.tile_n = tile_n, params.accumulate = step.accumulate;
+  params.k_steps = ceil_div(step.x.data.cols, kBlock);
+  params.splits = std::min(splits, params.k_steps);
+  const auto launch = tile_tokens == 16   ? launch_tokens<16>
+                      : tile_tokens == 32 ? launch_tokens<32>
+                      : tile_tokens == 64 ? launch_tokens<64>
+                                          : launch_tokens<128>;
+  launch(params, stream);
+}
+
+}  // namespace fp8overlap::sm90
