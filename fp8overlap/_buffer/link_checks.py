@@ -112,7 +112,8 @@ def measure_rate(transport: Transport) -> float:
     }
 
     def extra_us() -> float:
-        large, tiny = timing.race(variants, 3, head_start_ms=1, calls=2, device=device).values()
+        with transport.temporary_heap():  # The buffer's own would never shrink again.
+            large, tiny = timing.race(variants, 3, head_start_ms=1, calls=2, device=device).values()
         transport.raise_if_failed()
         return min(large.readings_us) - min(tiny.readings_us)
 

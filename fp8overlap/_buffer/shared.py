@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -43,8 +44,6 @@ class SharedTransport(Transport):
         # A small collective waits inside its kernel, which cannot give up a time slice.
         stores = topology.route == "direct" and topology.world > 1 and not (safe or self._yields)
         self.topology = topology._replace(stores=stores)
-        #: What lies ahead of each heap: the flags that kernels poll, and then any mailbox.
-        self._header_bytes = FLAG_BYTES + core.mailbox_bytes * stores
         self.heaps = [0] * sockets.world
         self._size = 0
 
@@ -72,10 +71,16 @@ class SharedTransport(Transport):
         sockets, device = self.sockets, self.device
         index = device.index if device.type == "cuda" else -1
         self.control = core.Control(page, sockets.rank, sockets.world, sockets.timeout, index)
-        self._heap: Heap
+        self._heap = self._new_heap()
+        # In whole granules, so that a mailbox changes no capacity.
+        mailbox_bytes = round_up(core.mailbox_bytes, self._heap.granule_bytes)
+        #: What lies ahead of each heap: the flags that kernels poll, and then any mailbox.
+        self._header_bytes = FLAG_BYTES + mailbox_bytes * self.topology.stores
+
+    def _new_heap(self) -> Heap:
+        sockets, device, index = self.sockets, self.device, self.device.index
         if self.name == "host":
-            self._heap = HostHeap(device, sockets.world)
-            return
+            return HostHeap(device, sockets.world)
         visible = range(torch.cuda.device_count())
         ordinals = {str(torch.cuda.get_device_properties(i).uuid): i for i in visible}
         for peer, record in enumerate(sockets.records):
@@ -83,7 +88,7 @@ class SharedTransport(Transport):
             if other != index and not torch.cuda.can_device_access_peer(index, other):
                 raise RuntimeError(f"cuda:{index} has no peer access to rank {peer}'s cuda:{other}")
         limit_bytes = min(record["memory"] for record in sockets.records)
-        self._heap = DeviceHeap(device, sockets.world, limit_bytes)
+        return DeviceHeap(device, sockets.world, limit_bytes)
 
     def _open_link(self) -> None:
         sockets, control = self.sockets, self.control
@@ -133,7 +138,7 @@ class SharedTransport(Transport):
 
     def _grow(self, num_bytes: int, call: str, check: Callable[[], None] | None = None) -> None:
         sockets, heap, old = self.sockets, self._heap, self._size
-        ample = min(int(old * _GROWTH), heap.limit_bytes - heap.granule_bytes)
+        ample = min(old + int(self.capacity * (_GROWTH - 1)), heap.limit_bytes - heap.granule_bytes)
         new = round_up(max(num_bytes + self._header_bytes, ample), heap.granule_bytes)
 
         def round_of(action: Callable[[], int | None], answers: dict[int, Record]) -> None:
@@ -169,10 +174,29 @@ class SharedTransport(Transport):
             round_of(attach, {})
         finally:
             close_descriptors(parts)
-        self._size, self.capacity = new, new - self._header_bytes
-        self.heap_address = self.heaps[sockets.rank]
+        self._set_size(new)
+
+    def _set_size(self, num_bytes: int) -> None:
+        self._size, self.capacity = num_bytes, max(num_bytes - self._header_bytes, 0)
+        self.heap_address = self.heaps[self.sockets.rank]
         if self.link:
             self.link.set_heaps(self.heaps)
+
+    @contextlib.contextmanager
+    def temporary_heap(self) -> Iterator[None]:
+        heap, heaps, size = self._heap, self.heaps.copy(), self._size
+        self._heap = temporary = self._new_heap()
+        self._set_size(0)
+        try:
+            yield
+        except BaseException as error:
+            self.fail("UserBuffer", error)  # Releases the calls that still use the heap.
+            raise
+        finally:
+            self._heap, self.heaps = heap, heaps
+            self._set_size(size)
+            self.drain()
+            temporary.close()
 
     def refuse(self, name: str, error: BaseException) -> None:
         self.control.refuse(describe_error(error))

@@ -117,6 +117,10 @@ class Transport:
     def reserve(self, num_bytes: int, call: str, signature: int = 0) -> None:
         """Grows the heap, together with all ranks, if it is too small."""
 
+    def temporary_heap(self) -> contextlib.AbstractContextManager[None]:
+        """Its calls grow a heap that is freed afterwards. None may be a small collective."""
+        return contextlib.nullcontext()
+
     def check_size(self, num_bytes: int, what: str) -> None:
         """Raises ValueError for a size that no growth could reach."""
 

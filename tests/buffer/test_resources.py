@@ -21,6 +21,7 @@ from support.workload import OPERATIONS, Call, case_for, check_call, invoke
 
 import fp8overlap as fo
 from fp8overlap._buffer import link_checks, sockets
+from fp8overlap._executor import timing
 from fp8overlap._native import core
 
 gpu, cpu = pytest.mark.gpu, pytest.mark.cpu
@@ -64,7 +65,9 @@ def call_often(me, transport, num_calls, num_shapes):
             for index in range(count):
                 operation = getattr(fo, OPERATIONS[index % len(OPERATIONS)])
                 operation(inputs[index * 37 % len(inputs)], weight, buffer, method="sequential")
-            buffer.synchronize()
+                # The driver's memory depends on how far the host gets ahead of a busy GPU.
+                if index % 50 == 49:
+                    buffer.synchronize()
 
         run(1000)  # Fills the caches, and torch's record of its last 2000 collectives.
         before, capacity = Usage.now(me.device), buffer.capacity
@@ -80,7 +83,31 @@ def call_often(me, transport, num_calls, num_shapes):
     [("auto", 10_000, 64), ("host", 1000, 281), ("collective", 1000, 64)],
 )
 def test_calls_with_changing_token_counts_leak_nothing(transport, num_calls, num_shapes):
-    pool.run(call_often, transport, num_calls, num_shapes, world=2)
+    # Where ranks take turns on a GPU, each call waits out the time slices of all other processes.
+    pool.run(call_often, transport, num_calls, num_shapes, world=2, limit_s=600)
+
+
+def time_the_link(me, transport):
+    def race(variants, *arguments, **options):
+        for variant in variants.values():
+            variant()
+        assert buffer.capacity >= 16 * MIB
+        return {name: timing.Timing([float(name)], 0) for name in variants}
+
+    with fo.UserBuffer(device=me.device, transport=transport) as buffer:
+        check_call(buffer)
+        before, capacity = Usage.now(me.device), buffer.capacity
+        with mock.patch.object(timing, "race", race):
+            link_checks.measure_rate(buffer._transport)
+        assert buffer.capacity == capacity <= 2 * MIB
+        assert Usage.now(me.device).shared_mappings == before.shared_mappings
+        for call in (Call(method="auto"), Call(), Call(rows=4608)):
+            check_call(buffer, call)
+
+
+@pytest.mark.parametrize("transport", [IPC, "host"])
+def test_timing_the_link_leaves_the_heap_as_it_was(transport):
+    pool.run(time_the_link, transport, world=2)
 
 
 def open_often(me, transport, num_cycles):

@@ -370,7 +370,8 @@ def test_the_buffer_holds_at_most_twice_the_gathered_operand(device, world):
         with fo.UserBuffer(device=device, transport=transport) as buffer:
             for rows in (1024, 1025, 1536):
                 shard = fo.QuantizedTensor(x.data[:rows], x.scale[:rows], "1x128")
-                fo.all_gather_gemm(shard, weight, buffer)
+                for method in ("auto", "split"):  # On a fast link "auto" needs only the mailbox.
+                    fo.all_gather_gemm(shard, weight, buffer, method=method)
                 assert 1 <= buffer.capacity / (world * shard.data.nbytes) <= 2
 
 

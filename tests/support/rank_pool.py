@@ -131,13 +131,13 @@ class RankPool:
             self._workers[index] = process, mine
         return self._workers[index][1]
 
-    def run(self, scenario, *arguments, world=3, dying=()):
+    def run(self, scenario, *arguments, world=3, dying=(), limit_s=LIMIT_S):
         """Runs ``scenario(me, *arguments)`` on all ranks, and returns the survivors' results."""
         with tempfile.TemporaryDirectory() as folder:
             try:
                 for rank in range(world):
                     self._connection(rank).send((scenario, arguments, rank, world, folder))
-                results, problems = self._gather(world, dying)
+                results, problems = self._gather(world, dying, limit_s)
                 if problems:
                     stacks = [path.read_text() for path in sorted(Path(folder).glob("stack*"))]
                     pytest.fail("\n".join(problems + stacks), pytrace=False)
@@ -148,9 +148,9 @@ class RankPool:
                 self._connection(rank).send(None)
         return results
 
-    def _gather(self, world, dying):
+    def _gather(self, world, dying, limit_s):
         running = {self._connection(rank): rank for rank in range(world)}
-        results, problems, deadline = {}, [], time.monotonic() + LIMIT_S
+        results, problems, deadline = {}, [], time.monotonic() + limit_s
         while running and (ready := wait(list(running), deadline - time.monotonic())):
             for connection in ready:
                 rank = running.pop(connection)
