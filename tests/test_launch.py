@@ -4,17 +4,18 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
 import torch
 
 from fp8overlap import _mps, testing
+from fp8overlap._buffer.deadline import wait_until
 
 CONTROL = """#!/bin/sh
 if [ "$1" = -d ]; then
   echo "start $CUDA_MPS_PIPE_DIRECTORY $CUDA_VISIBLE_DEVICES" >> "$RECORD"
+  while [ -e "$HOLD" ]; do sleep 0.01; done
   [ -z "$BROKEN" ] || { echo "$BROKEN"; exit 1; }
 else
   echo "$(cat) $CUDA_MPS_PIPE_DIRECTORY" >> "$RECORD"
@@ -33,11 +34,10 @@ class Machine:
     def lines(self):
         return self.record.read_text().splitlines() if self.record.exists() else []
 
-    def check_stopped(self):
-        start, stop = self.lines()
-        folder = start.split()[1]
-        assert stop == f"quit -t 10 {folder}"
-        assert not Path(folder).exists()
+    def check_stopped(self, within_s=0):
+        folder = self.lines()[0].split()[1]
+        assert wait_until(lambda: not Path(folder).exists(), within_s)
+        assert self.lines()[1:] == [f"quit -t 10 {folder}"]
 
 
 @pytest.fixture
@@ -53,10 +53,14 @@ def run(machine, code, world=2, timeout=60, **env):
     return testing.launch(world, "-c", code, concurrent=True, **options).stdout
 
 
+def printing(names):
+    """In one write, so that the ranks' lines do not mix."""
+    return f"import os; print(' '.join(str(os.getenv(each)) for each in {names}) + '\\n', end='')"
+
+
 def test_the_ranks_get_the_daemon_and_their_share_of_its_gpus(machine):
     names = [*VARIABLES, "CUDA_VISIBLE_DEVICES", "CUDA_MPS_PIPE_DIRECTORY"]
-    code = f"import os; print(*map(os.environ.get, {names}))"
-    output = run(machine, code, world=5, CUDA_VISIBLE_DEVICES="2,3")
+    output = run(machine, printing(names), world=5, CUDA_VISIBLE_DEVICES="2,3")
     _, folder, gpus = machine.lines()[0].split()
     assert gpus == "2,3"
     assert output.splitlines() == [f"25 8 None {folder}"] * 5
@@ -64,7 +68,7 @@ def test_the_ranks_get_the_daemon_and_their_share_of_its_gpus(machine):
 
 
 def test_the_callers_variables_stand(machine):
-    code = f"import os; print(*map(os.environ.get, {VARIABLES}))"
+    code = printing(VARIABLES)
     assert run(machine, code, **dict(zip(VARIABLES, ["20", "1"], strict=True))) == "20 1\n" * 2
 
 
@@ -77,17 +81,35 @@ def test_the_daemon_stops_if_the_ranks_fail(machine, code, error):
     machine.check_stopped()
 
 
-def test_the_daemon_stops_if_the_launching_process_is_killed(machine):
+def start_launcher(machine, body, **env):
+    """A process that runs ``body`` under a daemon."""
     code = (
-        f"import os, runpy; daemon = runpy.run_path({_mps.__file__!r})['daemon']\n"
-        f"with daemon(os.environ, 2): os.kill(os.getpid(), {int(signal.SIGKILL)})"
+        "import os, runpy, signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+        f"daemon = runpy.run_path({_mps.__file__!r})['daemon']\n"
+        f"with daemon(os.environ, 2): {body}"
     )
-    killed = subprocess.run([sys.executable, "-c", code], env=os.environ | machine.env, check=False)
-    assert killed.returncode == -signal.SIGKILL
-    deadline = time.monotonic() + 20
-    while Path(machine.lines()[0].split()[1]).exists() and time.monotonic() < deadline:
-        time.sleep(0.01)
-    machine.check_stopped()
+    return subprocess.Popen([sys.executable, "-c", code], env=os.environ | machine.env | env)
+
+
+def test_the_daemon_stops_if_the_launching_process_is_killed(machine):
+    launcher = start_launcher(machine, f"os.kill(os.getpid(), {int(signal.SIGKILL)})")
+    assert launcher.wait() == -signal.SIGKILL
+    machine.check_stopped(within_s=20)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=lambda each: each.name)
+def test_the_daemon_stops_if_its_start_is_interrupted(machine, tmp_path, number):
+    """Nobody reads the supervisor's output by the time that the daemon is up."""
+    hold = tmp_path / "hold"
+    hold.touch()
+    launcher = start_launcher(machine, "pass", HOLD=str(hold))
+    try:
+        assert wait_until(machine.lines, 20)
+        launcher.send_signal(number)
+        assert launcher.wait(20) == -number
+    finally:
+        hold.unlink()
+    machine.check_stopped(within_s=20)
 
 
 def test_a_daemon_that_does_not_start_is_quoted(machine):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import time
 import warnings
 
 import torch
@@ -15,7 +14,7 @@ from .._schedule.topology import Route, Topology
 from .._settings import autotunes, has_one_queue
 from . import failures, link_checks
 from .collective import CollectiveTransport
-from .deadline import Deadline
+from .deadline import wait_until
 from .failures import describe_error
 from .groups import Record
 from .shared import SharedTransport
@@ -28,7 +27,6 @@ TRANSPORTS = ("auto", "ipc", "host", "collective")
 _NVLINK_RATE, _PCIE_RATE, _NETWORK_RATE = 370.0, 25.0, 40.0
 #: The link test gets the timeout and a little more, for loading its kernels, up to a limit.
 _LINK_TEST_EXTRA_S, _LINK_TEST_S = 2.0, 20.0
-_POLL_S = 0.001
 
 
 class _CrowdedError(UnavailableError):
@@ -89,11 +87,8 @@ def _wait_for_streams(sockets: Sockets, device: torch.device) -> None:
     """The link test has a short timeout, so the ranks' earlier work must not count against it."""
     if device.type != "cuda":
         return
-    queued, deadline = torch.cuda.current_stream(device).record_event(), Deadline(sockets.timeout)
-    while not queued.query():
-        if deadline.passed():
-            raise PeerError(failures.stalled("UserBuffer", [sockets.rank], sockets.timeout))
-        time.sleep(_POLL_S)
+    if not wait_until(torch.cuda.current_stream(device).record_event().query, sockets.timeout):
+        raise PeerError(failures.stalled("UserBuffer", [sockets.rank], sockets.timeout))
     sockets.exchange({}, "UserBuffer")
 
 
@@ -147,6 +142,7 @@ def _open(name: str, safe: bool, sockets: Sockets, device: torch.device) -> Tran
         sockets.rank, sockets.world, route, all(each["hopper"] for each in records), rate,
         one_queue=any(each["one_queue"] for each in records),
         num_sms=min(each["sms"] for each in records),
+        stores=route == "direct" and sockets.world > 1,
     )  # fmt: skip
     transport: Transport
     if name == "collective":

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 
 #: The most that the time between two looks at a deadline counts. The native watchdog has the same.
 _MAX_GAP_S = 0.5
+_POLL_S = 0.0002
 
 
 class Deadline:
@@ -23,3 +25,13 @@ class Deadline:
         self._left_s -= min(now - self._looked_at, _MAX_GAP_S)
         self._looked_at = now
         return self._left_s < 0
+
+
+def wait_until(is_done: Callable[[], bool], limit_s: float) -> bool:
+    """Polls, so that Ctrl-C works. False if the time ran out."""
+    deadline = Deadline(limit_s)
+    while not is_done():
+        if deadline.passed():
+            return False
+        time.sleep(_POLL_S)
+    return True

@@ -15,7 +15,7 @@ from .._native import core
 from .._schedule.memory import round_up
 from .._schedule.topology import Topology
 from .._settings import has_one_queue
-from .deadline import Deadline
+from .deadline import wait_until
 from .failures import describe_error, disagreement, stalled
 from .groups import Record
 from .heaps import FLAG_BYTES, DeviceHeap, Heap, HostHeap, shared_file
@@ -42,8 +42,7 @@ class SharedTransport(Transport):
         self.name, self.safe = name, safe
         self._yields = take_turns(sockets.records) and self.yield_shared_gpu
         # A small collective waits inside its kernel, which cannot give up a time slice.
-        stores = topology.route == "direct" and topology.world > 1 and not (safe or self._yields)
-        self.topology = topology._replace(stores=stores)
+        self.topology = topology._replace(stores=topology.stores and not (safe or self._yields))
         self.heaps = [0] * sockets.world
         self._size = 0
 
@@ -203,13 +202,18 @@ class SharedTransport(Transport):
 
     def compare_refusals(self, name: str) -> None:
         control, sockets = self.control, self.sockets
-        mine, deadline = control.refusals_of(sockets.rank), Deadline(sockets.timeout)
-        while missing := [peer for peer in sockets.peers if control.refusals_of(peer) < mine]:
-            self.raise_if_failed()  # A peer that made the call fails the buffer.
-            if gone := [peer for peer in sockets.departed(wait_ms=1) if peer in missing]:
-                raise sockets.departure(name, gone)
-            if deadline.passed():
-                raise PeerError(stalled(name, missing, sockets.timeout))
+        mine, missing = control.refusals_of(sockets.rank), sockets.peers
+
+        def all_refused() -> bool:
+            nonlocal missing
+            if missing := [peer for peer in missing if control.refusals_of(peer) < mine]:
+                self.raise_if_failed()  # A peer that made the call fails the buffer.
+                if gone := [peer for peer in sockets.departed() if peer in missing]:
+                    raise sockets.departure(name, gone)
+            return not missing
+
+        if not wait_until(all_refused, sockets.timeout):
+            raise PeerError(stalled(name, missing, sockets.timeout))
 
     def machine(self, plan: Plan, addresses: list[int], scratch: torch.Tensor) -> cpu.Machine:
         return SharedMachine(plan.named(addresses), self)

@@ -5,7 +5,8 @@ behind. Across hosts they are TCP. A caller must show the secret that the rank p
 its process group, and on one host be the same user. Nothing listens once all are connected.
 
 Messages go from the rank that dialled to the rank that accepted. Only a rank's last words go the
-other way, so one thread can watch for departures while another reads messages.
+other way, so one thread can watch for departures while another reads messages. A *notice* is a
+message that nobody has to read: each peer's latest is kept, apart from its other messages.
 """
 
 from __future__ import annotations
@@ -106,6 +107,7 @@ class Sockets:
         self.incoming: dict[int, socket.socket] = {}
         self._outgoing: dict[int, socket.socket] = {}
         self._unread: dict[int, Record] = {}
+        self._notices: dict[int, Record] = {}
         self._last_words: dict[int, LastWords] = {}
         self._last_words_lock = threading.RLock()
         self._left = False
@@ -190,15 +192,27 @@ class Sockets:
                 sent = 0 if fd is None else socket.send_fds(connection, [frame], [fd])
                 connection.sendall(frame[sent:])
 
-    def peek(self, call: str) -> dict[int, Record]:
+    def post(self, notice: Record) -> None:
+        self.broadcast({"notice": notice})
+
+    def notices(self, call: str) -> dict[int, Record]:
+        """The peers' latest notices. One behind a message comes only once that is collected."""
+        self.peek(call, wait_ms=0)
+        return self._notices
+
+    def peek(self, call: str, wait_ms: int = _POLL_MS) -> dict[int, Record]:
         """Waits a moment, and returns those of the peers' next messages that have come."""
         missing = [peer for peer in self.peers if peer not in self._unread]
-        ready = _readable([self.incoming[peer] for peer in missing], _POLL_MS if missing else 0)
+        _readable([self.incoming[peer] for peer in missing], wait_ms if missing else 0)
         gone = []
         for peer in missing:
             try:
-                if self.incoming[peer] in ready:
-                    self._unread[peer] = _read_message(self.incoming[peer])
+                while peer not in self._unread and _readable([self.incoming[peer]], 0):
+                    message = _read_message(self.incoming[peer])
+                    if "notice" in message:
+                        self._notices[peer] = message["notice"]
+                    else:
+                        self._unread[peer] = message
             except (OSError, EOFError):
                 gone.append(peer)
         if gone:

@@ -19,14 +19,13 @@ from .._schedule import probe
 from .._schedule.memory import SCRATCH
 from .._schedule.topology import Topology
 from . import failures
-from .deadline import Deadline
+from .deadline import wait_until
 from .failures import describe_error
 from .groups import Record
 from .sockets import LastWords, Sockets
 
 T = TypeVar("T")
 
-_POLL_S = 0.0002
 #: How long a rank that leaves with an exception still waits for the calls it has queued.
 _GRACE_S = 2.0
 #: The least that a step of the set-up waits for the peers after it has failed on this rank.
@@ -204,7 +203,8 @@ class Transport:
         try:
             self.run_own(plan, tensors)
         finally:
-            self.drain()
+            if self.link:
+                self._wait(self.link.idle)
         self.raise_if_a_call_failed()
         return out.cpu()
 
@@ -238,21 +238,21 @@ class Transport:
             self.raise_if_failed()
 
     def drain(self, limit_s: float = math.inf) -> bool:
-        """Waits for this rank's calls, so that Ctrl-C works. The watchdog bounds the wait."""
-        if self.link is None:
+        """Waits for this rank's calls, replays included. The watchdog bounds the wait."""
+        if (link := self.link) is None:
             return True
-        deadline = Deadline(limit_s)
+        if not self._wait(lambda: self._idle(link), limit_s):
+            return False
+        if link.captured:
+            torch.cuda.synchronize(self.device)  # A replay may be queued on any stream.
+        return True
+
+    def _wait(self, is_done: Callable[[], bool], limit_s: float = math.inf) -> bool:
         try:
-            while not self._idle(self.link):
-                if deadline.passed():
-                    return False
-                time.sleep(_POLL_S)
+            return wait_until(is_done, limit_s)
         except KeyboardInterrupt as error:
             self.fail("synchronize", error)
             raise
-        if self.link.captured:
-            torch.cuda.synchronize(self.device)  # A replay may be queued on any stream.
-        return True
 
     def _idle(self, link: core.Link) -> bool:
         if not link.idle():

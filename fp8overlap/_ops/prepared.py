@@ -68,7 +68,7 @@ def _plan_for(call: Call, tensors: Tensors, buffer: UserBuffer | None) -> Plan:
         if buffer and plan.schedule.trials:
             time_strategies(buffer._transport, plan)
             plan = _prepare(call, tensors, buffer)
-        if layouts:
+        if layouts and not plan.schedule.trials:  # A later call tries those again.
             cache.put(key, plan, len(plan.schedule.steps) + _BASE_WEIGHT)
     return plan
 

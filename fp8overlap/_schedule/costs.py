@@ -158,9 +158,7 @@ def is_small(topology: Topology, message_bytes: int) -> bool:
     """Whether a small collective can send that to each peer, and loses less than a copy does."""
     overhead_us = message_bytes * (_PACKET_FACTOR - 1) / (topology.link_rate * 1e3)
     fits = 0 < (topology.world - 1) * message_bytes <= MAX_ROUND_BYTES
-    return (
-        topology.stores and topology.route == "direct" and fits and overhead_us < _COPY_LATENCY_US
-    )
+    return topology.stores and fits and overhead_us < _COPY_LATENCY_US
 
 
 def is_one_shot(topology: Topology, num_bytes: int) -> bool:

@@ -30,6 +30,8 @@ class Gather:
         #: Scales for each row of ``data``, once they have been joined.
         self._joined: Scales | None = None
         self._stored = False
+        #: The scales that a small collective has brought, in place of those in the slots.
+        self._stored_scales: View | None = None
         self.own = self.shard(builder.topology.rank)
 
     def shard(self, rank: int) -> Operand:
@@ -40,9 +42,9 @@ class Gather:
         return Operand(data, Scales(self.scaling, self._scales_of(rank)))
 
     def _scales_of(self, rank: int) -> View:
-        if not (self._stored and self._joined):
-            return in_slot(self._layouts[rank], self._scale_slots, rank)
-        return self._joined.grid.take_rows(self.shards.span(rank)[0], self._layouts[rank].rows)
+        if grid := self._stored_scales:
+            return grid.take_rows(self.shards.span(rank)[0], self._layouts[rank].rows)
+        return in_slot(self._layouts[rank], self._scale_slots, rank)
 
     @property
     def scale_bytes(self) -> int:
@@ -59,11 +61,7 @@ class Gather:
     @property
     def tensor_scales(self) -> View:
         """With tensor scaling, a column that has each rank's scale at least once."""
-        return (
-            self._joined.grid
-            if self._stored and self._joined
-            else self._scale_slots.take_cols(0, 1)
-        )
+        return self._stored_scales or self._scale_slots.take_cols(0, 1)
 
     def send(
         self,
@@ -104,6 +102,7 @@ class Gather:
         if scales:
             scaling = "row" if scales.scaling == "tensor" else scales.scaling
             self._joined = builder.scales(scaling, self.data.rows, data.cols)
+            self._stored_scales = self._joined.grid
             own = Operand(data, Scales(scaling, scales.grid.repeated(data.rows)))
         out, rows = Operand(self.data, self._joined), self.shards.rows
         builder.small_collective(Pattern.GATHER, own, out, None, rows, self.sender.channel)

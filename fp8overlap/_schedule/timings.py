@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import NamedTuple
 
 from .memory import Operand, Type
@@ -77,3 +78,5 @@ class Timings:
     def __init__(self) -> None:
         #: None for a workload that could not be timed.
         self.known: dict[Workload, Timed | None] = {}
+        #: For the others, in how many calls the ranks did not meet to time them.
+        self.misses: Counter[Workload] = Counter()

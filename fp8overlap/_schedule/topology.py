@@ -28,7 +28,8 @@ class Topology(NamedTuple):
     #: Whether a copy or signal may fail to start beside a kernel on all SMs: because it is a kernel
     #: itself, as within one GPU, or because launches block.
     sends_need_sms: bool = False
-    #: Whether the ranks have mailboxes, through which small collectives are one kernel.
+    #: Whether the ranks have mailboxes, through which small collectives are one kernel. Only
+    #: the direct route has any.
     stores: bool = True
     #: None where strategies are not timed.
     timings: Timings | None = None

@@ -16,7 +16,16 @@ import torch.distributed as dist
 from support import SUPPORT
 from support.operations import TOLERANCE, split_gathers
 from support.rank_pool import concurrent_pool, pool
-from support.workload import CYCLES_A_MS, FEATURES, OPERATIONS, Call, case_for, check_call, invoke
+from support.workload import (
+    CYCLES_A_MS,
+    FEATURES,
+    OPERATIONS,
+    Call,
+    case_for,
+    check_call,
+    invoke,
+    lag,
+)
 
 import fp8overlap as fo
 from fp8overlap import _torch
@@ -304,6 +313,33 @@ def disagree_on_a_small_call(me, call):
 @pytest.mark.parametrize("call", STORED[::2], ids=lambda call: call.operation)
 def test_disagreement_on_a_small_call(call):
     pool.run(disagree_on_a_small_call, call)
+
+
+def agree_behind_a_disagreement(me, call):
+    """The later call has the failed one's count, and must not take its place in the error."""
+    with fo.UserBuffer(device=me.device, timeout=AMPLE_S) as buffer:
+        assert buffer._transport.topology.stores
+        case = case_for(buffer, call)
+        for dtype in (torch.float16, torch.bfloat16):  # So that no kernel is loaded later.
+            invoke(buffer, call, case, out_dtype=dtype)
+        buffer.synchronize()
+        me.meet("ready")
+        lag(me.device, 1000)  # Both calls are queued before the first fails.
+        dtypes = torch.float16 if me.rank == VICTIM else torch.bfloat16, torch.bfloat16
+        results = [invoke(buffer, call, case, out_dtype=dtype) for dtype in dtypes]
+        wait_for_device(me)
+        me.meet("both have run")
+        assert all(result.isnan().all() for result in results)
+        with pytest.raises(
+            fo.PeerError, match=r"^the ranks disagree: .*rank 1 called [^;]*out fp16"
+        ):
+            buffer.synchronize()
+
+
+@pytest.mark.mps
+@pytest.mark.parametrize("call", STORED[::2], ids=lambda call: call.operation)
+def test_a_small_call_behind_a_disagreement_leaves_its_record(side_by_side, call):
+    side_by_side.run(agree_behind_a_disagreement, call, world=2)
 
 
 def outwait(me, transport):

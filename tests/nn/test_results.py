@@ -146,6 +146,19 @@ def test_no_tokens(device, kind, scaling, sequence_parallel):
     assert not results["weight0.grad"].any() and not results["bias0.grad"].any()
 
 
+@on_ranks(2)
+@every_scaling
+def test_no_input_features(device, scaling):
+    options = {"device": device, "dtype": torch.bfloat16}
+    layer = fo.ColumnParallelLinear(0, 64, recipe=fo.Recipe(scaling), **options)
+    x = torch.zeros(16, 0, requires_grad=True, **options)
+    y = layer(x)
+    y.sum().backward()
+    assert torch.equal(y, layer.bias.expand(32, 32))
+    assert (x.grad.shape, layer.weight.grad.shape) == ((16, 0), (32, 0))
+    assert layer.bias.grad.tolist() == [32] * 32
+
+
 def transposed(tensor):
     return tensor.t().contiguous().t()
 

@@ -404,7 +404,7 @@ def test_schedules_for_gpus_other_than_hopper(device):
 @on_ranks(2, 4)
 def test_schedules_for_gpus_without_peer_access(device):
     buffer = world_buffer(device, "host")
-    topology = buffer._transport.topology._replace(route="staged", link_rate=25.0)
+    topology = buffer._transport.topology._replace(route="staged", link_rate=25.0, stores=False)
     with mock.patch.object(buffer._transport, "topology", topology), Tally() as tally:
         sweep(tally, [buffer], [TENSOR, ROW, BLOCK, PLAIN], **SMALL)
 

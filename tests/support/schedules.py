@@ -265,7 +265,9 @@ class KernelStores(NamedTuple):
 
 def plan(case, world, *machine, **named):
     """Every rank's part in a call. The other arguments are the topology's, from its route on."""
-    return [case.plan(Topology(rank, world, *machine, **named)) for rank in range(world)]
+    topology = Topology(0, world, *machine, **named)
+    topology = topology._replace(stores=topology.stores and topology.route == "direct")
+    return [case.plan(topology._replace(rank=rank)) for rank in range(world)]
 
 
 def prove(case, world, route="direct", **machine):

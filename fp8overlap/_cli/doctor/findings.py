@@ -310,8 +310,8 @@ def _environment(variables: dict[str, str]) -> Iterator[Finding]:
         elif name == "FP8OVERLAP_HOST_ID" and word:
             effect = 'ranks with another value count as remote, and use the "collective" transport'
         elif name == "CUDA_DEVICE_MAX_CONNECTIONS" and word == "1":
-            effect = "all streams share one hardware queue, which is safe but may overlap less"
-            remedy = "Unset it, unless your framework needs it, as Megatron does."
+            effect = "all streams share one hardware queue; calls are planned to overlap in it"
+            remedy = "Keep it if your framework sets it, as Megatron does."
         else:
             continue
         yield Finding(level, "environment", f"{name} is {value!r}: {effect}.", remedy)
