@@ -25,7 +25,8 @@ def meet(sockets: Sockets, call: str, limit_s: float, check: Callable[[], None])
     After a meeting the ranks must wait for each other once more before they start the next, whose
     notices replace these. ``check`` is called while waiting, and may raise.
     """
-    serial, seen = next(_serials), []
+    serial = next(_serials)
+    seen: list[int] = []
 
     def notices() -> dict[int, Record]:
         check()

@@ -337,6 +337,7 @@ def agree_behind_a_disagreement(me, call):
 
 
 @pytest.mark.mps
+@pytest.mark.xdist_group("faults under MPS")
 @pytest.mark.parametrize("call", STORED[::2], ids=lambda call: call.operation)
 def test_a_small_call_behind_a_disagreement_leaves_its_record(side_by_side, call):
     side_by_side.run(agree_behind_a_disagreement, call, world=2)

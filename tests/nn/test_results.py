@@ -153,7 +153,10 @@ def test_no_input_features(device, scaling):
     layer = fo.ColumnParallelLinear(0, 64, recipe=fo.Recipe(scaling), **options)
     x = torch.zeros(16, 0, requires_grad=True, **options)
     y = layer(x)
-    y.sum().backward()
+    with recorded_plans() as plans:
+        y.sum().backward()
+    # The CPU executor would run a small collective without columns, but a GPU cannot.
+    assert plans and not any(steps_of(plan, steps.SmallCollective) for plan in plans)
     assert torch.equal(y, layer.bias.expand(32, 32))
     assert (x.grad.shape, layer.weight.grad.shape) == ((16, 0), (32, 0))
     assert layer.bias.grad.tolist() == [32] * 32
