@@ -7,7 +7,7 @@ import torch
 from support.operations import FAST_TOLERANCE, relative_error
 
 from fp8overlap._cli import main
-from fp8overlap._cli.bench import overlap, simulated, world
+from fp8overlap._cli.bench import cases, overlap, simulated, sweep, world
 from fp8overlap.testing import launch
 
 METHODS = {"per_shard", "sequential", "split", "fused", "auto"}
@@ -39,6 +39,31 @@ def test_the_score_is_the_longer_of_gemm_and_link_over_the_time(earlier_run, cap
     output = capsys.readouterr().out
     assert last_cells(output, "score") == ["0.600", "0.949"]  # sqrt(0.8 * 0.45), sqrt(1 * 0.9)
     assert last_cells(output, "speed against scaled_mm") == ["1.000", "1.500"]
+
+
+def test_a_sweep_counts_the_cases_over_its_bound_and_lists_the_worst_first(tmp_path, capsys):
+    rows = rows_of("sweep_gemm", "none", [1, 16, 16], bf16=2, tensor=3.6, block=1)  # Bound: 3.7.
+    rows += rows_of("sweep_gemm", "none", [7, 16, 16], bf16=100, tensor=112, block=50)  # 111.5.
+    path = tmp_path / "run.json"
+    path.write_text(json.dumps({"device": "some GPU", "rows": rows}))
+    assert main(["bench", "--from-json", str(path)]) == 0
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert [line for line in lines if line.startswith("tensor")] == [
+        "tensor 0.704 1 of 2",
+        "tensor 7 x 16 x 16 112.0 100.0 1.12 1.00",
+        "tensor 1 x 16 x 16 3.6 2.0 1.80 0.97",
+    ]
+    assert "block 2.000 0 of 2" in lines
+
+
+def test_a_sweep_has_each_weight_once_and_honours_shapes_and_tokens():
+    def chosen(shapes, tokens):
+        return cases.Selection(shapes, tokens, [], 1).tokens_by_weight(sweep.WEIGHTS, (1, 7))
+
+    assert len(chosen(None, None)) == 39  # Of 40, Qwen3's o on 8 ranks is Nemo's on 4.
+    assert chosen(None, None)[1280, 8192] == [1, 7]
+    assert chosen(None, [3])[16384, 6656] == [3]
+    assert chosen([(5, 16, 32), (9, 16, 32)], None) == {(16, 32): [5, 9]}
 
 
 def test_an_earlier_run_can_be_plotted(earlier_run, tmp_path):
@@ -118,6 +143,17 @@ def test_the_suites_write_their_rows(tmp_path):
     for suite in ("all_gather", "reduce_scatter"):
         for link in simulated.LINKS:
             assert variants[suite, link] == {"gemm", "link", *METHODS}
+
+
+@pytest.mark.gpu
+def test_the_suites_against_bf16_write_their_rows(tmp_path):
+    path = tmp_path / "run.json"
+    flags = "--suite sweep decode --shape 7x4096x2048 --rounds 1"
+    assert main(["bench", *flags.split(), "--json", str(path)]) == 0
+    rows = json.loads(path.read_text())["rows"]
+    for suite in ("sweep_gemm", "sweep_layer", "decode"):
+        variants = {row["variant"] for row in rows if row["suite"] == suite}
+        assert variants >= {"bf16", "tensor", "row", "block"}
 
 
 @pytest.mark.gpu

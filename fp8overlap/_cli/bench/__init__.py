@@ -18,12 +18,14 @@ import torch.distributed as dist
 from tqdm import tqdm
 
 from ...testing import init_ranks
-from . import all_reduce, gemm, layer, overlap, ranks, report
+from . import all_reduce, decode, gemm, layer, overlap, ranks, report, sweep
 from .cases import Job, Row, Selection
 from .simulated import LINKS
 
 _OVERLAP_SUITES = ("all_gather", "reduce_scatter")
-_ONE_GPU_SUITES = ("gemm", *_OVERLAP_SUITES, "layer")
+_SWEEP_SUITES = ("sweep_gemm", "sweep_layer")
+_USUAL_SUITES = ("gemm", *_OVERLAP_SUITES, "layer", "decode")
+_ONE_GPU_SUITES = (*_USUAL_SUITES, "sweep", *_SWEEP_SUITES)
 _RANK_SUITES = (*_OVERLAP_SUITES, "all_reduce")
 _SUITES = (*_ONE_GPU_SUITES, "all_reduce")
 
@@ -47,7 +49,7 @@ def _count(text: str) -> int:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     many = functools.partial(add, nargs="+", action="extend")
-    many("--suite", choices=_SUITES, help="default: all that suit one GPU, or real ranks")
+    many("--suite", choices=_SUITES, help="default: all that suit the ranks, but no sweep")
     many("--shape", type=_shape, metavar="TOKENSxNxK", help="default: Llama 3's and GPT-3's")
     many("--tokens", type=_count, help="token counts to put in place of each shape's")
     many("--link", choices=LINKS, help="how the simulated peers are connected; default: all")
@@ -89,7 +91,8 @@ def _measure(arguments: argparse.Namespace) -> report.Results | None:
         raise ValueError("its baselines need torch.distributed. Start it with torchrun.")
     device = init_ranks()
     distributed = dist.is_initialized() and dist.get_world_size() > 1
-    suites = arguments.suite or (_RANK_SUITES if distributed else _ONE_GPU_SUITES)
+    named = arguments.suite or (_RANK_SUITES if distributed else _USUAL_SUITES)
+    suites = [part for suite in named for part in (_SWEEP_SUITES if suite == "sweep" else [suite])]
     selection = Selection(
         arguments.shape, arguments.tokens, arguments.link or LINKS, arguments.rounds,
         arguments.copy_signals,
@@ -111,8 +114,11 @@ def _measure(arguments: argparse.Namespace) -> report.Results | None:
             jobs += ranks.jobs(suite, selection, results["notes"])
         elif suite in _OVERLAP_SUITES:
             jobs += overlap.jobs(suite, selection, results["notes"])
+        elif suite in _SWEEP_SUITES:
+            jobs += sweep.jobs(suite, selection)
         else:
-            jobs += {"gemm": gemm, "layer": layer}[suite].jobs(selection, results["notes"])
+            module = {"gemm": gemm, "layer": layer, "decode": decode}[suite]
+            jobs += module.jobs(selection, results["notes"])
     reports = not distributed or dist.get_rank() == 0
     for job in tqdm(jobs, desc="bench", disable=None if reports else True, leave=False):
         rows: list[Row] = job()

@@ -36,7 +36,11 @@ SHAPES: dict[str, list[Shape]] = {
 }
 SHAPES["gemm"] = SHAPES["all_gather"] + SHAPES["reduce_scatter"]
 
-_TOLERANCE = 8e-3
+#: The scalings of the input and of the weight.
+SCALINGS = {"tensor": ("tensor", "tensor"), "row": ("row", "row"), "block": ("1x128", "128x128")}
+
+#: Relative errors: against the product of the same FP8 values, and of the values before the cast.
+_TOLERANCE, FP8_TOLERANCE = 8e-3, 0.1
 
 
 class _Required(TypedDict):
@@ -79,6 +83,16 @@ class Selection(NamedTuple):
                 )
         return list(dict.fromkeys(shapes))
 
+    def tokens_by_weight(
+        self, weights: Sequence[tuple[int, int]], token_counts: Sequence[int]
+    ) -> dict[tuple[int, int], list[int]]:
+        """For each N and K its token counts, in a suite that usually has all of these."""
+        usual = [(tokens, n, k) for n, k in weights for tokens in token_counts]
+        result: dict[tuple[int, int], list[int]] = {}
+        for tokens, n, k in self._replace(given_shapes=self.given_shapes or usual).shapes(""):
+            result.setdefault((n, k), []).append(tokens)
+        return result
+
 
 def normal(rows: int, cols: int) -> torch.Tensor:
     return torch.randn(rows, cols, device="cuda", dtype=torch.bfloat16)
@@ -90,10 +104,12 @@ def operands(shape: Shape, block: bool = False) -> tuple[QuantizedTensor, Quanti
     return x, quantize(normal(n, k), "128x128" if block else "tensor")
 
 
-def verify(what: str, result: torch.Tensor, expected: torch.Tensor) -> None:
+def verify(
+    what: str, result: torch.Tensor, expected: torch.Tensor, tolerance: float = _TOLERANCE
+) -> None:
     """A fast wrong result must not count."""
     error = ((result.float() - expected).norm() / expected.norm()).item()
-    if not error <= _TOLERANCE:
+    if not error <= tolerance:
         raise RuntimeError(
             f"{what} is wrong: its relative error is {error:.2e}. "
             "Run `fp8overlap check` and `fp8overlap doctor`, and report this."

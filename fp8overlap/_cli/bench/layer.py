@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import importlib.util
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -22,7 +23,7 @@ from . import timing
 from .cases import Job, Row, Selection, Shape, normal
 from .simulated import WORLD, simulated_buffer
 
-_RECIPES = ("tensor", "delayed", "row", "block")
+RECIPES = ("tensor", "delayed", "row", "block")
 _CAST_SHAPE = (8192, 8192)
 _HOST_SHAPE = (1024, 1024, 1024)
 
@@ -41,7 +42,9 @@ def jobs(selection: Selection, notes: list[str]) -> list[Job]:
     ]
 
 
-def _training_step(module: nn.Module, x: torch.Tensor, grad: torch.Tensor) -> timing.Variant:
+def training_step(
+    module: nn.Module, x: torch.Tensor, grad: torch.Tensor
+) -> Callable[[], tuple[torch.Tensor, ...]]:
     inputs = [x.detach().requires_grad_(), *module.parameters()]
     return lambda: torch.autograd.grad(module(inputs[0]), inputs, grad)
 
@@ -54,14 +57,14 @@ def _layer(shape: Shape, rounds: int, with_torchao: bool) -> list[Row]:
         return nn.Linear(k, n, bias=False, device="cuda", dtype=torch.bfloat16)
 
     def step(module: nn.Module) -> timing.Variant:
-        return _training_step(module, x, grad)
+        return training_step(module, x, grad)
 
     modules: dict[str, nn.Module] = {"bf16": plain()}
     if with_torchao:
         float8 = importlib.import_module("torchao.float8")
         modules["torchao"] = float8.convert_to_float8_training(nn.Sequential(plain()))
         modules["torchao"].compile(dynamic=False)
-    modules |= {name: Linear.from_linear(plain(), recipe=Recipe(name)) for name in _RECIPES}
+    modules |= {name: Linear.from_linear(plain(), recipe=Recipe(name)) for name in RECIPES}
     timings = timing.race({name: timing.captured(step(m)) for name, m in modules.items()}, rounds)
     eager = {"bf16_eager": step(plain()), "tensor_eager": step(Linear.from_linear(plain()))}
     timings |= timing.race(eager, rounds, head_start_ms=0, calls=8)
@@ -170,7 +173,7 @@ def _mlp(shape: Shape, rounds: int) -> list[Row]:
             _Gate(),
             RowParallelLinear(WORLD * n // 2, k, False, **options),  # type: ignore[arg-type]
         )
-        return _training_step(module.bfloat16(), x, grad)
+        return training_step(module.bfloat16(), x, grad)
 
     with buffer:
         variants = {

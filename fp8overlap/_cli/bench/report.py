@@ -23,6 +23,11 @@ Table = dict[tuple[int, ...], dict[str, Row]]
 
 #: The variant that a suite's others are compared with: the first of these that it has.
 _BASELINES = ("scaled_mm", "torchao", "nccl", "async_tp", "bf16_sequential", "bf16", "plain")
+#: The suites that look for cliffs, and what they allow: a factor on bf16's time, plus microseconds.
+_BOUNDS = {"sweep_gemm": (1.1, 1.5), "sweep_layer": (1.25, 0.0), "decode": (1.0, 0.0)}
+_WORST_CASES = 5
+#: A sweep of more shapes prints only its worst cases.
+_MOST_LISTED = 40
 _PLOTTED = {
     "sequential": "#9e9e9e",
     "nccl": "#616161",
@@ -101,6 +106,34 @@ def _timings(table: Table) -> str:
     return _aligned(lines)
 
 
+def _cliffs(table: Table, factor: float, allowance_us: float) -> str:
+    """For each variant, how often it exceeds the bound, and where it comes off worst."""
+    bound = f"{factor:g} x bf16" + (f" + {allowance_us:g} us" if allowance_us else "")
+    summary = [["", "speed against bf16", f"over {bound}"]]
+    worst = [["worst cases", "tokens x N x K", "us", "bf16", "time / bf16", "time / bound"]]
+    for name in (name for name in next(iter(table.values())) if name != "bf16"):
+        cases = []
+        for shape, variants in table.items():
+            us, bf16 = variants[name]["us"], variants["bf16"]["us"]
+            cases.append((us / (factor * bf16 + allowance_us), shape, us, bf16))
+        speed = statistics.geometric_mean(bf16 / us for _, _, us, bf16 in cases)
+        over = sum(share > 1 for share, *_ in cases)
+        summary.append([name, f"{speed:.3f}", f"{over} of {len(cases)}"])
+        for share, shape, us, bf16 in sorted(cases, reverse=True)[:_WORST_CASES]:
+            figures = f"{us:.1f}", f"{bf16:.1f}", f"{us / bf16:.2f}", f"{share:.2f}"
+            worst.append([name, " x ".join(map(str, shape)), *figures])
+    return f"{_aligned(summary)}\n\n{_aligned(worst)}"
+
+
+def _body(suite: str, table: Table) -> str:
+    if suite == "cast":
+        return _bandwidths(table)
+    if suite not in _BOUNDS:
+        return _timings(table)
+    cliffs = _cliffs(table, *_BOUNDS[suite])
+    return cliffs if len(table) > _MOST_LISTED else f"{_timings(table)}\n\n{cliffs}"
+
+
 def _bandwidths(table: Table) -> str:
     lines = [["kernel", "us", "TB/s", "of a copy"]]
     for variants in table.values():
@@ -132,7 +165,7 @@ def tables(results: Results) -> str:
             if link == "none" and suite not in ("all_gather", "reduce_scatter")
             else f"{suite}, link: {link}"
         )
-        parts.append(f"{title}\n{_bandwidths(table) if suite == 'cast' else _timings(table)}")
+        parts.append(f"{title}\n{_body(suite, table)}")
     return "\n\n".join([*parts, *results["notes"]])
 
 

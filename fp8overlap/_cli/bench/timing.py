@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 
 import torch
@@ -9,17 +10,31 @@ import torch
 from ..._executor.timing import Timing, Variant, race
 from .cases import Row, Shape
 
-__all__ = ["Timing", "Variant", "captured", "race", "rows"]
+__all__ = ["Timing", "Variant", "captured", "race", "race_ahead", "rows"]
 
 
-def rows(suite: str, shape: Shape, link: str, timings: Mapping[str, Timing]) -> list[Row]:
+def rows(
+    suite: str, shape: Shape, link: str, timings: Mapping[str, Timing], calls: int = 1
+) -> list[Row]:
+    """The rows of variants that each make that many calls."""
     return [
         Row(
             suite=suite, shape=list(shape), link=link, variant=name,
-            us=round(timing.us, 2), host_us=round(timing.host_us, 2),
+            us=round(timing.us / calls, 2), host_us=round(timing.host_us / calls, 2),
         )
         for name, timing in timings.items()
     ]  # fmt: skip
+
+
+def race_ahead(
+    variants: Mapping[str, Variant], rounds: int, calls: int, head_start_ms: int = 1
+) -> dict[str, Timing]:
+    """``race`` with a short head start; and again with a longer one, if the host needed that."""
+    timings = race(variants, rounds, head_start_ms=head_start_ms, calls=calls)
+    needed_ms = 1.5e-3 * (calls + 1) * max(timing.host_us for timing in timings.values())
+    if needed_ms <= head_start_ms:
+        return timings
+    return race(variants, rounds, head_start_ms=math.ceil(2 * needed_ms), calls=calls)
 
 
 def captured(step: Variant, count: int = 1) -> Variant:
