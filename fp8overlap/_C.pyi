@@ -45,6 +45,9 @@ def is_under_mps(device: int, /) -> bool:
 def has_broken_clusters(device: int, /) -> bool:
     """Whether ``load_cuda`` found that cuBLASLt gives wrong results on this share of a GPU."""
 
+def cublas_version() -> int:
+    """That of the cuBLASLt that ``load_cuda`` opened, as in 130100."""
+
 def tuning_count() -> int:
     """How many times cuBLASLt's candidates have been timed."""
 
@@ -159,7 +162,15 @@ class Program:
         """Adds tensors, each from a name and ``allocate``'s arguments. Returns the addresses."""
     def check(self, addresses: Sequence[int], /) -> None: ...
     def algorithm(self, index: int, /) -> str: ...
-    def prepare(self, stream: int, autotune: bool, excluded: Sequence[int], /) -> int: ...
+    def prepare(
+        self,
+        stream: int,
+        autotune: bool,
+        excluded: Sequence[int],
+        hopper_kernels: bool,
+        cublas_scales: bool,
+        /,
+    ) -> int: ...
     def tune(self, addresses: Sequence[int], stream: int, trial: int, /) -> None: ...
     def run(self, addresses: Sequence[int], stream: int, link: Link | None, /) -> None: ...
     def run_captured(self, addresses: Sequence[int], stream: int, link: Link, /) -> None: ...

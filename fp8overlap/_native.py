@@ -11,7 +11,11 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from . import _settings
+
 _REBUILD = "Reinstall fp8overlap with `pip install --force-reinstall --no-deps .` from its source."
+#: Earlier releases accept the attributes for row and block scales, but do not know them.
+_FIRST_CUBLAS_WITH_SCALES = 120900
 
 
 class _Extension:
@@ -33,7 +37,7 @@ if TYPE_CHECKING:
 else:
     core = _Extension()
 
-__all__ = ["core", "is_hopper", "loaded_libraries", "require_cuda"]
+__all__ = ["core", "has_cublas_scales", "is_hopper", "loaded_libraries", "require_cuda"]
 
 
 def loaded_libraries(stem: str) -> list[str]:
@@ -66,7 +70,20 @@ def require_cuda(index: int) -> None:
 
 
 def is_hopper(device: torch.device) -> bool:
-    """Whether the fused kernel runs on a device. The CPU executor emulates it."""
+    """Whether this library's Hopper kernels run on a device. The CPU executor emulates them."""
+    if _settings.current.withholds_hopper_kernels:
+        return False
     if device.type == "cpu":
         return True
     return torch.cuda.get_device_capability(device) == (9, 0) and "90a" in core.architectures
+
+
+def has_cublas_scales(device: torch.device) -> bool:
+    """Whether cuBLASLt has row and block scales on a device. The CPU executor emulates them."""
+    if _settings.current.withholds_cublas_scales:
+        return False
+    if device.type == "cpu":
+        return True
+    require_cuda(device.index)
+    is_new = core.cublas_version() >= _FIRST_CUBLAS_WITH_SCALES
+    return is_new and torch.cuda.get_device_capability(device) == (9, 0)

@@ -47,6 +47,10 @@ class Settings:
     excluded_algorithms: tuple[int, ...]
     #: Goes up with each change that makes prepared plans pick their algorithms again.
     generation: int = 0
+    #: For tests, which set these to do without them: the Hopper kernels, and cuBLASLt's row and
+    #: block scales. Buffers and prepared calls keep what they found when they were made.
+    withholds_hopper_kernels: bool = False
+    withholds_cublas_scales: bool = False
 
 
 def _read(variables: Mapping[str, str]) -> Settings:

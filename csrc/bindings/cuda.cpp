@@ -49,6 +49,7 @@ void bind_cuda(py::module_& module) {
   module.attr("architectures") = py::str(FO_ARCHITECTURES).attr("split")(",");
   module.def("load_driver", [] { return driver().version; });
   module.def("load_cuda", &load_cuda, "cublas_lt"_a, "device"_a);
+  module.def("cublas_version", [] { return cublas().version; });
   module.def("is_under_mps", [](int device) {
     DeviceGuard guard(device);
     return current_device_info().under_mps;

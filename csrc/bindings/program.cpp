@@ -24,8 +24,10 @@ void bind_executor(py::class_<Program>& program) {
   program
       .def(
           "prepare",
-          [](Program& self, uintptr_t stream, bool autotune, std::vector<int> excluded) {
-            return self.executor->prepare(as_stream(stream), {autotune, std::move(excluded)});
+          [](Program& self, uintptr_t stream, bool autotune, std::vector<int> excluded,
+             bool hopper_kernels, bool cublas_scales) {
+            return self.executor->prepare(
+                as_stream(stream), {autotune, std::move(excluded), hopper_kernels, cublas_scales});
           },
           WithoutGil())
       .def(

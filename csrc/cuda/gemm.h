@@ -13,7 +13,8 @@ namespace fp8overlap {
 struct GemmPolicy {
   bool autotune;
   std::vector<int> excluded;
-  bool hopper_kernels = true, cublas_scales = true;
+  bool hopper_kernels;  // Whether those of kernels/sm90 may run.
+  bool cublas_scales;   // Whether cuBLASLt has row and block scales.
 };
 
 class GemmRunner {

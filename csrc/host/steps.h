@@ -76,14 +76,18 @@ FO_STEP(FusedGemm, (List<Shard>, shards)(List<Operand>, weights)(List<Matrix>, b
                    (Tiling, tiling)(bool, fast_accum)(float, patience_us));
 FO_STEP(Reduce, (List<Operand>, parts)(List<Flag>, waits)(Matrix, bias)(Matrix, out)
                 (float, patience_us));
+FO_STEP(Rescale, (Operand, source)(Matrix, factors)(Matrix, bias)(Matrix, out)(bool, accumulate));
+FO_STEP(SetScalar, (Matrix, target)(float, value));
+FO_STEP(SmallCast, (Matrix, source)(Operand, target)(bool, given)(bool, power_of_two));
 FO_STEP(Amax, (List<AmaxJob>, jobs)(Matrix, history)(Matrix, reset));
 FO_STEP(Cast, (List<CastJob>, jobs)(bool, power_of_two)(float, headroom)(Matrix, observed));
 FO_STEP(UpdateAmaxHistory, (Matrix, history)(List<Matrix>, observed));
 // clang-format on
 
-using Step = std::variant<RecordEvent, WaitEvent, Begin, Share, Finish, Copy, Signal,
-                          StreamWaitFlag, KernelWaitFlag, Exchange, SmallCollective, Zero, Repack,
-                          Gemm, FusedGemm, Reduce, Amax, Cast, UpdateAmaxHistory>;
+using Step =
+    std::variant<RecordEvent, WaitEvent, Begin, Share, Finish, Copy, Signal, StreamWaitFlag,
+                 KernelWaitFlag, Exchange, SmallCollective, Zero, Repack, Gemm, FusedGemm, Reduce,
+                 Rescale, SetScalar, SmallCast, Amax, Cast, UpdateAmaxHistory>;
 
 // Its matrices are unbound: each holds an offset into its region.
 struct Schedule {

@@ -47,7 +47,7 @@ struct Grid {
   dim3 blocks;
   int threads;
   int shared_bytes = 0;
-  int cluster = 1;  // Blocks, unless the kernel has fixed their number. Needs Hopper or later.
+  int cluster_blocks = 1;  // More need Hopper or a later GPU.
 };
 
 template <typename Params>
@@ -60,12 +60,14 @@ void launch(void (*kernel)(Params), const char* action, Grid grid, cudaStream_t 
                                current_device_info().shared_bytes),
           action);
   }
-  cudaLaunchAttribute attributes[2]{};
-  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  attributes[0].val.programmaticStreamSerializationAllowed = 1;
-  attributes[1].id = cudaLaunchAttributeClusterDimension;
-  attributes[1].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
-  const unsigned num_attributes = grid.cluster > 1 ? 2 : current_device_info().capability >= 90;
+  cudaLaunchAttribute attributes[2] = {};
+  auto& [early, cluster] = attributes;
+  early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  early.val.programmaticStreamSerializationAllowed = 1;
+  cluster.id = cudaLaunchAttributeClusterDimension;
+  cluster.val.clusterDim = {static_cast<unsigned>(grid.cluster_blocks), 1, 1};
+  const unsigned num_attributes =
+      grid.cluster_blocks > 1 ? 2 : current_device_info().capability >= 90;
   const cudaLaunchConfig_t config{
       grid.blocks, dim3(grid.threads), static_cast<size_t>(grid.shared_bytes),
       stream,      attributes,         num_attributes};

@@ -1,7 +1,11 @@
-// An FP8 GEMM on mma.sync, for every scaling and every GPU from Ada on. It serves what cuBLASLt
-// lacks: row and block scales outside Hopper, the last one to three rows of a block-scaled GEMM,
-// and problems for which no algorithm is on offer. A warp computes 32 x 32 outputs from operands
-// that it reads straight from global memory.
+// An FP8 GEMM on mma.sync, for every scaling and every GPU from Ada on. It is made for few tokens,
+// where reading the weight takes the time, and is right for any number.
+//
+// A block computes 32 features of 32 tokens from operands that it reads straight from global
+// memory. Its warps take the scale blocks of K in turn, and their sums are added in a fixed order.
+// The weight is the instruction's operand of 16 rows, so tokens come in groups of only 8.
+#include <algorithm>
+
 #include "kernels/gemm_helpers.h"
 #include "kernels/launch.cuh"
 #include "kernels/numbers.cuh"
@@ -9,116 +13,165 @@
 namespace fp8overlap {
 namespace {
 
-constexpr int kWarpSide = 32;
-constexpr int kBlockSide = 2 * kWarpSide;
-constexpr int kThreads = 128;
+constexpr int kSide = 32;
+constexpr int kGroups = kSide / 8;
+// Columns that a warp holds at once. Hopper widens FP8 for mma.sync, so a whole scale block spills.
+constexpr int kStretch = kBlock / 2;
+constexpr int kMaxWarps = 16;
+constexpr int kPitch = kSide + 4;  // Of a token's partial sums, against bank conflicts.
 
 #define FO_MMA(types)                                                        \
   asm("mma.sync.aligned.m16n8k32.row.col.f32." types                         \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                       \
-      : "r"(upper.x), "r"(lower.x), "r"(upper.y), "r"(lower.y), "r"(weight.x), "r"(weight.y))
+      : "r"(upper.x), "r"(lower.x), "r"(upper.y), "r"(lower.y), "r"(x.x), "r"(x.y))
 
+// `upper` and `lower` are two groups of the weight's rows.
 template <Type kX, Type kWeight>
-__device__ __forceinline__ void mma(float (&d)[4], uint2 upper, uint2 lower, uint2 weight) {
+__device__ __forceinline__ void mma(float (&d)[4], uint2 upper, uint2 lower, uint2 x) {
   if constexpr (kX == Type::kE5M2) {
-    FO_MMA("e5m2.e4m3");
-  } else if constexpr (kWeight == Type::kE5M2) {
     FO_MMA("e4m3.e5m2");
+  } else if constexpr (kWeight == Type::kE5M2) {
+    FO_MMA("e5m2.e4m3");
   } else {
     FO_MMA("e4m3.e4m3");
   }
 }
 #undef FO_MMA
 
-// A lane's quarter of one scale block of a row. A sum may take its terms in any order, so it does
-// not matter which columns those are, as long as both operands use the same.
-struct Strip {
-  uint2 pieces[4];
-
-  __device__ __forceinline__ void load(const Matrix& matrix, int64_t row, int64_t block) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int64_t col = block * kBlock + half * 64 + threadIdx.x % 4 * 16;
-      const bool inside = row < matrix.rows && col < matrix.cols;
-      const uint4 bytes = inside ? *matrix.at<uint4>(row, col) : uint4{};
-      pieces[2 * half] = {bytes.x, bytes.y};
-      pieces[2 * half + 1] = {bytes.z, bytes.w};
-    }
-  }
-};
-
-__device__ __forceinline__ float scale_of(const Operand& operand, int64_t row, int64_t block) {
-  return row < operand.data.rows ? *operand.scales.at(row, block) : 0.f;
+// A lane's quarter of one stretch of a row. A sum may take its terms in any order, so it does not
+// matter which columns those are, as long as both operands use the same. It reads past L1, which
+// knows nothing of what peers write.
+__device__ __forceinline__ uint4 load(const Matrix& matrix, uint32_t row, uint32_t stretch) {
+  const uint32_t col = stretch * kStretch + threadIdx.x % 4 * 16;
+  const bool inside =
+      row < static_cast<uint32_t>(matrix.rows) && col < static_cast<uint32_t>(matrix.cols);
+  const auto* at = reinterpret_cast<const uint4*>(matrix.data + row * matrix.row_stride + col);
+  return inside ? __ldcg(at) : uint4{};
 }
 
-template <Type kX, Type kWeight>
-__global__ void __launch_bounds__(kThreads)
-    multiply(const __grid_constant__ PortableGemmParams params) {
-  wait_for_prerequisites();
-  const Operand &x = params.x, &weight = params.weight;
-  const Matrix& out = params.out;
-  const int warp = threadIdx.x / 32, group = threadIdx.x % 32 / 4, pair = threadIdx.x % 4 * 2;
-  const uint32_t block_cols = ceil_div(out.cols, kBlockSide);
-  const int64_t top =
-      params.first_row + int64_t{blockIdx.x / block_cols} * kBlockSide + warp / 2 * kWarpSide;
-  const int64_t left = int64_t{blockIdx.x % block_cols} * kBlockSide + warp % 2 * kWarpSide;
-  if (top >= out.rows || left >= out.cols) return;
+__device__ __forceinline__ float scale_of(const Operand& operand, uint32_t row, uint32_t block) {
+  return row < operand.data.rows ? __ldcg(operand.scales.at(row, block)) : 0.f;
+}
 
-  // sums[i][j] are the two columns from left + 8 j + pair of row top + 8 i + group.
-  float2 sums[4][4] = {};
-  for (int64_t block = 0; block * kBlock < x.data.cols; ++block) {
-    Strip rows[4], cols[4];
-    float row_scales[4];
-    float2 col_scales[4];
+// L2 is coherent, so this may come before the previous kernel has ended.
+__device__ __forceinline__ void prefetch(const Matrix& matrix, uint32_t row, uint32_t block) {
+  if (row >= matrix.rows || block * kBlock >= matrix.cols) return;
+  const char* at = matrix.data + row * matrix.row_stride + block * kBlock;
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(at));
+}
+
+// sums[i][j] are of feature 8 i + lane / 4, and of the two tokens from 8 j + lane % 4 * 2.
+using Sums = float2[kGroups][kGroups];
+
+// Adds the products of one stretch. `top` is the first token and `left` the first feature. The
+// scales are those of the lane's token and feature.
+template <Type kX, Type kWeight>
+__device__ __forceinline__ void add_stretch(Sums& sums, const PortableGemmParams& params,
+                                            uint32_t top, uint32_t left, int num_tokens,
+                                            uint32_t stretch, float x_scale, float weight_scale) {
+  const int lane = threadIdx.x % 32, group = lane / 4, pair = lane % 4 * 2;
+  uint4 features[kGroups], tokens[kGroups];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      rows[i].load(x.data, top + 8 * i + group, block);
-      cols[i].load(weight.data, left + 8 * i + group, block);
-      row_scales[i] = scale_of(x, top + 8 * i + group, block);
-      col_scales[i] = {scale_of(weight, left + 8 * i + pair, block),
-                       scale_of(weight, left + 8 * i + pair + 1, block)};
-    }
+  for (int i = 0; i < kGroups; ++i) {
+    features[i] = load(params.weight.data, left + 8 * i + group, stretch);
+    tokens[i] = load(params.x.data, top + 8 * i + group, stretch);
+  }
 #pragma unroll
-    for (int tile = 0; tile < 8; ++tile) {
-      const int i = tile / 4 * 2, j = tile % 4;
+  for (int i = 0; i < kGroups; i += 2) {
+    const float of_features[2] = {__shfl_sync(~0u, weight_scale, 8 * i + group),
+                                  __shfl_sync(~0u, weight_scale, 8 * i + 8 + group)};
+#pragma unroll
+    for (int j = 0; j < kGroups; ++j) {
+      if (8 * j >= num_tokens) break;
+      const uint4 &upper = features[i], &lower = features[i + 1], &x = tokens[j];
       float part[4] = {};
-#pragma unroll
-      for (int k = 0; k < 4; ++k) {
-        mma<kX, kWeight>(part, rows[i].pieces[k], rows[i + 1].pieces[k], cols[j].pieces[k]);
-      }
+      mma<kX, kWeight>(part, {upper.x, upper.y}, {lower.x, lower.y}, {x.x, x.y});
+      mma<kX, kWeight>(part, {upper.z, upper.w}, {lower.z, lower.w}, {x.z, x.w});
+      const float2 of_tokens{__shfl_sync(~0u, x_scale, 8 * j + pair),
+                             __shfl_sync(~0u, x_scale, 8 * j + pair + 1)};
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        sums[i + half][j].x += part[2 * half] * row_scales[i + half] * col_scales[j].x;
-        sums[i + half][j].y += part[2 * half + 1] * row_scales[i + half] * col_scales[j].y;
+        sums[i + half][j].x += part[2 * half] * of_tokens.x * of_features[half];
+        sums[i + half][j].y += part[2 * half + 1] * of_tokens.y * of_features[half];
       }
     }
   }
+}
 
-  with_wide_type(out.type, [&](auto type) {
+// Adds the warps' sums, which meet in `partials`, and stores them.
+__device__ __forceinline__ void store(const Sums& sums, const PortableGemmParams& params,
+                                      uint32_t top, uint32_t left, int num_tokens) {
+  extern __shared__ float partials[];  // By warp, token and feature.
+  const int lane = threadIdx.x % 32, per_warp = num_tokens * kPitch;
+  float* mine = partials + threadIdx.x / 32 * per_warp + lane / 4;
 #pragma unroll
-    for (int tile = 0; tile < 16; ++tile) {
-      const int64_t row = top + tile / 4 * 8 + group, col = left + tile % 4 * 8 + pair;
-      if (row >= out.rows || col >= out.cols) continue;
-      char* at = out.at<char>(row, col);
-      const float2 sum = sums[tile / 4][tile % 4];
+  for (int tile = 0; tile < kGroups * kGroups; ++tile) {
+    const int i = tile / kGroups, j = tile % kGroups, token = 8 * j + lane % 4 * 2;
+    if (token < num_tokens) mine[token * kPitch + 8 * i] = sums[i][j].x;
+    if (token + 1 < num_tokens) mine[(token + 1) * kPitch + 8 * i] = sums[i][j].y;
+  }
+  __syncthreads();
+  const Matrix& out = params.out;
+  for (int index = 2 * threadIdx.x; index < num_tokens * kSide; index += 2 * blockDim.x) {
+    const int token = index / kSide, feature = index % kSide;
+    const int64_t col = int64_t{left} + feature;
+    if (col >= out.cols) continue;
+    float2 sum{};
+    for (int warp = 0; warp < blockDim.x / 32; ++warp) {
+      const float* part = partials + warp * per_warp + token * kPitch + feature;
+      sum.x += part[0], sum.y += part[1];
+    }
+    char* at = out.at<char>(int64_t{top} + token, col);
+    with_wide_type(out.type, [&](auto type) {
       const float2 bias =
           params.bias ? load_pair<type()>(params.bias + col * size_of(type())) : float2{};
       const float2 old = params.accumulate ? load_pair<type()>(at) : float2{};
       store_pair<type()>(at, sum.x + bias.x + old.x, sum.y + bias.y + old.y);
+    });
+  }
+}
+
+template <Type kX, Type kWeight>
+__global__ void __launch_bounds__(32 * kMaxWarps, 1)
+    multiply(const __grid_constant__ PortableGemmParams params) {
+  // Blocks that read the same part of the weight are neighbours, so they find it in L2.
+  const uint32_t token_tiles = ceil_div(params.out.rows - params.first_row, kSide);
+  const uint32_t top = params.first_row + blockIdx.x % token_tiles * kSide;
+  const uint32_t left = blockIdx.x / token_tiles * kSide;
+  const int num_tokens = min(static_cast<uint32_t>(params.out.rows) - top, uint32_t{kSide});
+  const uint32_t warp = threadIdx.x / 32, num_warps = blockDim.x / 32;
+  const uint32_t num_blocks = ceil_div(params.x.data.cols, kBlock);
+  prefetch(params.weight.data, left + threadIdx.x % 32, warp);
+  wait_for_prerequisites();
+  Sums sums = {};
+  for (uint32_t block = warp; block < num_blocks; block += num_warps) {
+    prefetch(params.weight.data, left + threadIdx.x % 32, block + num_warps);
+    const float x_scale = scale_of(params.x, top + threadIdx.x % 32, block);
+    const float weight_scale = scale_of(params.weight, left + threadIdx.x % 32, block);
+#pragma unroll 1
+    for (uint32_t stretch = 2 * block; stretch < 2 * block + 2; ++stretch) {
+      add_stretch<kX, kWeight>(sums, params, top, left, num_tokens, stretch, x_scale, weight_scale);
     }
-  });
+  }
+  launch_dependents();
+  store(sums, params, top, left, num_tokens);
 }
 
 }  // namespace
 
 void launch_portable_gemm(const PortableGemmParams& params, cudaStream_t stream) {
-  const int64_t blocks = ceil_div(params.out.rows - params.first_row, kBlockSide) *
-                         ceil_div(params.out.cols, kBlockSide);
+  const int64_t tokens = params.out.rows - params.first_row;
+  const int64_t feature_tiles = ceil_div(params.out.cols, kSide);
+  // An SM holds kMaxWarps. The token count has no say, so that it changes no token's bits.
+  const int most = feature_tiles > current_device_info().num_sms ? kMaxWarps / 2 : kMaxWarps;
+  const int warps = std::clamp<int64_t>(ceil_div(params.x.data.cols, kBlock), 1, most);
+  const int shared_bytes = warps * std::min<int64_t>(tokens, kSide) * kPitch * sizeof(float);
   const auto kernel = params.x.data.type == Type::kE5M2        ? multiply<Type::kE5M2, Type::kE4M3>
                       : params.weight.data.type == Type::kE5M2 ? multiply<Type::kE4M3, Type::kE5M2>
                                                                : multiply<Type::kE4M3, Type::kE4M3>;
-  launch(kernel, "multiplying with the portable kernel", {dim3(blocks), kThreads}, stream, params);
+  launch(kernel, "multiplying with the portable kernel",
+         {dim3(ceil_div(tokens, kSide) * feature_tiles), 32 * warps, shared_bytes}, stream, params);
 }
 
 }  // namespace fp8overlap

@@ -8,7 +8,7 @@ import warnings
 import torch
 
 from .._errors import PeerError
-from .._native import core, is_hopper
+from .._native import core, has_cublas_scales, is_hopper
 from .._schedule.timings import Timings
 from .._schedule.topology import Route, Topology
 from .._settings import autotunes, has_one_queue
@@ -41,6 +41,7 @@ def describe_rank(device: torch.device, transport: str, capacity: int) -> Record
         "capacity": capacity,
         "protocol": core.protocol_version,
         "hopper": is_hopper(device),
+        "cublas_scales": has_cublas_scales(device),
         "one_queue": has_one_queue(),
         "autotunes": autotunes(),
         "sms": Topology().num_sms,  # CPU ranks plan as an H100 does.
@@ -143,6 +144,7 @@ def _open(name: str, safe: bool, sockets: Sockets, device: torch.device) -> Tran
         one_queue=any(each["one_queue"] for each in records),
         num_sms=min(each["sms"] for each in records),
         stores=route == "direct" and sockets.world > 1,
+        cublas_scales=all(each["cublas_scales"] for each in records),
     )  # fmt: skip
     transport: Transport
     if name == "collective":

@@ -154,6 +154,21 @@ class Machine:
             total += self.values(part)
         self.tensor(step.out).copy_(total + self.tensor(step.bias) if step.bias else total)
 
+    def run_rescale(self, step: steps.Rescale) -> None:
+        result = self.values(step.source)
+        if step.factors:
+            result = result * self.tensor(step.factors)
+        for term in filter(None, (step.bias, step.out if step.accumulate else None)):
+            result = result + self.tensor(term)
+        self.tensor(step.out).copy_(result)
+
+    def run_set_scalar(self, step: steps.SetScalar) -> None:
+        self.tensor(step.target).fill_(step.value)
+
+    def run_small_cast(self, step: steps.SmallCast) -> None:
+        target = steps.Target(step.target, given=step.given)
+        self._store_fp8(self.tensor(step.source).float(), target, step.power_of_two, 1.0)
+
     def run_amax(self, step: steps.Amax) -> None:
         if step.reset:
             self.tensor(step.reset).zero_()
@@ -187,7 +202,9 @@ class Machine:
         values = F.pad(values, (0, data.cols - values.shape[1], 0, data.rows - values.shape[0]))
         grid, largest = self.tensor(scales.grid), data.type.largest
         if not target.given:
-            if target.bounds is None:
+            if target.bounds is None and scales.scaling in ("tensor", "row"):
+                amax = _largest(values, 1 if scales.scaling == "row" else (0, 1)).reshape(-1, 1)
+            elif target.bounds is None:
                 amax = _block_amax(values, BLOCK if scales.scaling == "128x128" else 1)
             elif scales.scaling == "row":
                 amax = self.tensor(target.bounds)

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import hashlib
+import warnings
 from collections.abc import Iterator, Sequence
 
 import torch
 
 from .. import _settings, _torch
-from .._native import core, require_cuda
+from .._native import core, has_cublas_scales, is_hopper, require_cuda
 from .._schedule import steps
 from .._schedule.builder import ALIGNMENT_BYTES
 from .._schedule.memory import SCRATCH, View
+from .._schedule.scaled_gemm import PORTABLE_BLOCK_TOKENS
 from . import cpu, debug
 
 #: A call's tensors, by the names of the regions that they are.
@@ -20,6 +22,8 @@ Tensors = dict[str, torch.Tensor]
 SCRATCH_INDEX, HEAP_INDEX = 0, 1
 #: A tensor's name, sizes, strides and type.
 Allocation = tuple[str, tuple[int, ...], tuple[int, ...], torch.dtype]
+#: Below this a slow GEMM is not worth a warning.
+_LARGE_FLOPS = 1e9
 
 
 class Plan:
@@ -33,6 +37,8 @@ class Plan:
         results: the tensors that each call allocates.
         quiet: the debugging flag leaves it alone, since its steps have to run side by side.
     """
+
+    _has_warned = False
 
     def __init__(
         self,
@@ -92,8 +98,9 @@ class Plan:
         self.program.check(addresses)
         # Candidates write into memory of their own, never into the caller's output.
         num_bytes = self.program.prepare(
-            stream, _settings.autotunes(), settings.excluded_algorithms
-        )
+            stream, _settings.autotunes(), settings.excluded_algorithms,
+            is_hopper(self.device), has_cublas_scales(self.device),
+        )  # fmt: skip
         if num_bytes:
             try:
                 trial = torch.empty(num_bytes, dtype=torch.uint8, device=self.device)
@@ -102,6 +109,25 @@ class Plan:
             else:
                 self.program.tune(addresses, stream, trial.data_ptr())
         self._generation = settings.generation
+        self._warn_of_portable_kernel()
+
+    def _warn_of_portable_kernel(self) -> None:
+        """Once in a process, if it got a GEMM that it is far too slow for."""
+        for index, step in enumerate(self.schedule.steps):
+            if Plan._has_warned or not isinstance(step, steps.Gemm):
+                continue
+            tokens, n, k = step.x.data.rows, step.product.out.cols, step.x.data.cols
+            is_large = tokens > PORTABLE_BLOCK_TOKENS and 2 * tokens * n * k >= _LARGE_FLOPS
+            if is_large and self.program.algorithm(index) == "portable":
+                Plan._has_warned = True
+                warnings.warn(
+                    f"{self.name}: cuBLASLt has no usable algorithm for an FP8 GEMM of {tokens} x "
+                    f"{n} x {k} with {step.x.scaling} scales, so it runs on the portable kernel, "
+                    "which is slower than bf16 at this size. Exclude fewer algorithms, or try "
+                    "another cuBLAS release. FP8OVERLAP_DEBUG_ALIGNMENT=1 shows every such GEMM.",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
 
     def run(self, tensors: Tensors) -> None:
         """Runs a schedule that needs no buffer."""

@@ -18,6 +18,7 @@ from .._ops.operands import NAMES
 from .._ops.operators import Operator
 from .._torch import PLAIN_TYPES
 from .calls import ACCUMULATED, NOTHING, RETURNED, Backward, Forward, Linear
+from .padding import PADDED_WEIGHT, is_corner
 
 
 class _Roles:
@@ -86,9 +87,16 @@ def _run(
             break
     else:
         if not (_torch.is_observed() or tensor.is_meta):
-            return prepared.run(call, tensors, peers, identity)
+            return _run_prepared(call, tensors, peers, identity)
     with _torch.below_autograd():
         return operator.dispatch(call, tensors, peers, identity)
+
+
+def _run_prepared(call: Forward | Backward, tensors: Tensors, peers: str, identity: int) -> None:
+    """Only here are the tensors real, so that their addresses can be compared."""
+    if PADDED_WEIGHT in tensors and not is_corner(tensors["weight"], tensors[PADDED_WEIGHT]):
+        del tensors[PADDED_WEIGHT]
+    prepared.run(call, tensors, peers, identity)
 
 
 class _Linear(torch.autograd.Function):
@@ -236,6 +244,7 @@ FORWARD: Operator[Forward] = Operator(
     autograd=lambda call, tensors, peers, identity: differentiate(
         call.layer, tensors, peers, identity, call
     ),
+    body=_run_prepared,
 )
 BACKWARD = Operator(
     "linear_backward", Backward, writes=("amax_history", "main_grad"), body=_run_traced_backward

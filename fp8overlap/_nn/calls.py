@@ -18,9 +18,10 @@ from .._ops.tokens import Tokens
 from .._schedule import linear, linear_backward
 from .._schedule.builder import Builder
 from .._schedule.linear_backward import Gradients, WeightGrad
-from .._schedule.memory import Type, View
+from .._schedule.memory import Operand, Type, View
 from .._schedule.steps import Product, Schedule
 from .._schedule.topology import Options, Topology
+from .padding import PADDED_WEIGHT
 from .recipe import decode
 
 #: What becomes of a weight's gradient.
@@ -174,16 +175,25 @@ class Forward(NamedTuple):
     def plan(self, arguments: Arguments) -> Schedule:
         _check_place(self, arguments.topology)
         builder, layer = self.planner(arguments, arguments.tensors["x"].shape, backward=False)
+        x = arguments.matrix("x")
+        if "input_scale" in arguments:
+            layer = layer._replace(input_scales=arguments.scales("input_scale", "tensor", x))
         products = [
             Product(
-                arguments.operand(names.weight, self.layer.weight_scaling),
+                self._weight(arguments, names),
                 arguments.matrix(names.bias) if names.bias in arguments else None,
                 arguments.output(names.out),
             )
             for names in self.layer.weights
         ]
-        linear.forward(builder, layer, arguments.matrix("x"), products)
+        linear.forward(builder, layer, x, products)
         return builder.finish([product.out for product in products])
+
+    def _weight(self, arguments: Arguments, names: Names) -> Operand:
+        weight = arguments.operand(names.weight, self.layer.weight_scaling)
+        if PADDED_WEIGHT in arguments:
+            return weight._replace(data=arguments.matrix(PADDED_WEIGHT))
+        return weight
 
     def describe(self, tensors: Tensors) -> str:
         biases = ", ".join(str(names.bias in tensors) for names in self.layer.weights)

@@ -20,6 +20,7 @@ from .._torch import PLAIN_TYPES
 from . import peers
 from .autograd import FORWARD, differentiate
 from .calls import Forward, Linear
+from .padding import PADDED_WEIGHT
 from .recipe import DEFAULT_RECIPE, Recipe, check_recipe
 from .serial import Serial
 
@@ -114,6 +115,8 @@ def apply(
     history: torch.Tensor | None = None,
     training: bool = True,
     serial: Serial | None = None,
+    input_scale: torch.Tensor | None = None,
+    padded_weight: torch.Tensor | None = None,
 ) -> Any:
     """One output, or a list for a column layer's list of weights.
 
@@ -125,6 +128,8 @@ def apply(
         training: whether a pass that backward can follow takes its scales from that history.
             A frozen layer must not: backward, which refreshes the history, may never reach it.
         serial: the layer's. Compiled code ignores it, so that all layers share one graph.
+        input_scale: a static tensor scale for the input, beside a single FP8 weight.
+        padded_weight: what ``pad_in_place`` returned for such a weight.
     """
     listed = kind == "column" and isinstance(weight, (list, tuple))
     compiling = torch.compiler.is_compiling()
@@ -145,6 +150,10 @@ def apply(
                     'Build a layer with it, or use Recipe("tensor").'
                 )
             tensors["amax_history"] = history
+        if input_scale is not None:
+            tensors["input_scale"] = input_scale
+        if padded_weight is not None:
+            tensors[PADDED_WEIGHT] = padded_weight
         counts = None if token_counts is None else as_counts(name, token_counts)
     except (TypeError, ValueError) as error:
         if ranks.world > 1 and (kind == "row" or sequence_parallel):

@@ -17,7 +17,7 @@ from .._schedule.memory import BLOCK, scale_shape
 from . import functional, membership, peers
 from .recipe import DEFAULT_RECIPE, Recipe
 from .serial import Serial
-from .state import SCALE_EXTENTS, LayerState
+from .state import SCALE_EXTENTS, LayerState, why_not_input_scale
 
 LayerT = TypeVar("LayerT", bound="_Layer")
 Device = torch.device | str | int | None
@@ -55,6 +55,7 @@ class _Layer(LayerState):
         if bias:
             self.bias = nn.Parameter(torch.empty(shape[0], device=device, dtype=dtype))
         self.register_buffer("weight_scale", None)
+        self.register_buffer("input_scale", None)
         self.register_buffer("amax_history", None)
         self.recipe = recipe
         self.reset_parameters()
@@ -111,6 +112,7 @@ class _Layer(LayerState):
             type(self).__name__, self._kind, x, weight, bias, self._peers,
             self.sequence_parallel, self.sequence_dim, self._recipe, self.method,
             token_counts=token_counts, history=history, training=training, serial=self._serial,
+            input_scale=self._buffers["input_scale"], padded_weight=self._padded_weight,
         )  # fmt: skip
         return y
 
@@ -133,12 +135,21 @@ class _Layer(LayerState):
 
     @classmethod
     def from_quantized(
-        cls: type[LayerT], weight: QuantizedTensor, bias: torch.Tensor | None = None, **options: Any
+        cls: type[LayerT],
+        weight: QuantizedTensor,
+        bias: torch.Tensor | None = None,
+        *,
+        input_scale: torch.Tensor | float | None = None,
+        **options: Any,
     ) -> LayerT:
         """For inference: a layer with a copy of this rank's slice of a full FP8 weight [N, K].
 
         Inputs get 1x128 scales for a block-scaled weight. For any other they get one scale a
         token, so that no token affects another, unless ``recipe`` says otherwise.
+
+        ``input_scale`` is one static scale for all inputs, which are then not measured: value =
+        FP8 data * scale. Finite values beyond 448 times it saturate. The weight must have tensor
+        or row scales.
         """
         if not isinstance(weight, QuantizedTensor) or weight.data.dim() != 2:
             raise TypeError(
@@ -147,7 +158,13 @@ class _Layer(LayerState):
             )
         device, dtype = options.pop("device", None), options.pop("dtype", None)
         if weight.scaling in ("tensor", "row"):
-            options.setdefault("recipe", Recipe("row"))
+            options.setdefault("recipe", Recipe("row" if input_scale is None else "tensor"))
+        elif input_scale is not None:
+            raise ValueError(
+                f"from_quantized: input_scale is one scale for the whole input, which does not "
+                f"pair with the weight's {weight.scaling!r} scales. Leave it out, and the input "
+                "gets 1x128 scales."
+            )
         layer = cls._like(weight.data, bias, options)
         scaling, dim = weight.scaling, cls._sharded_dim
         scale = weight.scale.float().reshape(scale_shape(scaling, *weight.data.shape))
@@ -162,6 +179,9 @@ class _Layer(LayerState):
                 )
             scale = layer._slice(scale)
         layer._store(QuantizedTensor(layer._slice(weight.data), scale, scaling))
+        if input_scale is not None:
+            layer.input_scale = _as_input_scale(input_scale, weight.data.device)
+            layer._check_suits_input_scale(layer.recipe)
         return layer.to(device=device, dtype=dtype)
 
     def quantize_weight_(self: LayerT) -> LayerT:
@@ -206,12 +226,30 @@ class _Layer(LayerState):
         scale = weight.scale.reshape(()) if weight.scaling == "tensor" else weight.scale
         self.weight_scale = scale.detach().clone(memory_format=torch.contiguous_format)
         self._weight_scaling, self.amax_history = weight.scaling, None
+        self._pad_weight()
 
     def extra_repr(self) -> str:
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, "
             f"bias={self.bias is not None}, scaling={self.recipe.scaling!r}"
         )
+
+
+def _as_input_scale(value: object, device: torch.device) -> torch.Tensor:
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        value = torch.tensor(value, dtype=torch.float32, device="cpu")
+    if not isinstance(value, torch.Tensor) or not value.is_floating_point():
+        raise TypeError(
+            f"from_quantized: input_scale is {describe_value(value)}; it must be a number or a "
+            "floating-point tensor of one element."
+        )
+    if problem := why_not_input_scale(value):
+        raise ValueError(f"from_quantized: {problem}")
+    if value.is_meta and device.type != "meta":
+        raise ValueError(
+            f"from_quantized: input_scale is on meta and the weight on {device}. Give its value."
+        )
+    return value.detach().reshape(()).to(device, torch.float32, copy=True)
 
 
 def _parameter(values: torch.Tensor, requires_grad: bool) -> nn.Parameter:

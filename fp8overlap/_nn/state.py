@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
@@ -13,6 +14,7 @@ from torch import nn
 from .. import _torch
 from .._schedule.memory import BLOCK
 from . import membership, peers
+from .padding import is_corner, pad_in_place
 from .recipe import Recipe, check_recipe, new_history
 from .serial import Serial
 
@@ -22,6 +24,7 @@ StateT = TypeVar("StateT", bound="LayerState")
 SCALE_EXTENTS = {"tensor": (0, 0), "row": (1, 0), "1x128": (1, BLOCK), "128x128": (BLOCK, BLOCK)}
 #: By size in bytes: types that ``Module.to`` leaves alone.
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_LEAST_SCALE = torch.finfo(torch.float32).tiny
 
 
 class LayerState(nn.Module):
@@ -38,6 +41,10 @@ class LayerState(nn.Module):
     weight_scale: torch.Tensor | None
     #: The scaling of such a weight; otherwise empty.
     _weight_scaling: str
+    #: The larger matrix that such a weight is a corner of, if its shape needs padding.
+    _padded_weight: torch.Tensor | None = None
+    #: The input's static tensor scale, if ``from_quantized`` was given one.
+    input_scale: torch.Tensor | None
     _peers: peers.Peers
     #: The global ranks of the process group, if there is one. Pickles of 0.1.0 lack them.
     _members: list[int] | None = None
@@ -54,17 +61,36 @@ class LayerState(nn.Module):
     @recipe.setter
     def recipe(self, recipe: Recipe) -> None:
         check_recipe(type(self).__name__, recipe)
+        self._check_suits_input_scale(recipe)
         self._recipe, shape = recipe, (3, recipe.amax_history)
         if recipe.scaling != "delayed" or self._weight_scaling:
             self.amax_history = None
         elif self.amax_history is None or self.amax_history.shape != shape:
             self.amax_history = new_history(recipe, self.weight.device)
 
+    def _check_suits_input_scale(self, recipe: Recipe) -> None:
+        if self.input_scale is not None and recipe.scaling != "tensor":
+            raise ValueError(
+                f"{type(self).__name__}: the recipe's scaling is {recipe.scaling!r}, but "
+                'input_scale is one scale for the whole input. Use Recipe("tensor"), or do '
+                "without input_scale."
+            )
+
+    def _pad_weight(self) -> None:
+        """Call it whenever an FP8 weight may have got new memory."""
+        weight, padded = self._parameters.get("weight"), self._padded_weight
+        if not self._weight_scaling or type(weight) is not nn.Parameter:
+            self._padded_weight = None
+        elif padded is None or not is_corner(weight, padded):
+            self._padded_weight = pad_in_place(weight)
+
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         """Assignments come here. The old weight's amaxes do not describe a new one."""
         old = self._parameters.get(name)
         super().register_parameter(name, param)
         replaced = name == "weight" and old is not None and param is not old
+        if replaced:
+            self._padded_weight = None
         if replaced and param is not None and self.amax_history is not None:
             self.amax_history = new_history(self._recipe, param.device)
 
@@ -76,8 +102,16 @@ class LayerState(nn.Module):
         )
         return twin
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy of the padded matrix would not hold the copy of the weight."""
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        state.pop("_padded_weight", None)
+        return state
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._buffers.setdefault("input_scale", None)  # Pickles of 0.1.0 lack it.
+        self._pad_weight()
         self._misplaced = bool(membership.mismatch(self._peers, self._members))
 
     def _check_place(self) -> None:
@@ -89,7 +123,8 @@ class LayerState(nn.Module):
     def _apply(self: StateT, fn: Callable[[torch.Tensor], Any], recurse: bool = True) -> StateT:
         """``.to(dtype)`` and its kin move scales and FP8 weights, but do not cast them."""
         history = self.amax_history
-        kept = [history, self.weight_scale, self.weight if self._weight_scaling else None]
+        fp8_weight = self.weight if self._weight_scaling else None
+        kept = [history, self.weight_scale, self.input_scale, fp8_weight]
 
         def convert(tensor: torch.Tensor) -> Any:
             if not any(tensor is each for each in kept):
@@ -103,6 +138,7 @@ class LayerState(nn.Module):
             return moved.view(tensor.dtype)
 
         super()._apply(convert, recurse)  # type: ignore[no-untyped-call]
+        self._pad_weight()
         return self
 
     def _fp8_label(self) -> str:
@@ -125,7 +161,8 @@ class LayerState(nn.Module):
         super()._save_to_state_dict(own, prefix, keep_vars)
         if self._peers.world > 1 and not keep_vars:
             for key, value in own.items():
-                is_whole = self._kind == "row" and key == f"{prefix}bias"
+                name = key.removeprefix(prefix)
+                is_whole = name == "input_scale" or (name == "bias" and self._kind == "row")
                 if isinstance(value, torch.Tensor) and not is_whole:
                     _mark_as_slice(value)
         state.update(own)
@@ -139,9 +176,15 @@ class LayerState(nn.Module):
         history = state.pop(f"{prefix}amax_history", None)
         # torch would copy the tensors that fit, and so pair a weight with another's scales.
         assigns = metadata.get("assign_to_params_buffers", False)
-        if problem := self._why_not_loadable(weight, scale, history, assigns):
+        problem = self._why_not_loadable(weight, scale, history, assigns)
+        input_scale = None if self.input_scale is None else state.get(f"{prefix}input_scale")
+        if isinstance(input_scale, torch.Tensor):
+            problem = problem or why_not_input_scale(input_scale)
+        if problem:
             rest[-1].append(f"{prefix}{problem}")
             return
+        if isinstance(input_scale, torch.Tensor):
+            state[f"{prefix}input_scale"] = input_scale.float().reshape(())
         if scale is not None and self.weight_scale is not None:
             state[f"{prefix}weight_scale"] = scale.float().reshape(self.weight_scale.shape)
         if self.amax_history is not None:
@@ -155,6 +198,7 @@ class LayerState(nn.Module):
                 loaded = self.amax_history
             state[f"{prefix}amax_history"] = loaded
         super()._load_from_state_dict(state, prefix, metadata, *rest)
+        self._pad_weight()
 
     def _unshard(self, state: dict[str, Any], prefix: str) -> None:
         """Turns the entries of ``sharded_state_dict`` back into those of ``state_dict``."""
@@ -205,6 +249,18 @@ class LayerState(nn.Module):
                 "out, and the next step measures its scales."
             )
         return ""
+
+
+def why_not_input_scale(scale: torch.Tensor) -> str:
+    """Empty if it can be one."""
+    if scale.numel() != 1:
+        return (
+            f"input_scale has shape {list(scale.shape)}; it must have one element. For weights "
+            "that were joined, give the largest of their input scales."
+        )
+    if not scale.is_meta and not _LEAST_SCALE <= scale.float().item() < math.inf:
+        return f"input_scale is {scale.item()}; it must be positive and finite, as is its inverse."
+    return ""
 
 
 def _mark_as_slice(tensor: Any) -> None:

@@ -14,7 +14,7 @@ from .._buffer.registry import buffer_of
 from .._buffer.tuning import time_strategies
 from .._buffer.user_buffer import UserBuffer
 from .._executor.plan import Plan, Tensors
-from .._native import core
+from .._native import core, has_cublas_scales, is_hopper
 from .._schedule.steps import Schedule
 from .._schedule.topology import Topology
 from .arguments import Arguments, Result, check_layout, check_memory
@@ -35,7 +35,6 @@ class Call(Protocol):
         """The arguments that all ranks must agree on, in words."""
 
 
-_ALONE = Topology()
 #: A prepared call weighs as much as its steps, and this many more.
 _BASE_WEIGHT = 3
 #: A unit takes about 1 KB. This holds 512 token counts of a transformer block on eight ranks.
@@ -86,7 +85,11 @@ def _prepare(call: Call, tensors: Tensors, buffer: UserBuffer | None) -> Plan:
     results = {key: each for key, each in call.results(tensors).items() if key not in tensors}
     for argument, tensor in tensors.items():
         check_memory(name, argument, tensor)
-    arguments = Arguments(name, buffer._transport.topology if buffer else _ALONE, tensors, results)
+    if buffer:
+        topology = buffer._transport.topology
+    else:
+        topology = Topology(hopper=is_hopper(device), cublas_scales=has_cublas_scales(device))
+    arguments = Arguments(name, topology, tensors, results)
     return Plan(
         name,
         call.plan(arguments),

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
+from . import scaled_gemm
 from .memory import HEAP, SCRATCH, Operand, Scales, Type, View, round_up, scale_grid
 from .steps import (
     GEMM_STREAMS,
@@ -72,6 +73,8 @@ class Builder:
         self._side_streams: set[int] = set()
         self._begun = False
         self._stores: list[Store] = []
+        #: The 16-bit copies of weights that later GEMMs of the scope will use too.
+        self._dequantized: dict[Operand, Operand] = {}
         self._workspace = self.matrix(1, WORKSPACE_BYTES if num_gemm_streams else 0, Type.E4M3)
 
     # Memory and flags.
@@ -100,9 +103,10 @@ class Builder:
         within a call, since no peer would know when it may write there again.
         """
         used, start = self._used[SCRATCH], len(self._steps)
+        dequantized = dict(self._dequantized)
         yield
         self.join(sorted({step.stream for step in self._steps[start:]}))
-        self._used[SCRATCH] = used
+        self._used[SCRATCH], self._dequantized = used, dequantized
 
     def channel(self) -> int:
         """A flag between each pair of ranks that nothing else in this call uses."""
@@ -156,8 +160,10 @@ class Builder:
         *,
         accumulate: bool = False,
         tokens_inner: bool = False,
+        reuses_weight: bool = False,
     ) -> None:
-        out = product.out
+        """``reuses_weight`` says that more GEMMs may follow with this weight, unchanged."""
+        weight, out = product.weight, product.out
         if not out.num_bytes:
             return
         # cuBLASLt takes no K of 0, and does not go from one 16-bit type to the other.
@@ -165,12 +171,32 @@ class Builder:
         if converts or not x.data.cols:
             parts = [Operand(out)] if accumulate else []
             if x.data.cols:
-                wide = Product(product.weight, None, self.matrix(out.rows, out.cols, Type.FP32))
+                wide = Product(weight, None, self.matrix(out.rows, out.cols, Type.FP32))
                 self.gemm(stream, x, wide, fast_accum, tokens_inner=tokens_inner)
                 parts.append(Operand(wide.out))
             self.add(Reduce(stream, tuple(parts), (None,) * len(parts), product.bias, out))
             return
-        staging = self.matrix(1, _staging_bytes(x) + _staging_bytes(product.weight), Type.E4M3)
+        # Without Hopper's kernels all GEMMs run on the main stream, which these scopes rely on.
+        route = scaled_gemm.choose_route(self.topology, x, weight)
+        if route == "scale after":
+            with self.scope():
+                scaled_gemm.scale_after(
+                    self, stream, x, product, fast_accum, accumulate, tokens_inner
+                )
+            return
+        if route == "dequantize":
+            if reuses_weight and weight not in self._dequantized:
+                self._dequantized[weight] = scaled_gemm.dequantize(self, stream, weight)
+            with self.scope():
+                weight = self._dequantized.get(weight) or scaled_gemm.dequantize(
+                    self, stream, weight
+                )
+                self.gemm(
+                    stream, scaled_gemm.dequantize(self, stream, x), product._replace(weight=weight),
+                    False, accumulate=accumulate, tokens_inner=tokens_inner,
+                )  # fmt: skip
+            return
+        staging = self.matrix(1, _staging_bytes(x) + _staging_bytes(weight), Type.E4M3)
         size = WORKSPACE_BYTES // len(self.gemm_streams) // ALIGNMENT_BYTES * ALIGNMENT_BYTES
         workspace = self._workspace.take_cols(self.gemm_streams.index(stream) * size, size)
         self.add(Gemm(stream, x, product, workspace, staging, fast_accum, accumulate, tokens_inner))

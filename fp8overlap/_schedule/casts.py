@@ -1,6 +1,7 @@
 """Plans quantisation: the measuring pass, where a scaling needs one, and the cast.
 
-However many matrices there are, each of the two is one step.
+However many matrices there are, each of the two is one step. For one small matrix, as in
+generation, a single step does both.
 """
 
 from __future__ import annotations
@@ -11,10 +12,14 @@ from typing import NamedTuple
 from .builder import Builder
 from .gather import Gather
 from .memory import BLOCK, Operand, Type, View, ceil_div
-from .steps import MAIN, Amax, AmaxJob, Cast, CastJob, Target, Zero
+from .steps import MAIN, Amax, AmaxJob, Cast, CastJob, SmallCast, Target, Zero
 
 #: Thread blocks of the measuring pass, each of which leaves one partial maximum.
 _MAX_PARTIALS = 528
+#: The most values of a ``SmallCast``; and the most rows and columns if it measures each row.
+_SMALL_VALUES, _SMALL_ROWS, _SMALL_COLS = 1 << 21, 512, 1 << 16
+#: The most values for which it measures a tensor scale: with clusters of blocks, and without.
+_CLUSTER_VALUES, _BLOCK_VALUES = 1 << 19, 1 << 16
 
 #: The magnitudes from which the scales of a part's two results follow.
 _Bounds = tuple[View | None, View | None]
@@ -55,6 +60,11 @@ def quantize(
     targets = [each for part in parts for each in (part.rowwise, part.columnwise) if each]
     if not targets:
         return
+    source, rowwise, columnwise = parts[0]
+    is_plain = len(parts) == 1 and not (columnwise or delay or reset)
+    if is_plain and rowwise and _is_small(builder, source, rowwise):
+        builder.add(SmallCast(MAIN, source.data, rowwise, False, power_of_two))
+        return
     bounds: Sequence[_Bounds] = [(None, None)] * len(parts)
     if targets[0].scaling == "tensor":
         history, reset = delay and delay.history, reset or (delay and delay.observed)
@@ -71,6 +81,27 @@ def quantize(
     )
     headroom, observed = (2.0**delay.margin, delay.observed) if delay else (1.0, None)
     builder.add(Cast(MAIN, jobs, power_of_two, headroom, observed))
+
+
+def quantize_static(builder: Builder, source: Operand, result: Operand) -> None:
+    """Casts a matrix with the scales that ``result`` already has."""
+    if _is_small(builder, source, result, given=True):
+        builder.add(SmallCast(MAIN, source.data, result, given=True, power_of_two=False))
+    else:
+        job = CastJob(source, Target(result, given=True))
+        builder.add(Cast(MAIN, (job,), power_of_two=False))
+
+
+def _is_small(builder: Builder, source: Operand, target: Operand, given: bool = False) -> bool:
+    rows, cols = target.data.rows, target.data.cols
+    if source.scales or not source.data.num_bytes or rows * max(cols, BLOCK) > _SMALL_VALUES:
+        return False
+    if given or target.scaling == "1x128":
+        return True
+    if target.scaling == "row":
+        return rows <= _SMALL_ROWS and cols <= _SMALL_COLS
+    most = _CLUSTER_VALUES if builder.topology.hopper else _BLOCK_VALUES
+    return target.scaling == "tensor" and rows * cols <= most
 
 
 def _measure_tensors(

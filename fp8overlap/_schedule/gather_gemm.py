@@ -43,7 +43,7 @@ def gather_gemm(
         rows * own.data.cols * own.data.type.size,
         gather.sender.kernel_obstacle or fused_obstacle(topology, own, weights),
         # Only cuBLASLt's row scales let one GEMM span shards whose tensor scales differ.
-        can_span=topology.hopper or own.scaling != "tensor",
+        can_span=topology.cublas_scales or own.scaling != "tensor",
         scale_bytes=gather.scale_bytes,
     )
     workload = Workload(
@@ -247,7 +247,7 @@ class _Gemms(NamedTuple):
         x = gather.own if is_own else gather.span(stream, first, count)
         for (weight, bias, out), spanning in zip(products, self.spanning, strict=True):
             part = Product(spanning if count > 1 else weight, bias, out.take_rows(*rows))
-            gather.builder.gemm(stream, x, part, fast_accum)
+            gather.builder.gemm(stream, x, part, fast_accum, reuses_weight=True)
 
 
 @contextlib.contextmanager

@@ -42,7 +42,9 @@ class Work(NamedTuple):
         """cuBLASLt computes the partial sums of consecutive ranks."""
         rows = self.scatter.shards.span(first, count)
         product = Product(self.weight, None, self.scatter.partials.take_rows(*rows))
-        self.scatter.builder.gemm(stream, self.x.take_rows(*rows), product, self.fast_accum)
+        self.scatter.builder.gemm(
+            stream, self.x.take_rows(*rows), product, self.fast_accum, reuses_weight=True
+        )
 
     def send_after(self, stream: int, distances: range) -> None:
         """Sends the partial sums that a stream has computed."""

@@ -68,6 +68,8 @@ class Layer(NamedTuple):
     #: What forward leaves for backward, in the shapes of ``saved_shapes``.
     saved_input: View | None = None
     saved_scales: View | None = None
+    #: The input's tensor scale, if it is given and not measured.
+    input_scales: Scales | None = None
 
     @property
     def input_shards(self) -> Shards | None:
@@ -155,6 +157,12 @@ def _input(builder: Builder, layer: Layer, x: View) -> Operand:
     if layer.scaling is None:
         return Operand(plain_input(builder, layer, x))
     saved = layer.saved()
+    if layer.input_scales:
+        rowwise = Operand(builder.matrix(x.rows, padded(x.cols), Type.E4M3), layer.input_scales)
+        with builder.scope():
+            source = Operand(staging.in_shard_order(builder, x, layer.input_shards))
+            casts.quantize_static(builder, source, rowwise)
+        return rowwise
     if saved and layer.output_shards:
         rowwise, columnwise = saved, None
     else:
@@ -186,7 +194,7 @@ def _weights(builder: Builder, layer: Layer, weights: Sequence[Operand]) -> list
 
 def _padded_fp8(builder: Builder, weight: Operand, rows: int, cols: int) -> Operand:
     data, scales = weight
-    if scales and scales.scaling in ("row", "1x128") and rows > data.rows:
+    if scales and scales.scaling in ("row", "1x128") and rows > scales.grid.rows:
         grid = staging.for_gemm(builder, scales.grid, rows, scales.grid.cols, Type.FP32)
         scales = scales._replace(grid=grid)
     return Operand(staging.for_gemm(builder, data, rows, cols, data.type), scales)

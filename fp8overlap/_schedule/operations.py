@@ -11,14 +11,13 @@ from .gather_gemm import gather_gemm
 from .gemm_scatter import gemm_scatter
 from .memory import Operand, Segments, View
 from .shards import Shards
-from .steps import MAIN, Cast, CastJob, Move, Product, Target
+from .steps import MAIN, Move, Product
 from .topology import Options
 
 
 def quantize(builder: Builder, source: View, result: Operand, given: bool) -> None:
     if given:
-        job = CastJob(Operand(source), Target(result, given=True))
-        builder.add(Cast(MAIN, (job,), power_of_two=False))
+        casts.quantize_static(builder, Operand(source), result)
     else:
         casts.quantize(builder, [casts.Part(Operand(source), result)], power_of_two=False)
 

@@ -302,6 +302,41 @@ class Reduce(NamedTuple):
         return [flag for flag in self.waits if flag]
 
 
+class Rescale(NamedTuple):
+    """``out = source * factors + bias`` in FP32, with the source's scales applied first.
+
+    ``factors`` and ``bias`` are rows. The source is FP32, or ``out`` is bf16. It may be in place.
+    """
+
+    stream: int
+    source: Operand
+    factors: View | None
+    bias: View | None
+    out: View
+    accumulate: bool = False
+
+
+class SetScalar(NamedTuple):
+    """``target`` is one FP32 value."""
+
+    stream: int
+    target: View
+    value: float
+
+
+class SmallCast(NamedTuple):
+    """What ``Amax`` and ``Cast`` do for one rowwise target, in one launch of low latency.
+
+    The source is neither empty nor FP8. Scales that are not ``given`` are not 128x128.
+    """
+
+    stream: int
+    source: View
+    target: Operand
+    given: bool
+    power_of_two: bool
+
+
 class AmaxJob(NamedTuple):
     """A matrix and where its magnitudes go: as a list of ``partials``, or by row and column.
 
@@ -381,6 +416,9 @@ DataStep = (
     | Gemm
     | FusedGemm
     | Reduce
+    | Rescale
+    | SetScalar
+    | SmallCast
     | Amax
     | Cast
     | UpdateAmaxHistory

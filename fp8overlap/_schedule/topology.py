@@ -17,7 +17,7 @@ class Topology(NamedTuple):
     rank: int = 0
     world: int = 1
     route: Route = "direct"
-    #: Whether the fused kernel, and cuBLASLt's row scales, are there. CPU ranks emulate both.
+    #: Whether this library's Hopper kernels are there. CPU ranks emulate them.
     hopper: bool = True
     #: The link's speed in GB/s.
     link_rate: float = 370.0
@@ -33,6 +33,8 @@ class Topology(NamedTuple):
     stores: bool = True
     #: None where strategies are not timed.
     timings: Timings | None = None
+    #: Whether cuBLASLt has row and block scales. CPU ranks emulate those too.
+    cublas_scales: bool = True
 
     @property
     def polls(self) -> bool:

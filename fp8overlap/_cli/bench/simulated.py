@@ -27,7 +27,7 @@ from ..._buffer.sockets import Sockets
 from ..._buffer.transport import Transport
 from ..._buffer.user_buffer import UserBuffer
 from ..._executor.plan import Plan, Tensors
-from ..._native import core, is_hopper, require_cuda
+from ..._native import core, has_cublas_scales, is_hopper, require_cuda
 from ..._schedule import steps
 from ..._schedule.builder import Builder
 from ..._schedule.memory import HEAP, OWN, Type, View
@@ -69,6 +69,7 @@ class SimulatedTransport(Transport):
             RANK, WORLD, "direct", is_hopper(device), _RATES[link], has_one_queue(),
             torch.cuda.get_device_properties(device).multi_processor_count,
             stores=False, timings=Timings() if autotunes() else None,
+            cublas_scales=has_cublas_scales(device),
         )  # fmt: skip
         super().__init__(Sockets(Group(), {}, _TIMEOUT_S), device, topology)
         self.name, self.capacity = link, capacity

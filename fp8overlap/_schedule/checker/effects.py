@@ -46,6 +46,15 @@ def effects(step: steps.DataStep | steps.Begin) -> list[Effect]:
             parts = zip(step.waits, map(views_of, step.parts), strict=True)
             last = Effect(reads=[step.bias], writes=[step.out])
             return [*(Effect(flag, reads) for flag, reads in parts), last]
+        case steps.Rescale():
+            old = step.out if step.accumulate else None
+            reads = [*views_of(step.source), step.factors, step.bias, old]
+            return [Effect(reads=reads, writes=[step.out])]
+        case steps.SetScalar():
+            return [Effect(writes=[step.target])]
+        case steps.SmallCast():
+            target = steps.Target(step.target, given=step.given)
+            return [_cast(steps.CastJob(Operand(step.source), target), None)]
         case steps.Amax():
             return [Effect(reads=[step.history], writes=[step.reset]), *map(_amax, step.jobs)]
         case steps.Cast():

@@ -1,0 +1,37 @@
+"""Pads a layer's FP8 weight once, where the GEMM would otherwise need a copy in every call.
+
+The weight keeps its shape, and becomes the top left corner of a larger matrix of zeros. So there is
+one copy of its values, and whatever is written to it reaches the GEMM. A call uses the larger matrix
+only if the weight is still its corner.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import nn
+
+from .._schedule.linear import padded
+
+#: The larger matrix's name among a call's tensors.
+PADDED_WEIGHT = "padded_weight"
+
+
+def pad_in_place(weight: nn.Parameter) -> torch.Tensor | None:
+    """Returns the larger matrix; None if the weight needs none, or has no memory."""
+    shape = tuple(map(padded, weight.shape))
+    if shape == weight.shape or weight.dim() != 2 or weight.is_meta:
+        return None
+    rows, cols = weight.shape
+    with torch.inference_mode(weight.is_inference()), torch.no_grad():
+        matrix = weight.new_zeros(shape)
+        weight.data = matrix[:rows, :cols].copy_(weight)
+    return matrix
+
+
+def is_corner(weight: torch.Tensor, matrix: torch.Tensor) -> bool:
+    return (
+        weight.data_ptr() == matrix.data_ptr()
+        and weight.stride() == matrix.stride()
+        and weight.dtype == matrix.dtype
+        and tuple(map(padded, weight.shape)) == matrix.shape
+    )
