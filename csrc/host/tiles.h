@@ -29,24 +29,39 @@ struct TileShape {
   // Microseconds on an H100: for each 128 of K, and for the end of a tile.
   float step_us, end_us;
   int rounds = 1;
+  bool rs = false;
 };
 
 inline constexpr TileShape kTileShapes[] = {
-    {Mode::kFast, 256, false, 0.67, 1.9, 2},     {Mode::kFast, 256, false, 0.67, 1.9},
-    {Mode::kFast, 192, false, 0.51, 1.5},        {Mode::kFast, 192, true, 0.51, 1.5},
-    {Mode::kFast, 160, false, 0.44, 1.4},        {Mode::kFast, 160, true, 0.44, 1.4},
-    {Mode::kFast, 128, false, 0.355, 1.2},       {Mode::kFast, 128, true, 0.355, 1.2},
-    {Mode::kFast, 96, true, 0.32, 1.0},          {Mode::kFast, 64, true, 0.285, 0.8},
-    {Mode::kPromoted, 256, false, 0.73, 1.9, 2}, {Mode::kPromoted, 256, false, 0.73, 1.9},
-    {Mode::kPromoted, 192, false, 0.54, 1.5},    {Mode::kPromoted, 160, false, 0.48, 1.4},
-    {Mode::kPromoted, 128, false, 0.40, 1.2},    {Mode::kPromoted, 96, false, 0.33, 1.0},
-    {Mode::kPromoted, 64, false, 0.29, 0.8},     {Mode::kBlock, 256, false, 0.77, 1.9, 2},
-    {Mode::kBlock, 256, false, 0.77, 1.9},       {Mode::kBlock, 192, false, 0.61, 1.5},
-    {Mode::kBlock, 160, false, 0.52, 1.4},       {Mode::kBlock, 128, false, 0.42, 1.2},
-    {Mode::kBlock, 96, false, 0.375, 1.0},       {Mode::kBlock, 64, false, 0.305, 0.8},
-    {Mode::kBlockRows, 256, false, 0.9, 1.9},    {Mode::kBlockRows, 192, false, 0.7, 1.5},
-    {Mode::kBlockRows, 128, false, 0.5, 1.2},
+    {Mode::kFast, 256, false, 0.67, 1.9, 2},
+    {Mode::kFast, 256, false, 0.67, 1.9},
+    {Mode::kFast, 192, true, 0.51, 1.5},
+    {Mode::kFast, 160, true, 0.44, 1.4},
+    {Mode::kFast, 128, true, 0.355, 1.2},
+    {Mode::kFast, 96, true, 0.32, 1.0},
+    {Mode::kFast, 64, true, 0.285, 0.8},
+    {Mode::kPromoted, 256, false, 0.73, 1.9, 2},
+    {Mode::kPromoted, 256, false, 0.73, 1.9},
+    {Mode::kPromoted, 192, false, 0.54, 1.5, 1, true},
+    {Mode::kPromoted, 160, false, 0.48, 1.4, 1, true},
+    {Mode::kPromoted, 128, false, 0.40, 1.2, 1, true},
+    {Mode::kPromoted, 96, false, 0.33, 1.0},
+    {Mode::kPromoted, 64, false, 0.29, 0.8},
+    {Mode::kBlock, 256, false, 0.77, 1.9},
+    {Mode::kBlock, 256, false, 0.77, 1.9, 2},
+    {Mode::kBlock, 256, false, 0.77, 1.9, 1, true},
+    {Mode::kBlock, 192, false, 0.61, 1.5, 1, true},
+    {Mode::kBlock, 160, false, 0.52, 1.4, 1, true},
+    {Mode::kBlock, 128, false, 0.42, 1.2, 1, true},
+    {Mode::kBlock, 96, false, 0.375, 1.0},
+    {Mode::kBlock, 64, false, 0.305, 0.8},
+    {Mode::kBlockRows, 256, false, 0.9, 1.9},
+    {Mode::kBlockRows, 192, false, 0.7, 1.5, 1, true},
+    {Mode::kBlockRows, 128, false, 0.5, 1.2, 1, true},
 };
+
+// Whether a last wave of such tiles runs as halves, if it would leave half of the SMs idle.
+FO_ANYWHERE constexpr bool has_halves(int tile_n) { return tile_n == 256; }
 
 inline const TileShape& tile_shape(Mode mode, int n) {
   for (const TileShape& shape : kTileShapes) {

@@ -17,12 +17,28 @@ constexpr int kThreads = 128 + 32 * kConsumerWarps;
 constexpr int kRingLength = 16;
 constexpr int kMaxSignalLag = 4;
 
+// One block's part of a tile.
+struct alignas(16) Tile {
+  int top, left;  // Within the shard, and within the weight.
+  int out_top;    // Its first row in the output. Negative unless all rows exist, and adjoin there.
+  int packed;
+
+  __device__ static Tile none() { return {-1, 0, 0, 0}; }
+  __device__ static int pack(int shard, int weight, bool is_half) {
+    return shard | weight << 8 | is_half << 16;
+  }
+  __device__ explicit operator bool() const { return top >= 0; }
+  __device__ int shard() const { return packed & 0xff; }
+  __device__ int weight() const { return packed >> 8 & 0xff; }
+  __device__ bool is_half() const { return packed >> 16; }
+};
+
 struct alignas(16) Barriers {
+  Tile tiles[kRingLength];
   uint64_t loaded[kMaxStages];
   uint64_t consumed[kMaxStages];
   uint64_t claimed[kRingLength];
   uint64_t stored[kRingLength];
-  uint64_t tiles[kRingLength];
   uint64_t running_out;  // The loads are near the end of a tile.
   uint64_t issued[2];    // In ping-pong: a warpgroup has started its tile's last product.
   uint32_t num_signalled;
@@ -33,6 +49,8 @@ struct Config {
   static constexpr Mode kMode = kTileShapes[kIndex].mode;
   static constexpr int kTileN = kTileShapes[kIndex].n;
   static constexpr bool kPingPong = kTileShapes[kIndex].ping_pong;
+  static constexpr bool kOrdered = kTileShapes[kIndex].rs;
+  static constexpr bool kHalves = has_halves(kTileN);
   static constexpr bool kBlockwise = kMode >= Mode::kBlock;
   static_assert(!kPingPong || kMode == Mode::kFast, "promotion needs a second warpgroup at work");
 

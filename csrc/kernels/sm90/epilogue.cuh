@@ -10,58 +10,64 @@ namespace fp8overlap::sm90 {
 template <typename Config>
 class LinearEpilogue {
  public:
-  using Sums = float[Config::kTileN / 2];
-
   __device__ __forceinline__ LinearEpilogue(const PersistentParams& params, char* staging)
-      : params_(params), staging_(staging) {}
+      : params_(params), staging_(staging), staged_(staging, params.policy) {}
+
+  __device__ __forceinline__ bool proceed() { return staged_.proceed(); }
+  __device__ __forceinline__ void flush() { staged_.flush(); }
 
   __device__ __forceinline__ void look_ahead(const Tile& tile) const {
-    const PersistentParams::Weight& weight = params_.weights[tile.weight];
+    if (!params_.has_addends) return;
+    const PersistentParams::Weight& weight = params_.weights[tile.weight()];
     const int col = tile.left + 8 * lane();
     if (weight.bias && col < weight.n) {
       prefetch_to_l1(weight.bias + int64_t{col} * size_of(params_.out_type));
     }
   }
 
-  __device__ __forceinline__ void write(const Tile& tile, int top, Sums& sums) const {
-    if (tile.top + top >= params_.shards[tile.shard].rows) return;
-    with_wide_type(params_.out_type, [&](auto type) {
-      if (const char* bias = params_.weights[tile.weight].bias) add<type()>(tile, sums, bias, bias);
-      if constexpr (type() == Type::kFP32) {
-        write_fp32(tile, top, sums);
-      } else {
-        if (params_.accumulate) add<type()>(tile, sums, line(tile, top, 0), line(tile, top, 1));
-        write_16_bits<type()>(tile, top, sums);
-      }
-    });
+  template <int kCount>
+  __device__ __forceinline__ void write(const Tile& tile, int top, float (&sums)[kCount]) {
+    const Type type = params_.out_type;
+    if (__builtin_expect(params_.has_addends, false)) {
+      with_wide_type(type, [&](auto wide) {
+        if (const char* bias = params_.weights[tile.weight()].bias)
+          add<wide()>(tile, sums, bias, bias);
+        if (wide() != Type::kFP32 && params_.accumulate) {
+          add<wide()>(tile, sums, line(tile, top, 0), line(tile, top, 1));
+        }
+      });
+    }
+    if (__builtin_expect(type == Type::kBF16, true))
+      return write_16_bits<Type::kBF16>(tile, top, sums);
+    type == Type::kFP16 ? write_16_bits<Type::kFP16>(tile, top, sums) : write_fp32(tile, top, sums);
   }
 
  protected:
-  static constexpr int kTileN = Config::kTileN;
-
   __device__ __forceinline__ static int lane() { return threadIdx.x % 32; }
 
   const PersistentParams& params_;
   char* staging_;
 
  private:
+  static constexpr int kChunkCols = chunk_cols(Config::kTileN);
+
   __device__ __forceinline__ static int first_col(const Tile& tile) {
     return tile.left + lane() % 4 * 2;
   }
   // The lane's j-th pair of columns exists if 8 j is less than this.
   __device__ __forceinline__ int cols_left(const Tile& tile) const {
-    return params_.weights[tile.weight].n - first_col(tile);
+    return params_.weights[tile.weight()].n - first_col(tile);
   }
   // The lane's upper or lower row of the output; null past the shard's end.
   __device__ __forceinline__ char* line(const Tile& tile, int top, int half) const {
-    const Output& out = params_.weights[tile.weight].out;
-    const int row = out_row(params_, tile, top + lane() / 4 + 8 * half);
+    const Output& out = params_.weights[tile.weight()].out;
+    const int row = out_row(params_, tile.shard(), tile.top + top + lane() / 4 + 8 * half);
     return row < 0 ? nullptr : out.data + row * out.row_bytes;
   }
 
   // Adds one row in memory to each of the lane's two.
-  template <Type kType>
-  __device__ __forceinline__ void add(const Tile& tile, Sums& sums, const char* upper,
+  template <Type kType, int kCount>
+  __device__ __forceinline__ void add(const Tile& tile, float (&sums)[kCount], const char* upper,
                                       const char* lower) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -69,7 +75,7 @@ class LinearEpilogue {
       const int remaining = from ? cols_left(tile) : 0;
       from += int64_t{first_col(tile)} * size_of(kType);
 #pragma unroll
-      for (int j = 0; j < kTileN / 8; ++j) {
+      for (int j = 0; j < kCount / 4; ++j) {
         const float2 pair =
             8 * j < remaining ? load_pair<kType>(from + 8 * j * size_of(kType)) : float2{};
         sums[4 * j + 2 * half] += pair.x, sums[4 * j + 2 * half + 1] += pair.y;
@@ -79,28 +85,31 @@ class LinearEpilogue {
     }
   }
 
-  template <Type kType>
-  __device__ __forceinline__ void write_16_bits(const Tile& tile, int top, const Sums& sums) const {
-    constexpr int kChunkCols = chunk_cols(kTileN), kCols = Config::kStagedCols;
-    const StagedRows<kCols / kChunkCols, kChunkCols, 2> staged{staging_};
+  template <Type kType, int kCount>
+  __device__ __forceinline__ void write_16_bits(const Tile& tile, int top,
+                                                const float (&sums)[kCount]) {
+    constexpr int kCols = std::min(2 * kCount, int{Config::kStagedCols});
 #pragma unroll
-    for (int first = 0; first < kTileN; first += kCols) {
-      staged.acquire();
+    for (int first = 0; first < 2 * kCount; first += kCols) {
+      if (first || Config::kPingPong) flush();
+      staged_.acquire();
 #pragma unroll
       for (int col = 0; col < kCols; col += 16) {
         const float* from = &sums[(first + col) / 2];
         store_matrices(
-            staged.vector(col / kChunkCols, lane() % 16, col % kChunkCols / 8 + lane() / 16),
+            staged_.vector(col / kChunkCols, lane() % 16, col % kChunkCols / 8 + lane() / 16),
             {pack_pair<kType>(from[0], from[1]), pack_pair<kType>(from[2], from[3]),
              pack_pair<kType>(from[4], from[5]), pack_pair<kType>(from[6], from[7])});
       }
-      staged.send(params_, tile, top, tile.left + first, params_.out_maps[tile.weight],
-                  params_.weights[tile.weight].out);
+      staged_.send(params_, tile, top, tile.left + first, kCols / kChunkCols,
+                   params_.out_maps[tile.weight()], params_.weights[tile.weight()].out);
     }
   }
 
   // Each element gets one addition, so those in memory repeat their bits too.
-  __device__ __forceinline__ void write_fp32(const Tile& tile, int top, const Sums& sums) const {
+  template <int kCount>
+  __device__ __forceinline__ void write_fp32(const Tile& tile, int top,
+                                             const float (&sums)[kCount]) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       char* row = line(tile, top, half);
@@ -108,7 +117,7 @@ class LinearEpilogue {
       float2* at = reinterpret_cast<float2*>(row) + first_col(tile) / 2;
       const auto for_each_pair = [&](auto action) {
 #pragma unroll
-        for (int j = 0; j < kTileN / 8; ++j) {
+        for (int j = 0; j < kCount / 4; ++j) {
           if (8 * j < remaining)
             action(at + 4 * j, float2{sums[4 * j + 2 * half], sums[4 * j + 2 * half + 1]});
         }
@@ -120,27 +129,30 @@ class LinearEpilogue {
       }
     }
   }
+
+  StagedRows<Config::kStagedCols / kChunkCols, kChunkCols, 2> staged_;
 };
 
 // The same, but the shards that leave for a peer become E4M3 with 1x128 scales.
 template <typename Config>
 class WireEpilogue : public LinearEpilogue<Config> {
   using Base = LinearEpilogue<Config>;
-  using Base::kTileN, Base::lane, Base::params_;
+  using Base::lane, Base::params_;
 
  public:
   using Base::Base;
 
-  __device__ __forceinline__ void write(const Tile& tile, int top,
-                                        typename Base::Sums& sums) const {
-    const ShardEntry& shard = params_.shards[tile.shard];
+  template <int kCount>
+  __device__ __forceinline__ void write(const Tile& tile, int top, float (&sums)[kCount]) {
+    constexpr int kNumChunks = 2 * kCount / kBlock;
+    const ShardEntry& shard = params_.shards[tile.shard()];
     if (shard.wire_scales < 0) return Base::write(tile, top, sums);
     if (tile.top + top >= shard.rows) return;
     float* scales = reinterpret_cast<float*>(params_.wire.data + int64_t{shard.wire_scales} * 16);
-    const StagedRows<kTileN / kBlock, kBlock, 1> staged{this->staging_};
+    StagedRows<kNumChunks, kBlock, 1> staged(this->staging_, params_.policy);
     staged.acquire();
 #pragma unroll
-    for (int chunk = 0; chunk < kTileN / kBlock; ++chunk) {
+    for (int chunk = 0; chunk < kNumChunks; ++chunk) {
       const int left = tile.left + chunk * kBlock;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
@@ -163,7 +175,8 @@ class WireEpilogue : public LinearEpilogue<Config> {
         }
       }
     }
-    staged.send(params_, tile, top, tile.left, params_.wire_map, params_.wire);
+    staged.send(params_, tile, top, tile.left, kNumChunks, params_.wire_map, params_.wire);
+    staged.flush();
   }
 };
 

@@ -14,8 +14,10 @@ namespace ptx = cuda::ptx;
 
 constexpr int kSharedBytes = 227 << 10;  // The most that a block may have.
 
-// The shuffle tells the compiler that the value is the same across the warp.
-__device__ __forceinline__ int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+// Tells the compiler that a value is the same across the warp. What depends only on such values
+// goes into uniform registers, from which WGMMA and TMA take their descriptors.
+__device__ __forceinline__ int uniform(int value) { return __shfl_sync(~0u, value, 0); }
+__device__ __forceinline__ int warp_index() { return uniform(threadIdx.x / 32); }
 
 // True in one lane of a whole warp, and always in the same.
 __device__ __forceinline__ bool elect_one() {
@@ -36,6 +38,14 @@ __device__ __forceinline__ void cluster_exit() {
   ptx::barrier_cluster_wait();
 }
 
+// A barrier of the block other than that of __syncthreads(), for that many threads in all.
+__device__ __forceinline__ void sync_named(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+__device__ __forceinline__ void arrive_named(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
@@ -51,6 +61,13 @@ __device__ __forceinline__ void give_registers() {
 
 __device__ __forceinline__ void wait_barrier(uint64_t& barrier, uint32_t parity) {
   while (!ptx::mbarrier_try_wait_parity(&barrier, parity)) {
+  }
+}
+
+// For long waits, which should leave shared memory to the others.
+__device__ __forceinline__ void sleep_on_barrier(uint64_t& barrier, uint32_t parity) {
+  constexpr uint32_t kLongestSleepNs = 50000;
+  while (!ptx::mbarrier_try_wait_parity(&barrier, parity, kLongestSleepNs)) {
   }
 }
 
@@ -162,7 +179,7 @@ __device__ __forceinline__ void wgmma_wait() {
 template <int kCount>
 __device__ __forceinline__ void pin(float (&sums)[kCount]) {
 #pragma unroll
-  for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(sums[i])::"memory");
 }
 
 // clang-format off
@@ -213,12 +230,30 @@ FO_DEFINE_WGMMA(192)
 FO_DEFINE_WGMMA(256)
 // clang-format on
 
-// The same for 128 of K.
+// The next three are for a whole warp, of which one lane acts. They hide that from the compiler,
+// which would take the branch for a reason not to use uniform registers in the loop around it.
+__device__ __forceinline__ void store_box(const CUtensorMap& map, int col, int row,
+                                          const void* from, uint64_t policy) {
+  asm volatile(
+      "{.reg .pred p; elect.sync _|p, 0xffffffff;"
+      " @p cp.async.bulk.tensor.2d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2}], "
+      "[%3], %4;}" ::"l"(&map),
+      "r"(col), "r"(row), "r"(shared_address(from)), "l"(policy)
+      : "memory");
+}
+__device__ __forceinline__ void arrive_once(uint64_t& barrier) {
+  asm volatile(
+      "{.reg .pred p; elect.sync _|p, 0xffffffff; @p mbarrier.arrive.shared::cta.b64 _, [%0];}" ::
+          "r"(shared_address(&barrier))
+      : "memory");
+}
+
+// The same for a stage's 128 of K, or for those of its quarters from `first` to before `end`.
 template <Type kA, Type kB, int kCount>
 __device__ __forceinline__ void multiply_stage(float (&sums)[kCount], uint64_t a, uint64_t b,
-                                               bool keep) {
+                                               bool keep, int first = 0, int end = 4) {
 #pragma unroll
-  for (int k = 0; k < kBlock / 32; ++k) wgmma<kA, kB>(sums, a + 2 * k, b + 2 * k, keep || k);
+  for (int k = first; k < end; ++k) wgmma<kA, kB>(sums, a + 2 * k, b + 2 * k, keep || k);
 }
 
 // Calls `action` with tags of the operands' types. At most one is E5M2.

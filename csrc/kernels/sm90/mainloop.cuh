@@ -9,8 +9,10 @@
 
 namespace fp8overlap::sm90 {
 
-// An Epilogue has `look_ahead(tile)`, which runs beside the tile's first product, and
-// `write(tile, top, sums)` for the warp's 16 rows from `top` on. The sums are scaled.
+// An Epilogue has:
+// - `look_ahead(tile)`, which runs beside the tile's first product;
+// - `write(tile, top, sums)`, for the scaled sums of the warp's 16 rows from `top` on;
+// - `proceed()` and `flush()`, which start one of the stores that `write` left over, or all.
 template <typename Config, typename Epilogue>
 class Mainloop {
  public:
@@ -20,23 +22,19 @@ class Mainloop {
 
   __device__ __forceinline__ void run() {
     wait_for_prerequisites();
-    if (!kPingPong && params_.stagger && group()) wait_barrier(barriers().issued[0], 0);
+    if (Config::kOrdered && group()) pass_turn();
     for (;; ++cursor_.count) {
-      code_ = cursor_.await(barriers());
-      if (code_ == kNoTile) break;
-      if (kPingPong && !take_turn()) continue;
-      float sums[kSlabs][kTileN / 2];
-      with_fp8_types(params_.x_type, params_.weight_type,
-                     [&](auto x, auto weight) { multiply<x(), weight()>(sums); });
-#pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab) {
-        if constexpr (!Config::kBlockwise) scale(sums[slab], row_scales_[slab]);
-        epilogue_.write(tile_, top(slab), sums[slab]);
+      tile_ = cursor_.await(barriers());
+      if (!tile_) break;
+      if (kPingPong && !take_tile()) continue;
+      if (Config::kHalves && tile_.is_half()) {
+        run_tile<Config::kHalves ? kTileN / 2 : kTileN>();
+      } else {
+        run_tile<kTileN>();
       }
-      if (params_.has_signals) unreported_ = cursor_.slot();
-      if (kPingPong) report_stored();
     }
-    report_stored();
+    finish_stores();
+    if (Config::kOrdered && !group()) await_turn();
     ptx::cp_async_bulk_wait_group_read(ptx::n32_t<0>{});
   }
 
@@ -45,7 +43,9 @@ class Mainloop {
   static constexpr int kTileN = Config::kTileN, kSlabs = Config::kSlabs;
   static constexpr bool kPingPong = Config::kPingPong;
   // Promotion needs a second set of sums. For the widest tile only half a set fits the registers.
-  static constexpr int kPartN = kTileN == 256 ? 128 : kTileN;
+  static constexpr int kPartN = Config::kHalves ? kTileN / 2 : kTileN;
+  using Part = float[kPartN / 2];
+  using Factors = float2[kMode == Mode::kBlock ? kTileN / Config::kScaleRun : 1];
 
   __device__ __forceinline__ static int lane() { return threadIdx.x % 32; }
   __device__ __forceinline__ Barriers& barriers() const { return shared_.barriers; }
@@ -56,155 +56,232 @@ class Mainloop {
   }
   __device__ __forceinline__ int row(int slab) const { return top(slab) + lane() / 4; }
 
-  // Skips the other warpgroup's tile, or waits until that has had the tensor cores.
-  __device__ __forceinline__ bool take_turn() {
+  template <int kN>
+  __device__ __forceinline__ void run_tile() {
+    float sums[kSlabs][kN / 2];
+    with_fp8_types(params_.x_type, params_.weight_type, [&](auto x, auto weight) {
+      if constexpr (kMode == Mode::kFast) {
+        multiply_fast<x(), weight()>(sums);
+      } else {
+        multiply_promoted<x(), weight()>(sums[0]);
+      }
+    });
+    finish_stores();
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      if constexpr (!Config::kBlockwise) scale(sums[slab], row_scales_[slab]);
+      epilogue_.write(tile_, top(slab), sums[slab]);
+    }
+    if (params_.has_signals) unreported_ = cursor_.slot();
+    if (kPingPong) finish_stores();
+  }
+
+  // In ping-pong: skips the other warpgroup's tile, or waits until that has had the tensor cores.
+  __device__ __forceinline__ bool take_tile() {
     if (cursor_.count % 2 != group()) {
       stage_.skip(params_.k_steps, Config::kStages);
       return false;
     }
-    if (cursor_.count) wait_barrier(barriers().issued[1 - group()], (cursor_.count - 1) / 2 % 2);
+    if (cursor_.count)
+      sleep_on_barrier(barriers().issued[1 - group()], (cursor_.count - 1) / 2 % 2);
     return true;
   }
 
-  // Tells the signalling warp about the previous tile. A little way into the next tile its stores
-  // have long landed, so this does not wait.
-  __device__ __forceinline__ void report_stored() {
+  // With promotion the warpgroups queue their products in turn. Left alone they would share the
+  // tensor cores, end together, and then both add while those idle.
+  __device__ __forceinline__ void await_turn() const { sync_named(1 + group(), 256); }
+  __device__ __forceinline__ void pass_turn() const { arrive_named(2 - group(), 256); }
+
+  // Starts the previous tile's remaining stores. If its shard has a signal, waits for them all and
+  // tells the signalling warp.
+  __device__ __forceinline__ void finish_stores() {
+    epilogue_.flush();
     if (unreported_ < 0) return;
     ptx::cp_async_bulk_wait_group(ptx::n32_t<0>{});
     __syncwarp();
-    if (lane() == 0) ptx::mbarrier_arrive(&barriers().stored[unreported_]);
+    arrive_once(barriers().stored[unreported_]);
     unreported_ = -1;
+  }
+
+  // The previous tile's stores are spread over this one's first steps: in one burst they would
+  // hold up the loads.
+  __device__ __forceinline__ void continue_stores() {
+    if (kPingPong || __builtin_expect(--until_store_ != 0, true)) return;
+    if (epilogue_.proceed()) {
+      until_store_ = params_.store_interval;
+    } else {
+      finish_stores();
+    }
   }
 
   // Runs while the tile's first product does. The scales have arrived, since its stage has.
   __device__ __forceinline__ void look_ahead() {
-    tile_ = Tile(params_, code_, kTileN);
+    until_store_ = 1 + (warp_ & params_.store_interval - 1);
     epilogue_.look_ahead(tile_);
     if constexpr (!Config::kBlockwise) {
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
-        row_scales_[slab] = {__ldcg(tile_.row_scale(params_, row(slab))),
-                             __ldcg(tile_.row_scale(params_, row(slab) + 8))};
+        row_scales_[slab] = {__ldcg(row_scale(params_, tile_, row(slab))),
+                             __ldcg(row_scale(params_, tile_, row(slab) + 8))};
       }
       // With row scales this only brings them into L1.
-      const PersistentParams::Weight& weight = params_.weights[tile_.weight];
+      const PersistentParams::Weight& weight = params_.weights[tile_.weight()];
       weight_scale_ = *weight.scales.at(min(tile_.left + 8 * lane(), weight.n - 1));
     }
   }
 
+  __device__ __forceinline__ void await_stage() const {
+    wait_barrier(barriers().loaded[stage_.index], stage_.parity);
+  }
   __device__ __forceinline__ void hand_back(int stage) const {
     if (lane() < kClusterSize) arrive_in_block(barriers().consumed[stage], lane());
   }
 
   // Queues the product of the current stage, for the weight's rows from `first_col` on.
   template <Type kX, Type kWeight, int kCount>
-  __device__ __forceinline__ void issue(float (&sums)[kCount], int slab, int first_col,
-                                        bool keep) const {
+  __device__ __forceinline__ void issue(float (&sums)[kCount], int slab, int first_col, bool keep,
+                                        int first = 0, int end = 4) const {
     const uint64_t stage = matrix_descriptor(&shared_.stages[stage_.index]);
     multiply_stage<kX, kWeight>(sums, rows_on(stage, 64 * (kPingPong ? slab : group())),
-                                rows_on(stage, kTileM + first_col), keep);
+                                rows_on(stage, kTileM + first_col), keep, first, end);
   }
 
-  template <Type kX, Type kWeight>
-  __device__ __forceinline__ void multiply(float (&sums)[kSlabs][kTileN / 2]) {
-    const int report_at = min(2, params_.k_steps - 1);
-    if constexpr (kMode != Mode::kFast) {
-#pragma unroll
-      for (float& sum : sums[0]) sum = 0;
-    }
-    int previous = 0, step = 0;
+  // The tensor cores keep the sums.
+  template <Type kX, Type kWeight, int kCount>
+  __device__ __forceinline__ void multiply_fast(float (&sums)[kSlabs][kCount]) {
+    int previous = start_stage<kX, kWeight, false>(sums, 0);
+    look_ahead();
 #pragma unroll 1
-    do {
-      wait_barrier(barriers().loaded[stage_.index], stage_.parity);
-      if constexpr (kMode == Mode::kFast) {
-        wgmma_fence();
+    for (int steps = params_.k_steps; steps > 1; --steps) {
+      previous = start_stage<kX, kWeight, true>(sums, previous);
+      continue_stores();
+    }
+    if (kPingPong) arrive_once(barriers().issued[group()]);
+    wgmma_wait<0>();
 #pragma unroll
-        for (int slab = 0; slab < kSlabs; ++slab) issue<kX, kWeight>(sums[slab], slab, 0, step > 0);
-        wgmma_commit();
-        if (step == 0) look_ahead();
-        wgmma_wait<1>();
-        if (step > 0) hand_back(previous);
-        previous = stage_.index;
-      } else {
-        promote<kX, kWeight>(sums[0], step == 0);
-      }
-      if (!kPingPong && step == report_at) {
-        report_stored();
-      }
-      if (!kPingPong && step + 1 == params_.stagger && !cursor_.count && !group() && lane() == 0)
-        ptx::mbarrier_arrive(&barriers().issued[0]);
-      stage_.advance(Config::kStages);
-    } while (++step < params_.k_steps);
-    if constexpr (kMode == Mode::kFast) {
-      if (kPingPong && lane() == 0) ptx::mbarrier_arrive(&barriers().issued[group()]);
-      wgmma_wait<0>();
-#pragma unroll
-      for (auto& slab : sums) pin(slab);
+    for (int slab = 0; slab < kSlabs; ++slab) pin(sums[slab]);
+    hand_back(previous);
+  }
+
+  // Returns the stage's index. Queueing a product blocks until the one before it runs, so the
+  // previous stage is handed back on the way.
+  template <Type kX, Type kWeight, bool kFollows, int kCount>
+  __device__ __forceinline__ int start_stage(float (&sums)[kSlabs][kCount], int previous) {
+    constexpr int kAhead = kPingPong ? 4 : 2;
+    const int index = stage_.index;
+    await_stage();
+    wgmma_fence();
+    issue<kX, kWeight>(sums[0], 0, 0, kFollows, 0, kAhead);
+    wgmma_commit();
+    if constexpr (kFollows) {
+      wgmma_wait<1>();
       hand_back(previous);
     }
+    wgmma_fence();
+    issue<kX, kWeight>(sums[kSlabs - 1], kSlabs - 1, 0, kFollows, kAhead % 4);
+    wgmma_commit();
+    stage_.advance(Config::kStages);
+    return index;
   }
 
-  // Multiplies one stage afresh and adds it in FP32. The other warpgroup multiplies meanwhile.
-  template <Type kX, Type kWeight>
-  __device__ __forceinline__ void promote(float (&sums)[kTileN / 2], bool starts_tile) {
-    constexpr int kRun = Config::kScaleRun;
-    const auto& scales = shared_.scales[stage_.index];
-    const auto release = [&] {
-      __syncwarp();
-      hand_back(stage_.index);
-    };
+  // Each stage is multiplied afresh and added in FP32, while the other warpgroup multiplies. That
+  // keeps the tensor cores busy only if nothing but the additions lies between two products. So all
+  // else happens while one runs.
+  template <Type kX, Type kWeight, int kCount>
+  __device__ __forceinline__ void multiply_promoted(float (&sums)[kCount]) {
+    Part part;
+    await_stage();
+    start_part<kX, kWeight>(part, 0);
+    look_ahead();
 #pragma unroll
-    for (int first = 0; first < kTileN; first += kPartN) {
-      const bool is_last = first + kPartN == kTileN;
-      float part[kPartN / 2];
-      wgmma_fence();
-      issue<kX, kWeight>(part, 0, first, false);
-      wgmma_commit();
-      if (first == 0 && starts_tile) look_ahead();
-      float2 rows, factors[kMode == Mode::kBlock ? kPartN / kRun : 1];
-      if constexpr (Config::kBlockwise) rows = {scales.rows[row(0)], scales.rows[row(0) + 8]};
-      if constexpr (kMode == Mode::kBlock) {
+    for (int i = 0; i < kCount; ++i) sums[i] = 0;
+#pragma unroll 1
+    for (int steps = params_.k_steps; steps > 1; --steps)
+      finish_stage<kX, kWeight, true>(sums, part);
+    finish_stage<kX, kWeight, false>(sums, part);
+  }
+
+  // The current stage's first part has been started.
+  template <Type kX, Type kWeight, bool kStartsNext, int kCount>
+  __device__ __forceinline__ void finish_stage(float (&sums)[kCount], Part& part) {
+    const int stage = stage_.index;
+    // With 128x128 scales: the factors of the lane's two rows, for each run of columns.
+    Factors factors;
+    const auto& scales = shared_.scales[stage];
+    if constexpr (Config::kBlockwise) factors[0] = {scales.rows[row(0)], scales.rows[row(0) + 8]};
+    if constexpr (kMode == Mode::kBlock) {
 #pragma unroll
-        for (int run = 0; run < kPartN / kRun; ++run) {
-          const float col = scales.cols[first / kRun + run];
-          factors[run] = {rows.x * col, rows.y * col};
-        }
+      for (int run = 2 * kCount / Config::kScaleRun - 1; run >= 0; --run) {
+        factors[run] = {factors[0].x * scales.cols[run], factors[0].y * scales.cols[run]};
       }
-      wgmma_wait<0>();
-      pin(part);
-      if (is_last && kMode != Mode::kBlockRows) release();
-      float* to = &sums[first / 2];
-      if constexpr (kMode == Mode::kBlockRows) {
-        add_scaled(to, part, rows, &scales.cols[first]);
-      } else {
-#pragma unroll
-        for (int i = 0; i < kPartN / 2; ++i) {
-          if constexpr (kMode == Mode::kBlock) {
-            to[i] += part[i] * (i & 2 ? factors[2 * i / kRun].y : factors[2 * i / kRun].x);
-          } else {
-            to[i] += part[i];
-          }
-        }
-      }
-      pin(sums);  // Or the next part starts first, in registers that do not exist.
-      if (is_last && kMode == Mode::kBlockRows) release();
     }
+    if constexpr (kStartsNext) continue_stores();
+    if constexpr (kPartN < 2 * kCount) {
+      add_part<0>(sums, part, factors, stage);
+      start_part<kX, kWeight>(part, kPartN);
+    }
+    stage_.advance(Config::kStages);
+    if constexpr (kStartsNext) await_stage();
+    add_part<2 * kCount - kPartN>(sums, part, factors, stage);
+    if constexpr (kStartsNext) start_part<kX, kWeight>(part, 0);
+  }
+
+  template <Type kX, Type kWeight>
+  __device__ __forceinline__ void start_part(Part& part, int first_col) const {
+    if (Config::kOrdered) await_turn();
+    wgmma_fence();
+    issue<kX, kWeight>(part, 0, first_col, false);
+    wgmma_commit();
+    if (Config::kOrdered) pass_turn();
+  }
+
+  // Waits for the product of a stage's columns from kFirst on, and adds it. After the last columns
+  // it hands the stage back.
+  template <int kFirst, int kCount>
+  __device__ __forceinline__ void add_part(float (&sums)[kCount], Part& part,
+                                           const Factors& factors, int stage) const {
+    constexpr int kRun = Config::kScaleRun;
+    const auto release = [&] {
+      if (kFirst + kPartN < 2 * kCount) return;
+      __syncwarp();
+      hand_back(stage);
+    };
+    wgmma_wait<0>();
+    pin(part);
+    if (kMode != Mode::kBlockRows) release();
+    float* to = &sums[kFirst / 2];
+    if constexpr (kMode == Mode::kBlockRows) {
+      add_scaled(to, part, factors[0], &shared_.scales[stage].cols[kFirst]);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kPartN / 2; ++i) {
+        if constexpr (kMode == Mode::kBlock) {
+          const float2& factor = factors[(kFirst + 2 * i) / kRun];
+          to[i] += part[i] * (i & 2 ? factor.y : factor.x);
+        } else {
+          to[i] += part[i];
+        }
+      }
+    }
+    pin(sums);  // Or the next part starts first, in registers that do not exist.
+    if (kMode == Mode::kBlockRows) release();
   }
 
   // Applies tensor and row scales. `rows` are those of the lane's two rows of x.
-  __device__ __forceinline__ void scale(float (&sums)[kTileN / 2], float2 rows) const {
-    const PersistentParams::Weight& weight = params_.weights[tile_.weight];
-    if (weight.scales.scaling == Scaling::kTensor) {
+  template <int kCount>
+  __device__ __forceinline__ void scale(float (&sums)[kCount], float2 rows) const {
+    const PersistentParams::Weight& weight = params_.weights[tile_.weight()];
+    if (__builtin_expect(weight.scales.scaling == Scaling::kTensor, true)) {
       const float upper = rows.x * weight_scale_, lower = rows.y * weight_scale_;
 #pragma unroll
-      for (int i = 0; i < kTileN / 2; ++i) sums[i] *= i & 2 ? lower : upper;
+      for (int i = 0; i < kCount; ++i) sums[i] *= i & 2 ? lower : upper;
       return;
     }
     const int64_t stride = weight.scales.row_stride;
     const int first_col = tile_.left + lane() % 4 * 2, remaining = weight.n - first_col;
     const float* at = weight.scales.data + first_col * stride;
 #pragma unroll
-    for (int j = 0; j < kTileN / 8; ++j, at += 8 * stride) {
+    for (int j = 0; j < kCount / 4; ++j, at += 8 * stride) {
       const float first = 8 * j < remaining ? *at : 0, second = 8 * j < remaining ? at[stride] : 0;
       sums[4 * j] *= rows.x * first, sums[4 * j + 1] *= rows.x * second;
       sums[4 * j + 2] *= rows.y * first, sums[4 * j + 3] *= rows.y * second;
@@ -219,11 +296,11 @@ class Mainloop {
   Epilogue epilogue_;
   TileCursor cursor_;
   StageCursor stage_;
-  uint64_t code_;
   Tile tile_;
   float2 row_scales_[kSlabs];
   float weight_scale_;
   int unreported_ = -1;
+  int until_store_;
 };
 
 }  // namespace fp8overlap::sm90

@@ -19,6 +19,11 @@ constexpr int kNumSources = 2;  // A gather's own shard may lie apart from the o
 // A warp's 16-bit output leaves through shared memory in chunks of this many columns.
 FO_ANYWHERE constexpr int chunk_cols(int tile_n) { return tile_n % 64 ? 32 : 64; }
 
+// A block loads its share of the weight's rows in boxes of this many.
+FO_ANYWHERE constexpr int weight_box_rows(int tile_n) {
+  return tile_n / kClusterSize / (has_halves(tile_n) ? 2 : 1);
+}
+
 // A row of the table of shards, in the terms of the tensor maps.
 struct ShardEntry {
   const uint32_t* wait;  // Null where there is none, as is `signal`.
@@ -55,11 +60,13 @@ struct PersistentParams {
   Weight weights[kMaxFusedWeights];
   Output wire;
   int num_shards, segment_period;
-  int col_tiles, num_tiles, k_steps;
-  int stagger, strip;
+  int col_tiles, k_steps;
+  int num_tiles, whole_tiles;  // Those after the whole ones are halves.
+  int store_interval;          // Steps from one of a warp's stores to the next.
+  uint64_t policy;
   uint32_t second_source;  // A bit for each shard that lies in the second source map.
   Type x_type, weight_type, out_type;
-  bool accumulate, has_signals;
+  bool accumulate, has_addends, has_signals;
   Attempt attempt;
   DeviceState* state;        // Null without a buffer.
   int band_ends[kMaxRanks];  // In pairs of row tiles.

@@ -42,19 +42,19 @@ __global__ void __cluster_dims__(kClusterSize, 1, 1) __launch_bounds__(kThreads,
   auto& shared = *reinterpret_cast<typename Config::Shared*>(memory);
   if (is_needless(params.attempt)) return;
   set_up<Config>(params, shared.barriers);
-  cluster_sync();
+  __syncthreads();
+  ptx::barrier_cluster_arrive(ptx::sem_relaxed);
   const int warp = warp_index();
+  const bool claims = warp == 3 && blockIdx.x % kClusterSize == 0;
+  if (!claims) ptx::barrier_cluster_wait();  // That warp has work to do first.
   if (warp < 4) {
     give_registers<40>();
-    const bool first_lane = threadIdx.x % 32 == 0;
-    if (warp == 0 && first_lane) load_tiles<Config>(params, shared);
+    if (warp == 0) load_tiles<Config>(params, shared);
     if constexpr (Config::kBlockwise) {
       if (warp == 1) load_scales<Config>(params, shared);
     }
-    if (warp == 2 && first_lane && params.has_signals) signal_shards(params, shared.barriers);
-    if (warp == 3 && first_lane && blockIdx.x % kClusterSize == 0) {
-      claim_tiles(params, shared.barriers);
-    }
+    if (warp == 2 && params.has_signals) signal_shards(params, shared.barriers);
+    if (claims) claim_tiles(params, Config::kTileN, shared.barriers);
     __syncwarp();
   } else {
     take_registers<232>();

@@ -68,10 +68,11 @@ void describe_weights(const steps::FusedGemm& step, PersistentParams& params) {
   const int tile_n = step.tiling.tile_n;
   for (size_t index = 0; index < step.weights.size(); ++index) {
     const auto& [data, scales] = step.weights[index];
-    params.weight_maps[index] = tensor_map(data, tile_n / kClusterSize, kTileK);
+    params.weight_maps[index] = tensor_map(data, weight_box_rows(tile_n), kTileK);
     PersistentParams::Weight& weight = params.weights[index];
     weight.scales = scales;
     weight.bias = step.biases.at(index).data;
+    params.has_addends |= weight.bias != nullptr;
     weight.n = data.rows;
     weight.end_tile = params.col_tiles += ceil_div(data.rows, tile_n);
   }
@@ -126,7 +127,13 @@ void describe_order(const steps::FusedGemm& step, const Context& context,
     shards += band;
     *end++ = ceil_div(params.shards[shards - 1].end_tile, kClusterSize);
   }
-  params.num_tiles = end[-1] * params.col_tiles;
+  // Signals count whole tiles.
+  const int tiles = end[-1] * params.col_tiles,
+            clusters = current_device_info().num_sms / kClusterSize;
+  const bool halves =
+      has_halves(step.tiling.tile_n) && !params.has_signals && 2 * (tiles % clusters) <= clusters;
+  params.whole_tiles = tiles - (halves ? tiles % clusters : 0);
+  params.num_tiles = 2 * tiles - params.whole_tiles;
 }
 
 void launch_table(const steps::FusedGemm& step, const TileShape& shape, bool accumulate,
@@ -136,15 +143,16 @@ void launch_table(const steps::FusedGemm& step, const TileShape& shape, bool acc
   PersistentParams params{};
   params.state = context.peers().state;
   params.num_shards = step.shards.size();
-  params.accumulate = accumulate;
+  params.accumulate = params.has_addends = accumulate;
   describe_sources(step, params);
   describe_weights(step, params);
   for (size_t weight = 0; weight < step.weights.size(); ++weight) {
     describe_destinations(step, weight, params);
   }
   describe_order(step, context, params);
-  params.stagger = std::min(params.k_steps, getenv("FO_STAGGER") ? atoi(getenv("FO_STAGGER")) : 0);
-  params.strip = getenv("FO_STRIP") ? atoi(getenv("FO_STRIP")) : 8;
+  const auto knob = [](const char* name) { return getenv(name) ? atoi(getenv(name)) : 0; };
+  params.store_interval = std::max(1, knob("FO_DEFER"));
+  params.policy = knob("FO_EVICT") ? 0x12F0000000000000 : 0x1000000000000000;
   constexpr decltype(&launch_mode<Mode::kFast>) kLaunchers[] = {
       launch_mode<Mode::kFast>, launch_mode<Mode::kPromoted>, launch_mode<Mode::kBlock>,
       launch_mode<Mode::kBlockRows>};

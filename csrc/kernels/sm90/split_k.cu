@@ -61,8 +61,10 @@ class Block {
     if (warp < num_consumers) {
       wait_for_prerequisites();
       launch_dependents();
-      with_fp8_types(params_.weight.data.type, params_.x.data.type,
-                     [&](auto weight, auto x) { multiply<weight(), x()>(sums, warp); });
+      with_fp8_types(params_.weight.data.type, params_.x.data.type, [&](auto weight, auto x) {
+        blockwise() ? multiply<weight(), x(), true>(sums, warp)
+                    : multiply<weight(), x(), false>(sums, warp);
+      });
     } else {
       if (warp > num_consumers) {
         load_scales();
@@ -74,8 +76,14 @@ class Block {
     }
     __syncthreads();
     if (warp < num_consumers) share(sums, warp);
+    if (params_.splits == 1) {
+      __syncthreads();
+      return add_and_store<1>();
+    }
     cluster_sync();
-    with_wide_type(params_.out.type, [&](auto type) { add_and_store<type()>(); });
+    params_.splits <= 2   ? add_and_store<2>()
+    : params_.splits <= 4 ? add_and_store<4>()
+                          : add_and_store<kMaxSplits>();
     cluster_exit();
   }
 
@@ -148,7 +156,7 @@ class Block {
   }
 
   // Tokens and columns past the matrices' ends get whatever is in shared memory, and are dropped.
-  template <Type kWeight, Type kX>
+  template <Type kWeight, Type kX, bool kBlockwise>
   __device__ __forceinline__ void multiply(float (&sums)[kTokens / 2], int warp) const {
     const int row = 16 * warp + lane() / 4;
     float part[kTokens / 2];
@@ -157,26 +165,38 @@ class Block {
       add_scaled(sums, part, {scales.weight[row], scales.weight[row + 8]}, scales.x);
     };
     StageCursor stage;
-#pragma unroll 1
-    for (int step = first_step_; step < end_step_; ++step, stage.advance(params_.num_stages)) {
+    const auto start = [&] {
       const uint64_t room = matrix_descriptor(stage_at(stage.index));
-      wait_barrier(header_.loaded[stage.index], stage.parity);
       wgmma_fence();
       multiply_stage<kWeight, kX>(part, rows_on(room, warp / 4 * 64), rows_on(room, params_.tile_n),
                                   false);
       wgmma_commit();
+    };
+    const auto finish = [&](int index) {
       wgmma_wait<0>();
       pin(part);
-      if (blockwise()) {
-        add_scaled_part(stage.index);
+      if constexpr (kBlockwise) {
+        add_scaled_part(index);
       } else {
 #pragma unroll
         for (int i = 0; i < kTokens / 2; ++i) sums[i] += part[i];
       }
+      pin(sums);
+    };
+    wait_barrier(header_.loaded[0], 0);
+    start();
+#pragma unroll 1
+    for (int step = first_step_ + 1; step < end_step_; ++step) {
+      const int index = stage.index;
+      stage.advance(params_.num_stages);
+      wait_barrier(header_.loaded[stage.index], stage.parity);
+      finish(index);
+      start();
       __syncwarp();
-      if (lane() == 0) ptx::mbarrier_arrive(&header_.consumed[stage.index]);
+      if (lane() == 0) ptx::mbarrier_arrive(&header_.consumed[index]);
     }
-    if (blockwise()) return;
+    finish(stage.index);
+    if (kBlockwise) return;
     wait_barrier(header_.scales_loaded, 0);
 #pragma unroll
     for (int i = 0; i < kTokens / 2; ++i) part[i] = sums[i], sums[i] = 0;
@@ -191,40 +211,57 @@ class Block {
     }
   }
 
-  // The cluster's threads take four columns of a token at a time.
-  template <Type kType>
+  // The cluster's threads take four columns of a token at a time, with kMaxSplits loads in flight.
+  // There are at most kParts parts.
+  template <int kParts>
   __device__ __forceinline__ void add_and_store() const {
+    constexpr int kBatch = kMaxSplits / kParts;
     const int quads = params_.tile_n / 4, col = threadIdx.x % quads * 4;
-    const int tokens_a_block = blockDim.x / quads;
+    const int stride = blockDim.x / quads * params_.splits;
     const int tokens = min(kTokens, static_cast<int>(params_.out.rows) - top_);
     if (left_ + col >= params_.out.cols) return;
-    const auto add = [](float4& sum, const char* from) {
-      const float2 low = load_pair<kType>(from), high = load_pair<kType>(from + 2 * size_of(kType));
-      sum.x += low.x, sum.y += low.y, sum.z += high.x, sum.w += high.y;
+#pragma unroll 1
+    for (int first = threadIdx.x / quads * params_.splits + part_; first < tokens;
+         first += kBatch * stride) {
+      float4 parts[kBatch][kParts] = {};
+#pragma unroll
+      for (int i = 0; i < kMaxSplits; ++i) {
+        const int token = first + i / kParts * stride, part = i % kParts;
+        if (token >= tokens || part >= params_.splits) continue;
+        const float* at = sum_at(token, col);
+        parts[i / kParts][part] =
+            kParts == 1 ? *reinterpret_cast<const float4*>(at) : load_in_block(at, part);
+      }
+      with_wide_type(params_.out.type, [&](auto type) {
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) {
+          if (first + i * stride < tokens)
+            store<type()>(parts[i], top_ + first + i * stride, left_ + col);
+        }
+      });
+    }
+  }
+
+  template <Type kType, int kParts>
+  __device__ __forceinline__ void store(const float4 (&parts)[kParts], int token, int col) const {
+    float4 sum = parts[0];
+    const auto add = [&](float4 term) {
+      sum.x += term.x, sum.y += term.y, sum.z += term.z, sum.w += term.w;
     };
-    float4 bias{};
-    if (params_.bias) add(bias, params_.bias + int64_t{left_ + col} * size_of(kType));
-#pragma unroll 2
-    for (int token = threadIdx.x / quads * params_.splits + part_; token < tokens;
-         token += tokens_a_block * params_.splits) {
-      float4 parts[kMaxSplits];
+    const auto add_from = [&](const char* from) {
+      const float2 low = load_pair<kType>(from), high = load_pair<kType>(from + 2 * size_of(kType));
+      add({low.x, low.y, high.x, high.y});
+    };
 #pragma unroll
-      for (int part = 0; part < kMaxSplits; ++part) {
-        parts[part] = part < params_.splits ? load_in_block(sum_at(token, col), part) : float4{};
-      }
-      char* at = params_.out.at<char>(top_ + token, left_ + col);
-      float4 sum = bias;
-      if (params_.accumulate) add(sum, at);
-#pragma unroll
-      for (const float4& part : parts) {
-        sum.x += part.x, sum.y += part.y, sum.z += part.z, sum.w += part.w;
-      }
-      if constexpr (kType == Type::kFP32) {
-        *reinterpret_cast<float4*>(at) = sum;
-      } else {
-        *reinterpret_cast<uint2*>(at) = {pack_pair<kType>(sum.x, sum.y),
-                                         pack_pair<kType>(sum.z, sum.w)};
-      }
+    for (int part = 1; part < kParts; ++part) add(parts[part]);
+    char* at = params_.out.data + (token * params_.out.row_stride + col) * size_of(kType);
+    if (params_.bias) add_from(params_.bias + int64_t{col} * size_of(kType));
+    if (params_.accumulate) add_from(at);
+    if constexpr (kType == Type::kFP32) {
+      *reinterpret_cast<float4*>(at) = sum;
+    } else {
+      *reinterpret_cast<uint2*>(at) = {pack_pair<kType>(sum.x, sum.y),
+                                       pack_pair<kType>(sum.z, sum.w)};
     }
   }
 
@@ -254,7 +291,7 @@ void launch_tokens(SplitParams& params, cudaStream_t stream) {
   const int room = (alone ? kSharedBytes : kSharedBytes / 2 - 1024) - sizeof(Header<kTokens>);
   params.num_stages = std::min<int>(
       {kMaxStages, room / stage_bytes, static_cast<int>(ceil_div(params.k_steps, params.splits))});
-  params.prefetch = getenv("FO_PREFETCH") ? atoi(getenv("FO_PREFETCH")) : params.num_stages;
+  params.prefetch = 3;
   const int sums_bytes = kTokens * (tile_n + kPadding) * sizeof(float);
   const int shared_bytes =
       sizeof(Header<kTokens>) + std::max(params.num_stages * stage_bytes, sums_bytes);

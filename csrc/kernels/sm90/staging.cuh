@@ -6,23 +6,14 @@
 
 namespace fp8overlap::sm90 {
 
-// Where a row of a tile goes in the output. Negative past the shard's end.
-__device__ __forceinline__ int out_row(const PersistentParams& params, const Tile& tile, int row) {
-  const ShardEntry& shard = params.shards[tile.shard];
-  row += tile.top;
-  if (row < shard.segment_rows) return shard.out_row + row;
-  if (row >= shard.rows) return -1;
-  return shard.out_row + row +
-         row / shard.segment_rows * (params.segment_period - shard.segment_rows);
-}
+// Up to kMaxChunks chunks side by side, each 16 rows of kChunkCols elements of kSize bytes.
+template <int kMaxChunks, int kChunkCols, int kSize>
+class StagedRows {
+ public:
+  __device__ __forceinline__ StagedRows(char* room, uint64_t policy)
+      : room_(room), policy_(policy) {}
 
-// kNumChunks chunks side by side, each 16 rows of kChunkCols elements of kSize bytes.
-template <int kNumChunks, int kChunkCols, int kSize>
-struct StagedRows {
-  static constexpr int kRowBytes = kChunkCols * kSize, kVectors = kRowBytes / 16;
-  char* room;
-
-  // Waits until TMA has read what was there.
+  // Waits until TMA has read what was there. All stores must have been started.
   __device__ __forceinline__ static void acquire() {
     ptx::cp_async_bulk_wait_group_read(ptx::n32_t<0>{});
     __syncwarp();
@@ -31,37 +22,65 @@ struct StagedRows {
   // A row's 16-byte vectors are permuted as TMA expects it.
   __device__ __forceinline__ char* vector(int chunk, int row, int index) const {
     const int swizzle = kRowBytes == 128 ? row % 8 : row / 2 % 4;
-    return room + (chunk * kWarpRows + row) * kRowBytes + (index ^ swizzle) * 16;
+    return room_ + (chunk * kWarpRows + row) * kRowBytes + (index ^ swizzle) * 16;
   }
 
-  // Stores the chunks to the tile's rows from `top` on, and the matrix's columns from `left` on.
-  // TMA takes them if those rows adjoin in the matrix. At the end of a shard or a segment the lanes
-  // store them row by row.
+  // Sends the chunks to the tile's rows from `top` on, and the matrix's columns from `left` on.
+  // If those rows adjoin in the matrix, they are left for TMA, which `proceed` and `flush` start.
+  // At the end of a shard or a segment the lanes store them at once, row by row.
   __device__ __forceinline__ void send(const PersistentParams& params, const Tile& tile, int top,
-                                       int left, const CUtensorMap& map, const Output& out) const {
-    const int lane = threadIdx.x % 32, first = out_row(params, tile, top);
-    const bool adjoin = out_row(params, tile, top + kWarpRows - 1) == first + kWarpRows - 1;
+                                       int left, int num_chunks, const CUtensorMap& map,
+                                       const Output& out) {
+    const int lane = threadIdx.x % 32;
     ptx::fence_proxy_async(ptx::space_shared);
     __syncwarp();
-    if (adjoin) {
-      if (!elect_one()) return;
-#pragma unroll
-      for (int chunk = 0; chunk < kNumChunks; ++chunk) {
-        ptx::cp_async_bulk_tensor(ptx::space_global, ptx::space_shared, &map,
-                                  {left + chunk * kChunkCols, first}, vector(chunk, 0, 0));
-      }
-      return ptx::cp_async_bulk_commit_group();
-    }
+    map_ = &map, left_ = left, top_ = tile.out_top + top, unsent_ = num_chunks;
+    if (__builtin_expect(tile.out_top >= 0, true)) return;
+    top_ = uniform(out_rows(params, tile.shard(), tile.top + top, kWarpRows));
+    unsent_ = top_ < 0 ? 0 : num_chunks;
+    if (unsent_) return;
 #pragma unroll 1
-    for (int line = lane / kVectors; line < kNumChunks * kWarpRows; line += 32 / kVectors) {
+    for (int first = 0; first < num_chunks * kWarpRows; first += 32 / kVectors) {
+      const int line = first + lane / kVectors;
       const int chunk = line / kWarpRows, row = line % kWarpRows;
-      const int to = out_row(params, tile, top + row);
+      const int to = out_row(params, tile.shard(), tile.top + top + row);
       const int col = left + chunk * kChunkCols + lane % kVectors * (16 / kSize);
-      if (to < 0 || col >= params.weights[tile.weight].n) continue;
+      if (to < 0 || col >= params.weights[tile.weight()].n) continue;
       *reinterpret_cast<uint4*>(out.data + to * out.row_bytes + int64_t{col} * kSize) =
           *reinterpret_cast<const uint4*>(vector(chunk, row, lane % kVectors));
     }
   }
+
+  // Starts the store of one chunk. False if none was left.
+  __device__ __forceinline__ bool proceed() {
+    if (!unsent_) return false;
+    --unsent_;
+    store(unsent_);
+    ptx::cp_async_bulk_commit_group();
+    return true;
+  }
+
+  // Starts the stores of all that are left.
+  __device__ __forceinline__ void flush() {
+    if (!unsent_) return;
+#pragma unroll 1
+    do {
+      store(--unsent_);
+    } while (unsent_);
+    ptx::cp_async_bulk_commit_group();
+  }
+
+ private:
+  static constexpr int kRowBytes = kChunkCols * kSize, kVectors = kRowBytes / 16;
+
+  __device__ __forceinline__ void store(int chunk) const {
+    store_box(*map_, left_ + chunk * kChunkCols, top_, vector(chunk, 0, 0), policy_);
+  }
+
+  char* const room_;
+  const uint64_t policy_;
+  const CUtensorMap* map_;
+  int left_, top_, unsent_ = 0;
 };
 
 }  // namespace fp8overlap::sm90
