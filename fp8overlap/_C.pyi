@@ -15,6 +15,8 @@ inbox_bytes: int
 mailbox_bytes: int
 #: How many ranks, channels, stores, outputs, fused weights and round bytes the native steps take.
 limits: dict[str, int]
+#: The persistent kernel's tiles (csrc/host/tiles.h): mode, N, and two times in microseconds.
+tile_shapes: list[tuple[str, int, float, float]]
 #: The toolkit of the build, as in 13000; 0 for a build without CUDA.
 cuda_version: int
 #: The GPU architectures of the build, as in ["89", "90a"].

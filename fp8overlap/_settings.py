@@ -47,8 +47,7 @@ class Settings:
     excluded_algorithms: tuple[int, ...]
     #: Goes up with each change that makes prepared plans pick their algorithms again.
     generation: int = 0
-    #: For tests, which set these to do without them: the Hopper kernels, and cuBLASLt's row and
-    #: block scales. Buffers and prepared calls keep what they found when they were made.
+    #: See ``withholding``.
     withholds_hopper_kernels: bool = False
     withholds_cublas_scales: bool = False
 
@@ -104,13 +103,26 @@ def debug_alignment(enabled: bool = True) -> Iterator[None]:
         current.debug = previous
 
 
+@contextlib.contextmanager
+def withholding(*, cublas_scales: bool) -> Iterator[None]:
+    """Does without the Hopper kernels and, if asked, without cuBLASLt's row and block scales.
+
+    It is for tests and the benchmark. Buffers and plans keep what they found on their first use.
+    """
+    current.withholds_hopper_kernels, current.withholds_cublas_scales = True, cublas_scales
+    try:
+        yield
+    finally:
+        current.withholds_hopper_kernels = current.withholds_cublas_scales = False
+
+
 def configure_gemm(
     *, autotune: bool | None = None, exclude_algorithms: Iterable[int] | None = None
 ) -> None:
-    """Sets how cuBLASLt's algorithms are chosen from now on. ``None`` keeps a setting.
+    """Sets how a GEMM's algorithm is chosen from now on. ``None`` keeps a setting.
 
     Args:
-        autotune: whether to time cuBLASLt's candidates, and the strategies of "auto". Turned off
+        autotune: whether to time a GEMM's candidates, and the strategies of "auto". Turned off
             before any buffer is set up, bits repeat between runs that find the same kind of link.
         exclude_algorithms: ids never to use, as ``debug_alignment`` prints them.
     """

@@ -22,9 +22,11 @@ import torch
 from support import SUPPORT
 
 from fp8overlap import _mps
+from fp8overlap._native import is_hopper
 from fp8overlap.testing import launch
 
 HAS_GPU = torch.cuda.is_available()
+HAS_HOPPER = HAS_GPU and is_hopper(torch.device("cuda", 0))
 HAS_MPS = HAS_GPU and _mps.is_installed(os.environ)
 CONCURRENT_FOLDERS = ("ops", "nn", "executor")
 LAUNCH_TIMEOUT_S = 600
@@ -42,6 +44,7 @@ def pytest_configure(config):
         "markers", "ranks(*sizes, gpu_only, env, batch, queues): under torchrun"
     )
     config.addinivalue_line("markers", "gpu: needs a GPU")
+    config.addinivalue_line("markers", "hopper: needs this library's Hopper kernels")
     config.addinivalue_line("markers", "mps: needs a GPU and MPS")
     config.addinivalue_line("markers", "cpu: learns nothing from a GPU, so runs only without one")
     config.addinivalue_line("markers", "xdist_group(name): tests that share a launch")
@@ -78,7 +81,7 @@ def _launch_of(item):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    marks = ["cpu" if HAS_GPU else "gpu", *["mps"] * (not HAS_MPS)]
+    marks = ["cpu" if HAS_GPU else "gpu", *["mps"] * (not HAS_MPS), *["hopper"] * (not HAS_HOPPER)]
     unfit = [item for item in items if any(map(item.get_closest_marker, marks))]
     kept = set(items) - set(unfit)
     config.hook.pytest_deselected(items=unfit)

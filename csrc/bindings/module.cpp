@@ -2,6 +2,7 @@
 #include "host/alignment.h"
 #include "host/mailbox.h"
 #include "host/page.h"
+#include "host/tiles.h"
 
 PYBIND11_MODULE(_C, module) {
   using namespace fp8overlap;
@@ -19,6 +20,11 @@ PYBIND11_MODULE(_C, module) {
                                    py::arg("fused_weights") = kMaxFusedWeights,
                                    py::arg("round_bytes") = kMaxRoundBytes);
   module.attr("mailbox_bytes") = sizeof(Mailbox);
+  py::list tiles;
+  for (const auto& [mode, n, step_us, end_us] : sm90::kTileShapes) {
+    tiles.append(py::make_tuple(sm90::kModeNames[static_cast<int>(mode)], n, step_us, end_us));
+  }
+  module.attr("tile_shapes") = tiles;
   bind_control(module);
   bind_tensors(module);
 #ifdef FO_WITH_CUDA

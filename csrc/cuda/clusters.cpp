@@ -103,13 +103,14 @@ void check_clusters_under_mps(int device) {
 
 bool has_broken_clusters(int device) { return broken_devices >> device & 1; }
 
-int largest_cluster(int device) {
-  const int most = has_broken_clusters(device) ? 0 : current_device_info().num_sms / kLeastPlaces;
-  return std::max(kAlwaysSafe, most);
+int largest_cluster() {
+  const DeviceInfo& device = current_device_info();
+  return std::max(kAlwaysSafe,
+                  has_broken_clusters(device.index) ? 0 : device.num_sms / kLeastPlaces);
 }
 
-bool has_safe_clusters(const Algorithm& algorithm, int device) {
-  return cluster_size(algorithm) <= largest_cluster(device);
+bool has_safe_clusters(const Algorithm& algorithm) {
+  return cluster_size(algorithm) <= largest_cluster();
 }
 
 }  // namespace fp8overlap

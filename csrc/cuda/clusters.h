@@ -1,13 +1,13 @@
-// Which of cuBLASLt's kernels are safe on a small part of a GPU. There are two dangers in clusters
+// Which kernels are safe on a small part of a GPU. There are two dangers in clusters
 // of more than two blocks.
 //
 // A cluster needs adjacent SMs. With few SMs there may be only one such place, and a kernel that
 // waits there for a peer, be it ours or NCCL's, then keeps the GEMM that the peer needs from
 // starting.
 //
-// With many shares of the SMs under MPS, those kernels also leave tiles of the output unwritten,
-// and report nothing. That was seen with cuBLAS 13.1 on an H100, in torch.mm too. Which shares are
-// hit is not known, so each process under MPS tries its own.
+// With many shares of the SMs under MPS, cuBLASLt's kernels also leave tiles of the output
+// unwritten, and report nothing. That was seen with cuBLAS 13.1 on an H100, in torch.mm too. Which
+// shares are hit is not known, so each process under MPS tries its own.
 #pragma once
 
 #include "cuda/matmul.h"
@@ -22,7 +22,7 @@ bool has_broken_clusters(int device);
 
 // For the current device: the most blocks that a cluster may have, and whether an algorithm keeps
 // to that.
-int largest_cluster(int device);
-bool has_safe_clusters(const Algorithm& algorithm, int device);
+int largest_cluster();
+bool has_safe_clusters(const Algorithm& algorithm);
 
 }  // namespace fp8overlap

@@ -21,6 +21,8 @@ constexpr size_t kSingleRowBiasFixed = 120804;
 // think them.
 constexpr size_t kNumVariants = 5;
 constexpr double kVariantSpread = 1.4;
+// With tensor scales and more tokens than this, cuBLASLt's favourite is the better guess.
+constexpr int kFewTokens = 64;
 
 // The grid of scales that cuBLASLt reads for a matrix.
 Matrix grid_for(Scaling scaling, const Matrix& matrix) {
@@ -53,6 +55,8 @@ void run_portable(const steps::Gemm& step, int64_t first_row, cudaStream_t strea
 GemmRunner::GemmRunner(std::string_view call, const steps::Gemm& step, int device,
                        const GemmPolicy& policy, bool capturing)
     : call_(call), step_(step), device_(device), policy_(policy) {
+  if (!policy.hopper_kernels)
+    policy_.excluded.insert(policy_.excluded.end(), {kPersistentId, kSplitKId});
   if (step.variant.id) {
     candidates_ = {step.variant};
   } else {
@@ -93,9 +97,9 @@ Tuning GemmRunner::tuning() const {
 }
 
 void GemmRunner::find_variants() {
-  if (!policy_.hopper_kernels || step_.x.scales.scaling == Scaling::kNone) return;
+  if (step_.x.scales.scaling == Scaling::kNone) return;
   double least_us = INFINITY;
-  for (const auto& [variant, us] : variants_for(step_, device_)) {
+  for (const auto& [variant, us] : variants_for(step_)) {
     if (std::count(policy_.excluded.begin(), policy_.excluded.end(), variant.id)) continue;
     least_us = std::min(least_us, us);
     if (candidates_.size() == kNumVariants || us > least_us * kVariantSpread) return;
@@ -126,10 +130,15 @@ void GemmRunner::find_algorithms() {
     problem.accumulate |= static_cast<bool>(step_.product.bias);  // The output starts as the bias.
     matmul_ = Matmul::cached(problem);
   }
-  for (const Algorithm& algorithm : matmul_->candidates) candidates_.push_back(&algorithm);
+  const bool leads = problem.x_scaling == Scaling::kTensor && problem.x.rows > kFewTokens;
+  auto place = leads ? candidates_.begin() : candidates_.end();
+  for (const Algorithm& algorithm : matmul_->candidates)
+    place = candidates_.insert(place, &algorithm) + 1;
   if (!matmul_->candidates.empty()) return;
   matmul_.reset();
   if (fp8) return;
+  const bool excludes_algorithms = std::any_of(policy_.excluded.begin(), policy_.excluded.end(),
+                                               [](int id) { return id < kPersistentId; });
   if (has_broken_clusters(device_)) {
     throw std::runtime_error(text(
         call_, ": with this process's ", current_device_info().num_sms, " SMs under MPS, cuBLASLt ",
@@ -138,7 +147,7 @@ void GemmRunner::find_algorithms() {
   }
   throw std::runtime_error(text(
       call_, ": cuBLASLt ", cublas().version, " offers no algorithm for ", problem.describe(), ". ",
-      policy_.excluded.empty() ? "Try another cuBLAS release." : "Exclude fewer algorithms."));
+      !excludes_algorithms ? "Try another cuBLAS release." : "Exclude fewer algorithms."));
 }
 
 int64_t GemmRunner::trial_bytes() const {

@@ -50,14 +50,17 @@ Algorithm::Config config_of(const cublasLtMatmulAlgo_t& algo) {
   return config;
 }
 
-// Algorithm 66 gives wrong results, says NVIDIA, for some splits that do not divide K (until
-// cuBLAS 13.8) and for leading dimensions of 2 GiB or more (until the toolkit 13.2).
+// Algorithm 66 gives wrong results, says NVIDIA, if a split does not divide K and its parts,
+// rounded down, are whole stages (until cuBLAS 13.8); and for leading dimensions of 2 GiB or more
+// (until the toolkit 13.2).
 bool is_known_bad(const Algorithm& algorithm, const MatmulProblem& problem) {
   if (algorithm.id() != 66 || cublas().version >= 130800) return false;
   const int32_t splits = algorithm.splits();
   const int64_t leading_bytes = std::max(
       {problem.x.leading_bytes(), problem.weight.leading_bytes(), problem.out.leading_bytes()});
-  return (splits > 1 && problem.x.cols % splits) || leading_bytes > INT32_MAX;
+  constexpr int kLeastStage = 16;  // Every stage's K is a multiple of it.
+  const int64_t k = problem.x.cols;
+  return (splits > 1 && k % splits && k / splits % kLeastStage == 0) || leading_bytes > INT32_MAX;
 }
 
 struct Cache {
@@ -194,15 +197,6 @@ void Matmul::find_candidates() {
   const cublasStatus_t status = cublas().cublasLtMatmulAlgoGetHeuristic(
       handle_, operation_.get(), weight_.get(), x_.get(), out_.get(), out_.get(), raw,
       kNumRequested, results, &count);
-  if (getenv("FO_DUMP")) {
-    printf("%s scaling %d: status %d count %d\n", problem.describe().c_str(),
-           (int)problem.x_scaling, status, count);
-    for (int i = 0; i < count; ++i)
-      printf("  %s red %d\n",
-             Algorithm{results[i].algo, config_of(results[i].algo)}.describe().c_str(),
-             config_of(results[i].algo)[4]);
-    fflush(stdout);
-  }
   if (status == CUBLAS_STATUS_NOT_SUPPORTED || status == CUBLAS_STATUS_INVALID_VALUE) return;
   check(status, text("choosing an algorithm for ", problem.describe()));
   for (int i = 0; i < count && candidates.size() < kNumCandidates; ++i) {
@@ -210,7 +204,7 @@ void Matmul::find_candidates() {
     const Algorithm algorithm{results[i].algo, config_of(results[i].algo)};
     const auto& excluded = problem.excluded;
     if (std::count(excluded.begin(), excluded.end(), algorithm.id())) continue;
-    if (!has_safe_clusters(algorithm, problem.device)) continue;
+    if (!has_safe_clusters(algorithm)) continue;
     if (!is_known_bad(algorithm, problem)) candidates.push_back(algorithm);
   }
 }

@@ -90,10 +90,12 @@ const DeviceInfo& current_device_info() {
       check(cudaDeviceGetAttribute(&value, name, device), "querying the device");
       return value;
     };
-    infos[device] = {attribute(cudaDevAttrMultiProcessorCount),
+    infos[device] = {device,
+                     attribute(cudaDevAttrMultiProcessorCount),
                      10 * attribute(cudaDevAttrComputeCapabilityMajor) +
                          attribute(cudaDevAttrComputeCapabilityMinor),
                      attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
+                     attribute(cudaDevAttrL2CacheSize),
                      attribute(cudaDevAttrMpsEnabled) != 0};
   });
   return infos[device];

@@ -36,9 +36,11 @@ struct Driver {
 const Driver& driver();
 
 struct DeviceInfo {
+  int index;
   int num_sms;
   int capability;    // As in 90.
   int shared_bytes;  // The most that a block may ask for.
+  int l2_bytes;
   bool under_mps;
 };
 const DeviceInfo& current_device_info();

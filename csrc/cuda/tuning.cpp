@@ -4,6 +4,7 @@
 #include <atomic>
 #include <deque>
 #include <map>
+#include <numeric>
 
 #include "cuda/runtime.h"
 #include "kernels/gemm_helpers.h"
@@ -12,10 +13,12 @@ namespace fp8overlap {
 namespace {
 
 constexpr size_t kMaxBuckets = 4096;  // Later ones take the favourite.
-constexpr double kLeastFlops = 1e9;   // Below this there is too little to gain.
+constexpr double kLeastFlops = 4e8;   // Below this there is too little to gain.
 constexpr double kFlopsPerTiming = 4e11;
 constexpr int kRounds = 5;
 constexpr int kHostUs = 15;  // What it may take to queue a GEMM.
+// After one round: the first candidates may have had a cooler GPU.
+constexpr float kStillInTheRace = 1.15f;
 constexpr float kRequiredGain = 0.99f;
 
 std::mutex mutex;
@@ -61,31 +64,43 @@ std::optional<size_t> Tuning::choice() const {
 
 void Tuning::measure(const std::function<void(size_t)>& run, cudaStream_t stream) const {
   const int repeats = std::clamp<int>(kFlopsPerTiming / flops_, 1, 10);
-  // The rounds interleave the candidates, since the GPU slows down as it heats up.
-  std::deque<Event> marks;
-  for (int round = 0; round < kRounds; ++round) {
-    for (size_t index = 0; index < candidates_.size(); ++index) {
-      launch_pause(kHostUs * (repeats + 1), stream);  // Or a small GEMM's time is its launch's.
-      run(index);
-      marks.emplace_back(cudaEventDefault).record(stream);
-      for (int i = 0; i < repeats; ++i) run(index);
-      marks.emplace_back(cudaEventDefault).record(stream);
+  std::vector<size_t> field(candidates_.size());
+  std::iota(field.begin(), field.end(), 0);
+  std::vector<std::vector<float>> times(field.size());
+  // Rounds interleave the candidates, since the GPU slows down as it heats up.
+  const auto time_rounds = [&](int rounds, bool warms_up) {
+    std::deque<Event> marks;
+    for (int round = 0; round < rounds; ++round) {
+      for (size_t index : field) {
+        launch_pause(kHostUs * (repeats + 1), stream);  // Or a small GEMM's time is its launch's.
+        if (warms_up) run(index);
+        marks.emplace_back(cudaEventDefault).record(stream);
+        for (int i = 0; i < repeats; ++i) run(index);
+        marks.emplace_back(cudaEventDefault).record(stream);
+      }
     }
-  }
-  check(cudaEventSynchronize(marks.back()), "timing a GEMM's candidates");
+    check(cudaEventSynchronize(marks.back()), "timing a GEMM's candidates");
+    for (size_t i = 0; i < marks.size(); i += 2) {
+      float& ms = times[field[i / 2 % field.size()]].emplace_back();
+      check(cudaEventElapsedTime(&ms, marks[i], marks[i + 1]), "reading a timing");
+    }
+  };
+  const auto median = [&](size_t index) {
+    std::sort(times[index].begin(), times[index].end());
+    return times[index][times[index].size() / 2] * (index ? 1 : kRequiredGain);
+  };
+  const auto fastest = [&] {
+    return *std::min_element(field.begin(), field.end(),
+                             [&](size_t a, size_t b) { return median(a) < median(b); });
+  };
 
-  std::vector<float> medians;
-  for (size_t index = 0; index < candidates_.size(); ++index) {
-    std::array<float, kRounds> times;
-    for (int round = 0; round < kRounds; ++round) {
-      const size_t start = 2 * (round * candidates_.size() + index);
-      check(cudaEventElapsedTime(&times[round], marks[start], marks[start + 1]),
-            "reading a timing");
-    }
-    std::sort(times.begin(), times.end());
-    medians.push_back(times[kRounds / 2] * (index ? 1 : kRequiredGain));
-  }
-  settle(std::min_element(medians.begin(), medians.end()) - medians.begin());
+  time_rounds(1, true);
+  const float limit = median(fastest()) * kStillInTheRace;
+  field.erase(std::remove_if(field.begin(), field.end(),
+                             [&](size_t index) { return median(index) > limit; }),
+              field.end());
+  if (field.size() > 1) time_rounds(kRounds - 1, repeats > 1);
+  settle(fastest());
   ++measured;
 }
 

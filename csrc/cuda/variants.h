@@ -19,7 +19,7 @@ struct Estimate {
 };
 
 // All that can run the step on the current device, the fastest first by the model.
-std::vector<Estimate> variants_for(const steps::Gemm& step, int device);
+std::vector<Estimate> variants_for(const steps::Gemm& step);
 std::string describe(const steps::Variant& variant);
 void launch_variant(const steps::Variant& variant, const steps::Gemm& step, cudaStream_t stream);
 

@@ -23,45 +23,32 @@ constexpr Mode mode_of(Scaling weight, bool fast_accum) {
 struct TileShape {
   Mode mode;
   int n;
-  // The two warpgroups take whole tiles in turn, so that one stores while the other multiplies.
-  // Otherwise each takes half of every tile.
-  bool ping_pong;
   // Microseconds on an H100: for each 128 of K, and for the end of a tile.
   float step_us, end_us;
-  int rounds = 1;
-  bool rs = false;
 };
 
 inline constexpr TileShape kTileShapes[] = {
-    {Mode::kFast, 256, false, 0.67, 1.9, 2},
-    {Mode::kFast, 256, false, 0.67, 1.9},
-    {Mode::kFast, 192, true, 0.51, 1.5},
-    {Mode::kFast, 160, true, 0.44, 1.4},
-    {Mode::kFast, 128, true, 0.355, 1.2},
-    {Mode::kFast, 96, true, 0.32, 1.0},
-    {Mode::kFast, 64, true, 0.285, 0.8},
-    {Mode::kPromoted, 256, false, 0.73, 1.9, 2},
-    {Mode::kPromoted, 256, false, 0.73, 1.9},
-    {Mode::kPromoted, 192, false, 0.54, 1.5, 1, true},
-    {Mode::kPromoted, 160, false, 0.48, 1.4, 1, true},
-    {Mode::kPromoted, 128, false, 0.40, 1.2, 1, true},
-    {Mode::kPromoted, 96, false, 0.33, 1.0},
-    {Mode::kPromoted, 64, false, 0.29, 0.8},
-    {Mode::kBlock, 256, false, 0.77, 1.9},
-    {Mode::kBlock, 256, false, 0.77, 1.9, 2},
-    {Mode::kBlock, 256, false, 0.77, 1.9, 1, true},
-    {Mode::kBlock, 192, false, 0.61, 1.5, 1, true},
-    {Mode::kBlock, 160, false, 0.52, 1.4, 1, true},
-    {Mode::kBlock, 128, false, 0.42, 1.2, 1, true},
-    {Mode::kBlock, 96, false, 0.375, 1.0},
-    {Mode::kBlock, 64, false, 0.305, 0.8},
-    {Mode::kBlockRows, 256, false, 0.9, 1.9},
-    {Mode::kBlockRows, 192, false, 0.7, 1.5, 1, true},
-    {Mode::kBlockRows, 128, false, 0.5, 1.2, 1, true},
+    {Mode::kFast, 256, 0.68, 1.3},       {Mode::kFast, 192, 0.512, 0.95},
+    {Mode::kFast, 160, 0.43, 0.8},       {Mode::kFast, 128, 0.39, 0.5},
+    {Mode::kFast, 96, 0.32, 0.5},        {Mode::kFast, 64, 0.27, 0.5},
+    {Mode::kPromoted, 256, 0.70, 1.5},   {Mode::kPromoted, 192, 0.52, 1.2},
+    {Mode::kPromoted, 160, 0.445, 1.0},  {Mode::kPromoted, 128, 0.39, 0.8},
+    {Mode::kPromoted, 96, 0.32, 0.7},    {Mode::kPromoted, 64, 0.27, 0.6},
+    {Mode::kBlock, 256, 0.73, 1.3},      {Mode::kBlock, 192, 0.555, 1.0},
+    {Mode::kBlock, 160, 0.50, 0.8},      {Mode::kBlock, 128, 0.42, 0.6},
+    {Mode::kBlock, 96, 0.35, 0.6},       {Mode::kBlock, 64, 0.29, 0.6},
+    {Mode::kBlockRows, 256, 1.0, 1.5},   {Mode::kBlockRows, 192, 0.75, 1.1},
+    {Mode::kBlockRows, 128, 0.555, 0.8},
 };
 
-// Whether a last wave of such tiles runs as halves, if it would leave half of the SMs idle.
 FO_ANYWHERE constexpr bool has_halves(int tile_n) { return tile_n == 256; }
+
+// How many of that many tiles run as two halves: a last wave that would leave half of the clusters
+// idle. Such a wave takes kHalfWave of a whole one's time.
+constexpr int64_t num_halved(int tile_n, int64_t tiles, int64_t clusters) {
+  return has_halves(tile_n) && 2 * (tiles % clusters) <= clusters ? tiles % clusters : 0;
+}
+constexpr double kHalfWave = 0.65;
 
 inline const TileShape& tile_shape(Mode mode, int n) {
   for (const TileShape& shape : kTileShapes) {

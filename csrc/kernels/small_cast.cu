@@ -6,6 +6,7 @@
 
 #include <algorithm>
 
+#include "cuda/clusters.h"
 #include "cuda/context.h"
 #include "kernels/launch.cuh"
 #include "kernels/tile.cuh"
@@ -179,12 +180,6 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
 }
 
-// cuda/clusters.h says why large clusters must stay off a small share of a GPU.
-int largest_cluster(const DeviceInfo& device) {
-  if (device.capability < 90) return 1;
-  return device.under_mps || device.num_sms < kMaxCluster * kMaxCluster ? 2 : kMaxCluster;
-}
-
 // Sets how threads share the work, and returns the number of blocks.
 int64_t deal(SmallCastParams& params) {
   const DeviceInfo& device = current_device_info();
@@ -200,7 +195,9 @@ int64_t deal(SmallCastParams& params) {
     per_row = round_up(per_row, params.octets_per_thread * kThreads);
   } else if (params.measured == Scaling::kTensor) {
     // As few clusters as will do, since each reads everything.
-    if (octets > kMaxOctets * kThreads) params.cluster_blocks = largest_cluster(device);
+    if (octets > kMaxOctets * kThreads && device.capability >= 90) {
+      params.cluster_blocks = std::min(kMaxCluster, largest_cluster());
+    }
     params.octets_per_thread = spread(octets, params.cluster_blocks);
   } else {
     params.octets_per_thread = spread(octets, device.num_sms);

@@ -6,11 +6,13 @@ timings.py has what corrects it for the user's machine.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
+from .._native import core
 from .memory import BLOCK, Operand, ceil_div, round_up
 from .steps import MAX_ROUND_BYTES, Tiling
 from .topology import Topology
@@ -28,7 +30,7 @@ _RAGGED_STEP_US = 0.1
 #: Fitted to measurements: what each of these takes beyond its steps.
 SEQUENTIAL_GATHER_US, FUSED_GATHER_US, SPLIT_SCATTER_US = 6.0, 2.0, 3.0
 _MEMORY_BYTES_PER_US = 2.6e6
-_FLOPS_PER_SM_US = {"fast": 11.74e6, "promoted": 10.23e6, "block": 9.09e6, "plain": 5.83e6}
+_FLOPS_PER_SM_US = {"fast": 11.74e6, "promoted": 10.6e6, "block": 9.8e6, "plain": 5.83e6}
 
 #: A small collective's kernel without its bytes, its second round, and their packets' overhead.
 _SMALL_US, _ROUND_US, _PACKET_FACTOR = 4.0, 2.0, 4 / 3
@@ -37,19 +39,18 @@ _SHARED_ONE_SHOT_BYTES = 2 << 20
 #: An attempt's patience beyond the link's time: for ranks that start a call a little apart.
 _SKEW_US = 200.0
 
-#: A tile's time for each 128 of K, by accumulation and by the tile's N.
-_TILE_STEP_US = {
-    "fast": {256: 0.67, 192: 0.51, 160: 0.44, 128: 0.355, 96: 0.32, 64: 0.285},
-    "promoted": {256: 0.73, 192: 0.54, 160: 0.48, 128: 0.40, 96: 0.33, 64: 0.29},
-    "block": {256: 0.77, 192: 0.61, 160: 0.52, 128: 0.42, 96: 0.375, 64: 0.305},
-}
 #: Tiles take longer if x has fewer rows than one of them, or if a shard has.
 _SHORT_MATRIX_FACTOR, _SHORT_SHARD_FACTOR = 1.6, 1.3
-_TILE_US, _TILE_US_PER_COLUMN = 0.4, 0.006
 #: From a shard's last tile to the start of its send, and a stream wait between two sends.
 _SIGNAL_US, _WAIT_US = 8.0, 3.0
 #: Weights up to this size stay in L2 from one shard to the next.
 _CACHED_WEIGHT_BYTES = 24 << 20
+
+
+@functools.cache
+def tiles(mode: str) -> dict[int, tuple[float, float]]:
+    """The fused kernel's tiles by their N: the time for each 128 of K, and for a tile's end."""
+    return {n: (step_us, end_us) for each, n, step_us, end_us in core.tile_shapes if each == mode}
 
 
 class Problem(NamedTuple):
@@ -133,13 +134,14 @@ class Problem(NamedTuple):
             steps *= _SHORT_MATRIX_FACTOR
         elif self.rows < BLOCK:
             steps *= _SHORT_SHARD_FACTOR
-        return steps * _TILE_STEP_US[self.mode][tile_n] + _TILE_US + tile_n * _TILE_US_PER_COLUMN
+        step_us, end_us = tiles(self.mode)[tile_n]
+        return steps * step_us + end_us
 
     def fused_us(self, num_shards: int, tile_n: int) -> float:
         """How long the fused kernel takes for that many shards that are all in place."""
         pairs = ceil_div(num_shards * ceil_div(self.rows, BLOCK), 2)
-        tiles = pairs * sum(ceil_div(n, tile_n) for n in self.ns)
-        waves = ceil_div(tiles, self.topology.num_sms // 2)  # The kernel runs on pairs of SMs.
+        count = pairs * sum(ceil_div(n, tile_n) for n in self.ns)
+        waves = ceil_div(count, self.topology.num_sms // 2)  # The kernel runs on pairs of SMs.
         read_us = min(waves, pairs) * sum(self.ns) * self.k / _MEMORY_BYTES_PER_US
         return _GEMM_LATENCY_US / 2 + max(waves * self.tile_us(tile_n), read_us)
 
@@ -241,7 +243,7 @@ def fused_gather_us(problem: Problem, tile_n: int) -> float:
 
 def gather_tiling(problem: Problem) -> Tiling:
     world = problem.topology.world
-    tile_n = min(_TILE_STEP_US[problem.mode], key=lambda n: fused_gather_us(problem, n))
+    tile_n = min(tiles(problem.mode), key=lambda n: fused_gather_us(problem, n))
     # A band may take in the shards that have arrived when it starts.
     shard_us = problem.fused_us(world, tile_n) / world
     bands: list[int] = []
@@ -271,7 +273,7 @@ def scatter_tiling(problem: Problem) -> Tiling:
         return max(_last_send_us(problem, tile_n), problem.fused_us(world, tile_n))
 
     # An FP8 wire's 1x128 scales need whole blocks in a tile.
-    usable = [n for n in _TILE_STEP_US[problem.mode] if not problem.fp8_wire or n % BLOCK == 0]
+    usable = [n for n in tiles(problem.mode) if not problem.fp8_wire or n % BLOCK == 0]
     tile_n = min(usable, key=total_us)
     # A band may grow while its sends still end in time.
     deadline = total_us(tile_n)

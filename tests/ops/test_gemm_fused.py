@@ -26,7 +26,7 @@ from fp8overlap._native import is_hopper
 from fp8overlap._schedule import costs
 
 HAS_KERNEL = not torch.cuda.is_available() or is_hopper(torch.device("cuda", 0))
-WIDTHS = [64, 96, 128, 160, 192, 256] if HAS_KERNEL else []
+WIDTHS = sorted(costs.tiles("fast")) if HAS_KERNEL else []
 every_mode = pytest.mark.parametrize("mode", ["fast", "promoted", "block"] if HAS_KERNEL else [])
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from support.gemm import KERNELS, forced, variants
 from support.operations import (
     E4M3,
     E5M2,
@@ -48,9 +49,13 @@ margins = st.tuples(multiples(16, 0, 48), multiples(16, 0, 48))
     views=st.tuples(margins, margins, margins),
     scale_margins=st.tuples(st.integers(0, 3), st.integers(0, 3)),
     flags=st.tuples(st.booleans(), st.booleans(), st.booleans()),
+    data=st.data(),
+)
+@pytest.mark.parametrize(
+    "kernel", ["chosen", *(pytest.param(each, marks=pytest.mark.hopper) for each in KERNELS)]
 )
 def test_aligned_views_give_the_product_and_nothing_else_changes(
-    device, shape, pairing, types, out_dtype, views, scale_margins, flags
+    device, kernel, shape, pairing, types, out_dtype, views, scale_margins, flags, data
 ):
     (m, n, k), (has_bias, accumulate, fast) = shape, flags
 
@@ -70,7 +75,10 @@ def test_aligned_views_give_the_product_and_nothing_else_changes(
     out, expected = room[1:-1, before : before + n], exact_product(x, weight, bias)
     if accumulate:
         expected += exact(out.copy_(9 * randn(3, m, n, device=device)))
-    fo.gemm(x, weight, bias=bias, out=out, accumulate=accumulate, fast_accum=fast)
+    forces = kernel != "chosen" and pairing[0] and m and k
+    choices = st.sampled_from(variants(kernel, pairing, fast)) if forces else st.none()
+    with forced(data.draw(choices)):
+        fo.gemm(x, weight, bias=bias, out=out, accumulate=accumulate, fast_accum=fast)
     assert relative_error(out, expected) <= (FAST_TOLERANCE if fast else TOLERANCE)
     out.fill_(torch.nan)
     assert room.isnan().all()

@@ -1,4 +1,4 @@
-"""Row and block scales without the Hopper kernels and without cuBLASLt's, as on Ada or Blackwell."""
+"""Row and block scales without the Hopper kernels and cuBLASLt's, as on Ada or Blackwell."""
 
 import contextlib
 import itertools
@@ -7,7 +7,6 @@ import warnings
 from unittest import mock
 
 import pytest
-import torch
 from support import layers
 from support.operations import (
     E4M3,
@@ -35,9 +34,8 @@ SCALED = [each for each in PAIRINGS if each not in (("tensor", "tensor"), (None,
 @contextlib.contextmanager
 def withheld():
     prepared.cache.clear()
-    switches = {"withholds_hopper_kernels": True, "withholds_cublas_scales": True}
     try:
-        with mock.patch.multiple(_settings.current, **switches):
+        with _settings.withholding(cublas_scales=True):
             yield
     finally:
         prepared.cache.clear()
@@ -112,11 +110,13 @@ def test_a_large_gemm_on_the_portable_kernel_warns_once(device):
     excluded = before.excluded_algorithms
     fo.configure_gemm(exclude_algorithms=range(1024))
     try:
-        with mock.patch.object(Plan, "_has_warned", False):
-            with warnings.catch_warnings(record=True) as caught:
-                warnings.simplefilter("always")
-                for m in (16, 512, 640):
-                    fo.gemm(make_operand(1, (m, 1024), "tensor", device), weight)
+        with (
+            mock.patch.object(Plan, "_has_warned", False),
+            warnings.catch_warnings(record=True) as caught,
+        ):
+            warnings.simplefilter("always")
+            for m in (16, 512, 640):
+                fo.gemm(make_operand(1, (m, 1024), "tensor", device), weight)
     finally:
         fo.configure_gemm(exclude_algorithms=excluded)
     (warning,) = caught

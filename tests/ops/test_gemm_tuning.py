@@ -1,9 +1,10 @@
-"""The choice among cuBLASLt's algorithms. Each test has a width that no other has tuned."""
+"""The choice among a GEMM's candidates. Each test has a width that no other has tuned."""
 
 import re
 
 import pytest
 import torch
+from support.gemm import KERNELS
 from support.operations import (
     E4M3,
     E5M2,
@@ -113,6 +114,26 @@ def test_an_excluded_algorithm_is_replaced(device, capfd):
     assert relative_error(result, exact_product(x, weight)) <= TOLERANCE
     fo.configure_gemm(exclude_algorithms=[])
     assert algorithm_of(capfd, x, weight)[0].startswith("id ")
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("pairing", [("tensor", "tensor"), ("1x128", "128x128")], ids=str)
+def test_splits_that_do_not_divide_k_are_offered_and_right(device, capfd, pairing):
+    """All of cuBLASLt's candidates for block scales are such here, and most for tensor scales."""
+    fo.configure_gemm(autotune=False, exclude_algorithms=KERNELS.values())
+    x, weight = operands(device, 1280, 16, 8192, pairing)
+    algorithm, result = algorithm_of(capfd, x, weight)
+    assert 8192 % int(re.search(r"splits (\d+)", algorithm)[1])
+    assert relative_error(result, exact_product(x, weight)) <= TOLERANCE
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(("tokens", "name"), [(1, "split-K"), (4095, "persistent")])
+def test_odd_token_counts_with_block_scales_get_one_kernel(device, capfd, tokens, name):
+    x, weight = operands(device, 2144, tokens, 1040, ("1x128", "128x128"))
+    algorithm, result = algorithm_of(capfd, x, weight)
+    assert name in algorithm
+    assert relative_error(result, exact_product(x, weight)) <= TOLERANCE
 
 
 @pytest.mark.gpu

@@ -40,7 +40,7 @@ struct alignas(16) Barriers {
   uint64_t claimed[kRingLength];
   uint64_t stored[kRingLength];
   uint64_t running_out;  // The loads are near the end of a tile.
-  uint64_t issued[2];    // In ping-pong: a warpgroup has started its tile's last product.
+  uint64_t issued[2];    // In ping-pong: a warpgroup is near its tile's end.
   uint32_t num_signalled;
 };
 
@@ -48,11 +48,16 @@ template <int kIndex>
 struct Config {
   static constexpr Mode kMode = kTileShapes[kIndex].mode;
   static constexpr int kTileN = kTileShapes[kIndex].n;
-  static constexpr bool kPingPong = kTileShapes[kIndex].ping_pong;
-  static constexpr bool kOrdered = kTileShapes[kIndex].rs;
   static constexpr bool kHalves = has_halves(kTileN);
   static constexpr bool kBlockwise = kMode >= Mode::kBlock;
-  static_assert(!kPingPong || kMode == Mode::kFast, "promotion needs a second warpgroup at work");
+  // The two warpgroups take whole tiles in turn, so that one stores while the other multiplies.
+  // That needs the registers for a whole tile. Otherwise each takes half of every tile's rows.
+  static constexpr bool kPingPong = kMode == Mode::kFast && kTileN < 256;
+  // Promotion needs a second set of sums. For the widest tile only half a set fits the registers.
+  static constexpr int kPartN = kHalves ? kTileN / 2 : kTileN;
+  // Whether the warpgroups queue their parts strictly in turn. With two parts a stage that is
+  // slower.
+  static constexpr bool kOrdered = kMode != Mode::kFast && kPartN == kTileN;
 
   // A warpgroup multiplies this many slabs of 64 rows.
   static constexpr int kSlabs = kPingPong ? 2 : 1;
@@ -61,8 +66,6 @@ struct Config {
   static constexpr int kScaleRun = kMode == Mode::kBlockRows ? 1
                                    : kTileN % kBlock         ? chunk_cols(kTileN)
                                                              : kBlock;
-  // A warp stages this many columns of 16-bit output at a time.
-  static constexpr int kStagedCols = kTileN / kTileShapes[kIndex].rounds;
 
   struct Stage {
     char x[kTileM * kTileK];
@@ -72,7 +75,7 @@ struct Config {
     float rows[kBlockwise ? kTileM : 1];
     float cols[kBlockwise ? kTileN / kScaleRun : 1];
   };
-  using Staging = char[kConsumerWarps][kWarpRows * kStagedCols * 2];
+  using Staging = char[kConsumerWarps][kWarpRows * kTileN * 2];
   static constexpr int kStages =
       std::min<int>(kMaxStages, (kSharedBytes - sizeof(Barriers) - sizeof(Staging)) /
                                     (sizeof(Stage) + sizeof(StageScales)));

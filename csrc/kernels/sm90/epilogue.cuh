@@ -11,7 +11,7 @@ template <typename Config>
 class LinearEpilogue {
  public:
   __device__ __forceinline__ LinearEpilogue(const PersistentParams& params, char* staging)
-      : params_(params), staging_(staging), staged_(staging, params.policy) {}
+      : params_(params), staging_(staging), staged_(params, staging) {}
 
   __device__ __forceinline__ bool proceed() { return staged_.proceed(); }
   __device__ __forceinline__ void flush() { staged_.flush(); }
@@ -88,22 +88,18 @@ class LinearEpilogue {
   template <Type kType, int kCount>
   __device__ __forceinline__ void write_16_bits(const Tile& tile, int top,
                                                 const float (&sums)[kCount]) {
-    constexpr int kCols = std::min(2 * kCount, int{Config::kStagedCols});
+    if (Config::kPingPong) staged_.flush();  // The first slab's stores.
+    staged_.acquire();
 #pragma unroll
-    for (int first = 0; first < 2 * kCount; first += kCols) {
-      if (first || Config::kPingPong) flush();
-      staged_.acquire();
-#pragma unroll
-      for (int col = 0; col < kCols; col += 16) {
-        const float* from = &sums[(first + col) / 2];
-        store_matrices(
-            staged_.vector(col / kChunkCols, lane() % 16, col % kChunkCols / 8 + lane() / 16),
-            {pack_pair<kType>(from[0], from[1]), pack_pair<kType>(from[2], from[3]),
-             pack_pair<kType>(from[4], from[5]), pack_pair<kType>(from[6], from[7])});
-      }
-      staged_.send(params_, tile, top, tile.left + first, kCols / kChunkCols,
-                   params_.out_maps[tile.weight()], params_.weights[tile.weight()].out);
+    for (int col = 0; col < 2 * kCount; col += 16) {
+      const float* from = &sums[col / 2];
+      store_matrices(
+          staged_.vector(col / kChunkCols, lane() % 16, col % kChunkCols / 8 + lane() / 16),
+          {pack_pair<kType>(from[0], from[1]), pack_pair<kType>(from[2], from[3]),
+           pack_pair<kType>(from[4], from[5]), pack_pair<kType>(from[6], from[7])});
     }
+    staged_.send(tile, top, 2 * kCount / kChunkCols, params_.out_maps[tile.weight()],
+                 params_.weights[tile.weight()].out);
   }
 
   // Each element gets one addition, so those in memory repeat their bits too.
@@ -130,7 +126,7 @@ class LinearEpilogue {
     }
   }
 
-  StagedRows<Config::kStagedCols / kChunkCols, kChunkCols, 2> staged_;
+  StagedRows<kChunkCols, 2> staged_;
 };
 
 // The same, but the shards that leave for a peer become E4M3 with 1x128 scales.
@@ -149,7 +145,7 @@ class WireEpilogue : public LinearEpilogue<Config> {
     if (shard.wire_scales < 0) return Base::write(tile, top, sums);
     if (tile.top + top >= shard.rows) return;
     float* scales = reinterpret_cast<float*>(params_.wire.data + int64_t{shard.wire_scales} * 16);
-    StagedRows<kNumChunks, kBlock, 1> staged(this->staging_, params_.policy);
+    StagedRows<kBlock, 1> staged(params_, this->staging_);
     staged.acquire();
 #pragma unroll
     for (int chunk = 0; chunk < kNumChunks; ++chunk) {
@@ -175,7 +171,7 @@ class WireEpilogue : public LinearEpilogue<Config> {
         }
       }
     }
-    staged.send(params_, tile, top, tile.left, kNumChunks, params_.wire_map, params_.wire);
+    staged.send(tile, top, kNumChunks, params_.wire_map, params_.wire);
     staged.flush();
   }
 };

@@ -90,13 +90,13 @@ struct StageCursor {
   }
 };
 
-// Arrives at the barrier's twin in a block of the cluster. cuda::ptx would add a cluster-wide
-// release fence, which a reader handing a stage back does not need.
-__device__ __forceinline__ void arrive_in_block(uint64_t& barrier, uint32_t block) {
+// A warp arrives once at the barrier's twin in each of the cluster's blocks. cuda::ptx would add a
+// cluster-wide release fence, which a reader handing a stage back does not need.
+__device__ __forceinline__ void arrive_in_blocks(uint64_t& barrier, uint32_t num_blocks) {
   asm volatile(
-      "{.reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1;"
-      " mbarrier.arrive.shared::cluster.b64 _, [twin];}" ::"r"(shared_address(&barrier)),
-      "r"(block)
+      "{.reg .b32 twin; .reg .pred p; setp.lt.u32 p, %1, %2; mapa.shared::cluster.u32 twin, %0, %3;"
+      " @p mbarrier.arrive.shared::cluster.b64 _, [twin];}" ::"r"(shared_address(&barrier)),
+      "r"(threadIdx.x % 32), "r"(num_blocks), "r"(threadIdx.x % num_blocks)
       : "memory");
 }
 
@@ -144,6 +144,27 @@ __device__ __forceinline__ void prefetch_box(const CUtensorMap& map, int col, in
   asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(col),
                "r"(row)
                : "memory");
+}
+
+// The next two are for a whole warp, of which one lane acts. They hide that from the compiler,
+// which would take the branch for a reason not to use uniform registers in the loop around it.
+__device__ __forceinline__ void store_box(const CUtensorMap& map, int col, int row,
+                                          const void* from, int evicts_first) {
+  asm volatile(
+      "{.reg .pred p, hint, plain; .reg .b64 policy; elect.sync _|p, 0xffffffff;"
+      " setp.ne.and.b32 hint|plain, %4, 0, p; createpolicy.fractional.L2::evict_first.b64 policy;"
+      " @hint cp.async.bulk.tensor.2d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2}], "
+      "[%3], policy;"
+      " @plain cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];}" ::"l"(
+          &map),
+      "r"(col), "r"(row), "r"(shared_address(from)), "r"(evicts_first)
+      : "memory");
+}
+__device__ __forceinline__ void arrive_once(uint64_t& barrier) {
+  asm volatile(
+      "{.reg .pred p; elect.sync _|p, 0xffffffff; @p mbarrier.arrive.shared::cta.b64 _, [%0];}" ::
+          "r"(shared_address(&barrier))
+      : "memory");
 }
 
 // Four 8 x 8 matrices of 16-bit values. Lane l names row l % 8 of matrix l / 8.
@@ -229,24 +250,6 @@ FO_DEFINE_WGMMA(160)
 FO_DEFINE_WGMMA(192)
 FO_DEFINE_WGMMA(256)
 // clang-format on
-
-// The next three are for a whole warp, of which one lane acts. They hide that from the compiler,
-// which would take the branch for a reason not to use uniform registers in the loop around it.
-__device__ __forceinline__ void store_box(const CUtensorMap& map, int col, int row,
-                                          const void* from, uint64_t policy) {
-  asm volatile(
-      "{.reg .pred p; elect.sync _|p, 0xffffffff;"
-      " @p cp.async.bulk.tensor.2d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2}], "
-      "[%3], %4;}" ::"l"(&map),
-      "r"(col), "r"(row), "r"(shared_address(from)), "l"(policy)
-      : "memory");
-}
-__device__ __forceinline__ void arrive_once(uint64_t& barrier) {
-  asm volatile(
-      "{.reg .pred p; elect.sync _|p, 0xffffffff; @p mbarrier.arrive.shared::cta.b64 _, [%0];}" ::
-          "r"(shared_address(&barrier))
-      : "memory");
-}
 
 // The same for a stage's 128 of K, or for those of its quarters from `first` to before `end`.
 template <Type kA, Type kB, int kCount>

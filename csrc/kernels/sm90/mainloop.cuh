@@ -13,6 +13,7 @@ namespace fp8overlap::sm90 {
 // - `look_ahead(tile)`, which runs beside the tile's first product;
 // - `write(tile, top, sums)`, for the scaled sums of the warp's 16 rows from `top` on;
 // - `proceed()` and `flush()`, which start one of the stores that `write` left over, or all.
+//   `proceed` returns false if there was none.
 template <typename Config, typename Epilogue>
 class Mainloop {
  public:
@@ -42,8 +43,7 @@ class Mainloop {
   static constexpr Mode kMode = Config::kMode;
   static constexpr int kTileN = Config::kTileN, kSlabs = Config::kSlabs;
   static constexpr bool kPingPong = Config::kPingPong;
-  // Promotion needs a second set of sums. For the widest tile only half a set fits the registers.
-  static constexpr int kPartN = Config::kHalves ? kTileN / 2 : kTileN;
+  static constexpr int kPartN = Config::kPartN;
   using Part = float[kPartN / 2];
   using Factors = float2[kMode == Mode::kBlock ? kTileN / Config::kScaleRun : 1];
 
@@ -82,6 +82,7 @@ class Mainloop {
       stage_.skip(params_.k_steps, Config::kStages);
       return false;
     }
+    look_ahead();
     if (cursor_.count)
       sleep_on_barrier(barriers().issued[1 - group()], (cursor_.count - 1) / 2 % 2);
     return true;
@@ -114,7 +115,8 @@ class Mainloop {
     }
   }
 
-  // Runs while the tile's first product does. The scales have arrived, since its stage has.
+  // Runs while the tile's first product does, or in ping-pong before. The scales have arrived,
+  // since the tile's claim has waited for its shard.
   __device__ __forceinline__ void look_ahead() {
     until_store_ = 1 + (warp_ & params_.store_interval - 1);
     epilogue_.look_ahead(tile_);
@@ -134,7 +136,7 @@ class Mainloop {
     wait_barrier(barriers().loaded[stage_.index], stage_.parity);
   }
   __device__ __forceinline__ void hand_back(int stage) const {
-    if (lane() < kClusterSize) arrive_in_block(barriers().consumed[stage], lane());
+    arrive_in_blocks(barriers().consumed[stage], kClusterSize);
   }
 
   // Queues the product of the current stage, for the weight's rows from `first_col` on.
@@ -150,13 +152,16 @@ class Mainloop {
   template <Type kX, Type kWeight, int kCount>
   __device__ __forceinline__ void multiply_fast(float (&sums)[kSlabs][kCount]) {
     int previous = start_stage<kX, kWeight, false>(sums, 0);
-    look_ahead();
+    if (!kPingPong) look_ahead();
+    // The other warpgroup takes a stage's time to wake up.
+    const auto wake_partner = [&] { arrive_once(barriers().issued[group()]); };
+    if (kPingPong && params_.k_steps == 1) wake_partner();
 #pragma unroll 1
     for (int steps = params_.k_steps; steps > 1; --steps) {
+      if (kPingPong && steps == 2) wake_partner();
       previous = start_stage<kX, kWeight, true>(sums, previous);
       continue_stores();
     }
-    if (kPingPong) arrive_once(barriers().issued[group()]);
     wgmma_wait<0>();
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) pin(sums[slab]);

@@ -63,10 +63,11 @@ struct PersistentParams {
   int col_tiles, k_steps;
   int num_tiles, whole_tiles;  // Those after the whole ones are halves.
   int store_interval;          // Steps from one of a warp's stores to the next.
-  uint64_t policy;
-  uint32_t second_source;  // A bit for each shard that lies in the second source map.
+  uint32_t second_source;      // A bit for each shard that lies in the second source map.
   Type x_type, weight_type, out_type;
   bool accumulate, has_addends, has_signals;
+  bool evicts_first;  // The output is too large to stay in L2, and should leave that to the
+                      // operands.
   Attempt attempt;
   DeviceState* state;        // Null without a buffer.
   int band_ends[kMaxRanks];  // In pairs of row tiles.

@@ -101,6 +101,9 @@ void describe_destinations(const steps::FusedGemm& step, size_t weight, Persiste
   }
   if (out.whole) {
     params.out_type = out.whole.type;
+    params.evicts_first |=
+        !params.has_signals &&
+        out.whole.rows * out.whole.cols * size_of(out.whole.type) > current_device_info().l2_bytes;
     params.weights[weight].out = {out.whole.data, out.whole.leading_bytes()};
     if (params.out_type != Type::kFP32) {
       params.out_maps[weight] = tensor_map(out.whole, kWarpRows, chunk_cols(tile_n));
@@ -127,12 +130,11 @@ void describe_order(const steps::FusedGemm& step, const Context& context,
     shards += band;
     *end++ = ceil_div(params.shards[shards - 1].end_tile, kClusterSize);
   }
-  // Signals count whole tiles.
   const int tiles = end[-1] * params.col_tiles,
             clusters = current_device_info().num_sms / kClusterSize;
-  const bool halves =
-      has_halves(step.tiling.tile_n) && !params.has_signals && 2 * (tiles % clusters) <= clusters;
-  params.whole_tiles = tiles - (halves ? tiles % clusters : 0);
+  // A shard's signal counts whole tiles.
+  params.whole_tiles =
+      tiles - (params.has_signals ? 0 : num_halved(step.tiling.tile_n, tiles, clusters));
   params.num_tiles = 2 * tiles - params.whole_tiles;
 }
 
@@ -146,13 +148,11 @@ void launch_table(const steps::FusedGemm& step, const TileShape& shape, bool acc
   params.accumulate = params.has_addends = accumulate;
   describe_sources(step, params);
   describe_weights(step, params);
+  describe_order(step, context, params);
   for (size_t weight = 0; weight < step.weights.size(); ++weight) {
     describe_destinations(step, weight, params);
   }
-  describe_order(step, context, params);
-  const auto knob = [](const char* name) { return getenv(name) ? atoi(getenv(name)) : 0; };
-  params.store_interval = std::max(1, knob("FO_DEFER"));
-  params.policy = knob("FO_EVICT") ? 0x12F0000000000000 : 0x1000000000000000;
+  params.store_interval = params.has_signals || params.k_steps < 8 ? 1 : 2;
   constexpr decltype(&launch_mode<Mode::kFast>) kLaunchers[] = {
       launch_mode<Mode::kFast>, launch_mode<Mode::kPromoted>, launch_mode<Mode::kBlock>,
       launch_mode<Mode::kBlockRows>};

@@ -15,6 +15,7 @@ namespace fp8overlap::sm90 {
 namespace {
 
 constexpr int kMaxTileN = 128, kMaxStages = 12;
+constexpr int kPrefetchedSteps = 3;  // More slow down the kernel before this one.
 // Two threads for each of the weight's rows multiply. A warp more loads, and one loads scales.
 constexpr int threads_for(int tile_n) { return 2 * tile_n + 64; }
 // Rows of sums are this much longer than the tile's, which spreads them over the banks.
@@ -25,7 +26,7 @@ struct SplitParams {
   Operand x, weight;
   Matrix out;
   const char* bias;
-  int tile_n, token_tiles, splits, k_steps, num_stages, loaded_bytes, prefetch;
+  int tile_n, token_tiles, splits, k_steps, num_stages, loaded_bytes;
   bool accumulate;
 };
 
@@ -110,7 +111,7 @@ class Block {
   // One thread. The weight starts on its way while the previous kernel still runs. That kernel may
   // be writing it, so it only goes as far as L2, which stays coherent.
   __device__ __forceinline__ void load_tiles() const {
-    for (int step = first_step_; step < min(end_step_, first_step_ + params_.prefetch); ++step) {
+    for (int step = first_step_; step < min(end_step_, first_step_ + kPrefetchedSteps); ++step) {
       prefetch_box(params_.weight_map, step * kBlock, left_);
     }
     wait_for_prerequisites();
@@ -291,7 +292,6 @@ void launch_tokens(SplitParams& params, cudaStream_t stream) {
   const int room = (alone ? kSharedBytes : kSharedBytes / 2 - 1024) - sizeof(Header<kTokens>);
   params.num_stages = std::min<int>(
       {kMaxStages, room / stage_bytes, static_cast<int>(ceil_div(params.k_steps, params.splits))});
-  params.prefetch = 3;
   const int sums_bytes = kTokens * (tile_n + kPadding) * sizeof(float);
   const int shared_bytes =
       sizeof(Header<kTokens>) + std::max(params.num_stages * stage_bytes, sums_bytes);

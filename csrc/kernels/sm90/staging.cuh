@@ -6,12 +6,12 @@
 
 namespace fp8overlap::sm90 {
 
-// Up to kMaxChunks chunks side by side, each 16 rows of kChunkCols elements of kSize bytes.
-template <int kMaxChunks, int kChunkCols, int kSize>
+// Chunks side by side, each 16 rows of kChunkCols elements of kSize bytes.
+template <int kChunkCols, int kSize>
 class StagedRows {
  public:
-  __device__ __forceinline__ StagedRows(char* room, uint64_t policy)
-      : room_(room), policy_(policy) {}
+  __device__ __forceinline__ StagedRows(const PersistentParams& params, char* room)
+      : params_(params), room_(room) {}
 
   // Waits until TMA has read what was there. All stores must have been started.
   __device__ __forceinline__ static void acquire() {
@@ -25,27 +25,26 @@ class StagedRows {
     return room_ + (chunk * kWarpRows + row) * kRowBytes + (index ^ swizzle) * 16;
   }
 
-  // Sends the chunks to the tile's rows from `top` on, and the matrix's columns from `left` on.
-  // If those rows adjoin in the matrix, they are left for TMA, which `proceed` and `flush` start.
-  // At the end of a shard or a segment the lanes store them at once, row by row.
-  __device__ __forceinline__ void send(const PersistentParams& params, const Tile& tile, int top,
-                                       int left, int num_chunks, const CUtensorMap& map,
-                                       const Output& out) {
+  // Sends the chunks to the tile's rows from `top` on. If those rows adjoin in the matrix, they are
+  // left for TMA, which `proceed` and `flush` start. At the end of a shard or a segment the lanes
+  // store them at once, row by row.
+  __device__ __forceinline__ void send(const Tile& tile, int top, int num_chunks,
+                                       const CUtensorMap& map, const Output& out) {
     const int lane = threadIdx.x % 32;
     ptx::fence_proxy_async(ptx::space_shared);
     __syncwarp();
-    map_ = &map, left_ = left, top_ = tile.out_top + top, unsent_ = num_chunks;
+    map_ = &map, left_ = tile.left, top_ = tile.out_top + top, unsent_ = num_chunks;
     if (__builtin_expect(tile.out_top >= 0, true)) return;
-    top_ = uniform(out_rows(params, tile.shard(), tile.top + top, kWarpRows));
+    top_ = uniform(out_rows(params_, tile.shard(), tile.top + top, kWarpRows));
     unsent_ = top_ < 0 ? 0 : num_chunks;
     if (unsent_) return;
 #pragma unroll 1
     for (int first = 0; first < num_chunks * kWarpRows; first += 32 / kVectors) {
       const int line = first + lane / kVectors;
       const int chunk = line / kWarpRows, row = line % kWarpRows;
-      const int to = out_row(params, tile.shard(), tile.top + top + row);
-      const int col = left + chunk * kChunkCols + lane % kVectors * (16 / kSize);
-      if (to < 0 || col >= params.weights[tile.weight()].n) continue;
+      const int to = out_row(params_, tile.shard(), tile.top + top + row);
+      const int col = tile.left + chunk * kChunkCols + lane % kVectors * (16 / kSize);
+      if (to < 0 || col >= params_.weights[tile.weight()].n) continue;
       *reinterpret_cast<uint4*>(out.data + to * out.row_bytes + int64_t{col} * kSize) =
           *reinterpret_cast<const uint4*>(vector(chunk, row, lane % kVectors));
     }
@@ -74,11 +73,11 @@ class StagedRows {
   static constexpr int kRowBytes = kChunkCols * kSize, kVectors = kRowBytes / 16;
 
   __device__ __forceinline__ void store(int chunk) const {
-    store_box(*map_, left_ + chunk * kChunkCols, top_, vector(chunk, 0, 0), policy_);
+    store_box(*map_, left_ + chunk * kChunkCols, top_, vector(chunk, 0, 0), params_.evicts_first);
   }
 
+  const PersistentParams& params_;
   char* const room_;
-  const uint64_t policy_;
   const CUtensorMap* map_;
   int left_, top_, unsent_ = 0;
 };

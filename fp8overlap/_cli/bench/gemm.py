@@ -1,4 +1,4 @@
-"""The ``gemm`` suites: ``gemm`` and the fused kernel alone against ``torch._scaled_mm``."""
+"""The ``gemm`` suites: ``gemm``, cuBLASLt and the fused kernel against ``torch._scaled_mm``."""
 
 from __future__ import annotations
 
@@ -7,15 +7,16 @@ from collections.abc import Callable
 
 import torch
 
-from ... import _torch
-from ..._executor.plan import Plan
+from ... import _settings, _torch
+from ..._executor.plan import Plan, Tensors
 from ..._ops.arguments import Arguments
 from ..._ops.gemm import gemm
 from ..._ops.quantized import QuantizedTensor
 from ..._schedule import costs
-from ..._schedule.memory import Segments, round_up
-from ..._schedule.steps import Product, Schedule, Shard
+from ..._schedule.memory import Operand, Segments, round_up
+from ..._schedule.steps import MAIN, Product, Schedule, Shard
 from ..._schedule.strategy import fused_gemm
+from ..._schedule.topology import Topology
 from . import timing
 from .cases import Job, Row, Selection, Shape, operands, verify
 from .simulated import WORLD, SimulatedTransport, simulated_buffer
@@ -49,6 +50,34 @@ def scaled_mm(
     )
 
 
+def _describe(
+    topology: Topology, x: QuantizedTensor, weight: QuantizedTensor, out: torch.Tensor
+) -> tuple[Tensors, Arguments, Operand, Product]:
+    tensors = {
+        "x": x.data,
+        "x_scale": x.scale,
+        "w": weight.data,
+        "w_scale": weight.scale,
+        "out": out,
+    }
+    arguments = Arguments("gemm", topology, tensors, {})
+    product = Product(arguments.operand("w", weight.scaling), None, arguments.output("out"))
+    return tensors, arguments, arguments.operand("x", x.scaling), product
+
+
+def cublaslt_alone(
+    x: QuantizedTensor, weight: QuantizedTensor, out: torch.Tensor, fast_accum: bool
+) -> timing.Variant:
+    """``gemm``, tuned among cuBLASLt's algorithms only."""
+    tensors, arguments, whole, product = _describe(Topology(), x, weight, out)
+    builder = arguments.builder(num_gemm_streams=1)
+    builder.gemm(MAIN, whole, product, fast_accum)
+    plan = Plan("cublaslt", builder.finish(), out.device)
+    with _settings.withholding(cublas_scales=False):
+        plan.run(dict(tensors))
+    return lambda: plan.run(dict(tensors))
+
+
 def kernel_alone(
     transport: SimulatedTransport,
     x: QuantizedTensor,
@@ -57,16 +86,8 @@ def kernel_alone(
     fast_accum: bool,
 ) -> timing.Variant:
     """The fused kernel on eight shards that are all in place."""
-    tensors = {
-        "x": x.data,
-        "x_scale": x.scale,
-        "w": weight.data,
-        "w_scale": weight.scale,
-        "out": out,
-    }
-    arguments = Arguments("kernel", transport.topology, tensors, {})
-    whole, rows = arguments.operand("x", x.scaling), len(out) // WORLD
-    product = Product(arguments.operand("w", weight.scaling), None, arguments.output("out"))
+    tensors, _, whole, product = _describe(transport.topology, x, weight, out)
+    rows = len(out) // WORLD
     table = [
         Shard(whole.take_rows(start, rows), (Segments(product.out.take_rows(start, rows)),))
         for start in range(0, len(out), rows)
@@ -90,6 +111,9 @@ def _time(suite: str, shape: Shape, rounds: int) -> list[Row]:
     with buffer:
         if transport.topology.hopper:
             out = torch.full_like(expected, torch.nan, dtype=torch.bfloat16)
+            variants["cublaslt"] = cublaslt_alone(x, weight, out, fast_accum)
+            verify(f"cuBLASLt on {shape}", out, expected)
+            out.fill_(torch.nan)
             variants["kernel"] = kernel_alone(transport, x, weight, out, fast_accum)
             variants["kernel"]()
             verify(f"the fused kernel on {shape}", out, expected)
