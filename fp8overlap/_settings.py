@@ -104,12 +104,15 @@ def debug_alignment(enabled: bool = True) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def withholding(*, cublas_scales: bool) -> Iterator[None]:
-    """Does without the Hopper kernels and, if asked, without cuBLASLt's row and block scales.
+def withholding(*, hopper_kernels: bool, cublas_scales: bool) -> Iterator[None]:
+    """Does without the Hopper kernels, without cuBLASLt's row and block scales, or without both.
 
     It is for tests and the benchmark. Buffers and plans keep what they found on their first use.
     """
-    current.withholds_hopper_kernels, current.withholds_cublas_scales = True, cublas_scales
+    current.withholds_hopper_kernels, current.withholds_cublas_scales = (
+        hopper_kernels,
+        cublas_scales,
+    )
     try:
         yield
     finally:

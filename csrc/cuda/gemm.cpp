@@ -93,7 +93,10 @@ Tuning GemmRunner::tuning() const {
       configs.push_back(std::get<const Algorithm*>(candidate)->config);
     }
   }
-  return {problem(), step_.tokens_inner, std::move(configs)};
+  // Token counts for which cuBLASLt has nothing are tuned apart from the others.
+  MatmulProblem problem = this->problem();
+  if (!matmul_) problem.excluded.push_back(-1);
+  return {problem, step_.tokens_inner, std::move(configs)};
 }
 
 void GemmRunner::find_variants() {

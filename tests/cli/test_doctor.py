@@ -219,7 +219,7 @@ def test_machine_code_serves_later_minor_versions():
 @pytest.mark.parametrize(
     ("version", "capability", "expected"),
     [
-        ((12, 8, 3), (9, 0), ["no row", "bias", "splits", "hang", "misaligned"]),
+        ((12, 8, 3), (9, 0), ["bias", "no row", "splits", "hang", "misaligned"]),
         ((13, 1, 0), (9, 0), ["splits", "hang", "scalar scales", "misaligned"]),
         ((13, 1, 0), (10, 0), ["scalar scales", "misaligned"]),
         ((13, 2, 1), (10, 0), ["misaligned"]),

@@ -32,10 +32,10 @@ SCALED = [each for each in PAIRINGS if each not in (("tensor", "tensor"), (None,
 
 
 @contextlib.contextmanager
-def withheld():
+def withheld(hopper_kernels=True):
     prepared.cache.clear()
     try:
-        with _settings.withholding(cublas_scales=True):
+        with _settings.withholding(hopper_kernels=hopper_kernels, cublas_scales=True):
             yield
     finally:
         prepared.cache.clear()
@@ -87,9 +87,14 @@ def test_only_few_tokens_get_the_portable_kernel(device, capfd, shape, pairing, 
 
 
 @pytest.mark.ranks(2)
-def test_operations_and_layers(device):
+@pytest.mark.parametrize("hopper_kernels", [True, False], ids=["no Hopper", "old cuBLAS"])
+def test_operations_and_layers(device, hopper_kernels):
     results = []
-    with withheld(), fo.UserBuffer(device=device, timeout=60) as buffer, Tally() as tally:
+    with (
+        withheld(hopper_kernels),
+        fo.UserBuffer(device=device, timeout=60) as buffer,
+        Tally() as tally,
+    ):
         for operation, pairing in itertools.product(OPERATIONS, PAIRINGS[:5:2]):
             problem = make_problem(operation, buffer, (150, 208), pairing=pairing)
             for method in ("auto", "split", "sequential"):

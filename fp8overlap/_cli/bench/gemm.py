@@ -73,7 +73,7 @@ def cublaslt_alone(
     builder = arguments.builder(num_gemm_streams=1)
     builder.gemm(MAIN, whole, product, fast_accum)
     plan = Plan("cublaslt", builder.finish(), out.device)
-    with _settings.withholding(cublas_scales=False):
+    with _settings.withholding(hopper_kernels=True, cublas_scales=False):
         plan.run(dict(tensors))
     return lambda: plan.run(dict(tensors))
 

@@ -27,7 +27,7 @@ FAULTS = (
         "fp8overlap avoids that case",
     ),
     Fault(
-        (), (12, 9), "has no row or block scales", "Use tensor scales", avoided=False,
+        (), (12, 9), "has no row or block scales", "fp8overlap has kernels of its own for them",
     ),
     Fault(
         (12, 6, 3), (13, 8), "gives wrong results in algorithm 66 with some splits of K",
