@@ -48,6 +48,13 @@ class Reader {
                       scaling_named(py::str(scales.attr("scaling"))), grid.region};
   }
 
+  void fill(py::handle value, Source& source) {
+    const std::string name = type_name(value);
+    if (name == "Normalized") return fill(value, source.normalized);
+    if (name == "Activated") return fill(value, source.activated);
+    fill(value, source.stored);
+  }
+
   void fill(py::handle value, Flag& flag) {
     const auto [place, channel, index] = value.cast<std::tuple<int, int, int>>();
     flag = {Place(place), channel, index};

@@ -24,6 +24,10 @@ enum class Place { kAbsent = -1, kPolled, kStreamed, kLocal };
 
 enum class Pattern { kGather, kScatter, kOneShot, kTwoShot };
 
+enum class Activation { kSilu, kGelu, kGeluTanh, kRelu, kRelu2 };
+
+enum class Result { kValue, kXGrad, kFactorGrad };
+
 struct Flag {
   Place place = Place::kAbsent;
   int channel = 0;
@@ -51,9 +55,16 @@ FO_PART(Product, (Operand, weight)(Matrix, bias)(Matrix, out));
 FO_PART(Shard, (Operand, source)(List<Segments>, destinations)(Matrix, scales)(Flag, wait)
                (Flag, signal));
 FO_PART(Tiling, (int, tile_n)(List<int>, bands));
-FO_PART(AmaxJob, (Operand, source)(Matrix, partials)(Matrix, by_row)(Matrix, by_col));
+FO_PART(Normalized, (Matrix, x)(Matrix, weight)(Matrix, bias)(bool, zero_centered)(Matrix, mean)
+                    (Matrix, rstd));
+FO_PART(Activated, (int, activation)(Matrix, x)(Matrix, factor)(Matrix, grad)(int, result));
+// Python's union: one of the three is present.
+FO_PART(Source, (Operand, stored)(Normalized, normalized)(Activated, activated));
+FO_PART(AmaxJob, (Source, source)(Matrix, partials)(Matrix, by_row)(Matrix, by_col));
 FO_PART(Target, (Operand, operand)(Matrix, bounds)(bool, given));
-FO_PART(CastJob, (Operand, source)(Target, rowwise)(Target, columnwise));
+FO_PART(Guess, (Matrix, bounds)(float, headroom));
+FO_PART(CastJob, (Source, source)(Target, rowwise)(Target, columnwise)(Matrix, sums)
+                 (float, headroom)(Matrix, observed)(Guess, corrects));
 
 FO_STEP(RecordEvent, (int, event));
 FO_STEP(WaitEvent, (int, event));
@@ -76,13 +87,18 @@ FO_STEP(FusedGemm, (List<Shard>, shards)(List<Operand>, weights)(List<Matrix>, b
 FO_STEP(Reduce, (List<Operand>, parts)(List<Flag>, waits)(Matrix, bias)(Matrix, out)
                 (float, patience_us));
 FO_STEP(Amax, (List<AmaxJob>, jobs)(Matrix, history)(Matrix, reset));
-FO_STEP(Cast, (List<CastJob>, jobs)(bool, power_of_two)(float, headroom)(Matrix, observed));
+FO_STEP(Cast, (List<CastJob>, jobs)(bool, power_of_two));
+FO_STEP(NormStatistics, (Normalized, norm)(float, eps)(Matrix, partials));
+FO_STEP(NormGradient, (Normalized, norm)(Matrix, grad)(Matrix, residual)(Matrix, out)
+                      (Matrix, weight_sums)(Matrix, bias_sums));
+FO_STEP(SumRows, (List<Store>, sums)(bool, accumulate));
 FO_STEP(UpdateAmaxHistory, (Matrix, history)(List<Matrix>, observed));
 // clang-format on
 
-using Step = std::variant<RecordEvent, WaitEvent, Begin, Share, Finish, Copy, Signal,
-                          StreamWaitFlag, KernelWaitFlag, Exchange, SmallCollective, Zero, Repack,
-                          Gemm, FusedGemm, Reduce, Amax, Cast, UpdateAmaxHistory>;
+using Step =
+    std::variant<RecordEvent, WaitEvent, Begin, Share, Finish, Copy, Signal, StreamWaitFlag,
+                 KernelWaitFlag, Exchange, SmallCollective, Zero, Repack, Gemm, FusedGemm, Reduce,
+                 Amax, Cast, NormStatistics, NormGradient, SumRows, UpdateAmaxHistory>;
 
 // Its matrices are unbound: each holds an offset into its region.
 struct Schedule {

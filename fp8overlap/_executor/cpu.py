@@ -11,6 +11,8 @@ import torch.nn.functional as F
 
 from .._schedule import steps
 from .._schedule.memory import BLOCK, Operand, Scales, Segments, View
+from .._schedule.sources import Activated, Normalized, Source
+from . import formulas
 from .types import DTYPES
 
 #: The least scale: its reciprocal is still finite.
@@ -74,6 +76,28 @@ class Machine:
             return self.tensor(data).float()
         grid = spread_scales(self.tensor(scales.grid), scales.scaling, data.rows, data.cols)
         return self.tensor(data).float() * grid
+
+    def _optional(self, view: View | None) -> torch.Tensor | None:
+        return self.tensor(view).float() if view else None
+
+    def _norm(self, norm: Normalized) -> formulas.Norm:
+        weight = self._optional(norm.weight)
+        if weight is not None and norm.zero_centered:
+            weight = weight + 1
+        x, rstd = self.tensor(norm.x).float(), self.tensor(norm.rstd)
+        return formulas.Norm(x, weight, self._optional(norm.mean), rstd)
+
+    def _source(self, source: Source) -> torch.Tensor:
+        """What a cast reads, in FP32."""
+        match source:
+            case Normalized():
+                values = self._norm(source).output(self._optional(source.bias))
+            case Activated(activation, x, factor, grad, result):
+                inputs = self.tensor(x).float(), self._optional(factor), self._optional(grad)
+                values = formulas.activated(activation, result, *inputs)
+            case _:
+                return self.values(source)
+        return values.to(DTYPES[source.x.type]).float()
 
     def _load(self, source: Segments) -> torch.Tensor:
         return torch.cat([self.tensor(piece) for piece in source.pieces()])
@@ -139,7 +163,7 @@ class Machine:
                 result = self._multiply(shard.source, weight, bias)
                 if shard.scales:
                     target = steps.Target(Operand(out.first, Scales("1x128", shard.scales)))
-                    self._store_fp8(result, target, False, 1.0)
+                    self._store(result, target, False, 1.0)
                 else:
                     self._save(result, out)
 
@@ -161,7 +185,7 @@ class Machine:
             if job.partials and step.history and self.tensor(step.history).any():
                 self.tensor(job.partials).fill_(self.tensor(step.history).max())
                 continue
-            values = self.values(job.source)
+            values = self._source(job.source)
             if job.partials:
                 self.tensor(job.partials).fill_(_largest(values, (0, 1)))
             for view, dim in ((job.by_row, 1), (job.by_col, 0)):
@@ -171,20 +195,34 @@ class Machine:
 
     def run_cast(self, step: steps.Cast) -> None:
         for job in step.jobs:
-            values = self.values(job.source)
-            if step.observed:
-                observed = self.tensor(step.observed)
+            if self._was_guessed_right(job):
+                continue
+            values = self._source(job.source)
+            if job.observed:
+                observed = self.tensor(job.observed)
                 observed.copy_(torch.maximum(observed, _largest(values, (0, 1))))
+            if job.sums:
+                for row, block in zip(self.tensor(job.sums), values.split(BLOCK), strict=False):
+                    row.copy_(block.sum(0))
             for target, matrix in ((job.rowwise, values), (job.columnwise, values.t())):
                 if target:
-                    self._store_fp8(matrix, target, step.power_of_two, step.headroom)
+                    self._store(matrix, target, step.power_of_two, job.headroom)
 
-    def _store_fp8(
+    def _was_guessed_right(self, job: steps.CastJob) -> bool:
+        target = job.rowwise or job.columnwise
+        if not (job.corrects and target and target.bounds):
+            return False
+        covered = self.tensor(job.corrects.bounds).max() * job.corrects.headroom
+        return bool(self.tensor(target.bounds).max() <= covered < torch.inf)
+
+    def _store(
         self, values: torch.Tensor, target: steps.Target, power_of_two: bool, headroom: float
     ) -> None:
         data, scales = target.operand
-        assert scales is not None
         values = F.pad(values, (0, data.cols - values.shape[1], 0, data.rows - values.shape[0]))
+        if scales is None:
+            self.tensor(data).copy_(values)
+            return
         grid, largest = self.tensor(scales.grid), data.type.largest
         if not target.given:
             if target.bounds is None:
@@ -198,6 +236,27 @@ class Machine:
         # Finite values saturate; adding 0 * value turns an infinity into NaN instead.
         scaled = (values * inverse).clamp(-largest, largest) + values * 0
         self.tensor(data).copy_(scaled)
+
+    def run_norm_statistics(self, step: steps.NormStatistics) -> None:
+        norm, x = step.norm, self.tensor(step.norm.x).float()
+        if norm.mean:
+            x = x - self.tensor(norm.mean).copy_(x.mean(1, keepdim=True))
+        self.tensor(norm.rstd).copy_((x.square().mean(1, keepdim=True) + step.eps).rsqrt())
+        self.tensor(step.partials).fill_(_largest(self._source(norm), (0, 1)))
+
+    def run_norm_gradient(self, step: steps.NormGradient) -> None:
+        norm, grad = self._norm(step.norm), self.tensor(step.grad).float()
+        if step.out:
+            dx = norm.input_gradient(grad)
+            self.tensor(step.out).copy_(dx + self.tensor(step.residual) if step.residual else dx)
+        for sums, terms in ((step.weight_sums, grad * norm.unit()), (step.bias_sums, grad)):
+            if sums:
+                self.tensor(sums).zero_()[0] = terms.sum(0)
+
+    def run_sum_rows(self, step: steps.SumRows) -> None:
+        for source, target in step.sums:
+            total, out = self.tensor(source).sum(0), self.tensor(target)
+            out.copy_(total + out if step.accumulate else total)
 
     def run_update_amax_history(self, step: steps.UpdateAmaxHistory) -> None:
         for row, view in zip(self.tensor(step.history), step.observed, strict=True):

@@ -1,6 +1,7 @@
 """Plans quantisation: the measuring pass, where a scaling needs one, and the cast.
 
-However many matrices there are, each of the two is one step.
+However many matrices there are, each of the two is one step. A matrix may be a norm's or an
+activation's result (sources.py), which both steps then compute as they go.
 """
 
 from __future__ import annotations
@@ -11,7 +12,8 @@ from typing import NamedTuple
 from .builder import Builder
 from .gather import Gather
 from .memory import BLOCK, Operand, Type, View, ceil_div
-from .steps import MAIN, Amax, AmaxJob, Cast, CastJob, Target, Zero
+from .sources import Source, matrix_of
+from .steps import MAIN, Amax, AmaxJob, Cast, CastJob, Sum, SumRows, Target, Zero
 
 #: Thread blocks of the measuring pass, each of which leaves one partial maximum.
 _MAX_PARTIALS = 528
@@ -21,11 +23,25 @@ _Bounds = tuple[View | None, View | None]
 
 
 class Part(NamedTuple):
-    """A matrix and where it, and its transpose, go in FP8."""
+    """A matrix and where it, and its transpose, go in FP8.
 
-    source: Operand
+    ``rowwise`` may instead be a 16- or 32-bit matrix without scales. Results may be larger than
+    the source, and are then padded with zeros.
+    """
+
+    source: Source
     rowwise: Operand | None
     columnwise: Operand | None = None
+    #: A row of any 16- or 32-bit type, which gets the sums of the source's columns.
+    sums: View | None = None
+    #: A column of the tensor scales that the same values got in earlier casts to the same type.
+    #: With tensor scaling the part then takes the largest: it is neither measured nor observed,
+    #: and shares no scale with the other parts.
+    earlier_scales: View | None = None
+
+    @property
+    def fp8_results(self) -> list[Operand]:
+        return [each for each in (self.rowwise, self.columnwise) if each and each.scales]
 
 
 class Delay(NamedTuple):
@@ -45,50 +61,90 @@ def quantize(
     power_of_two: bool = True,
     delay: Delay | None = None,
     reset: View | None = None,
+    bounds: View | None = None,
+    accumulate: bool = False,
 ) -> None:
-    """Casts the parts, all in one scaling.
+    """Casts the parts, all in one scaling. Results that name the same row scales share them.
 
-    They get one tensor scale unless they are ``apart``. Results that name the same row scales are
-    scaled as one matrix. With tensor scales ``reset`` is zeroed first; it must hold the delay's
-    ``observed``, which is the default.
+    Adjacent parts that are different results of one activation take one pass together.
+
+    Args:
+        apart: each part gets a tensor scale of its own.
+        reset: with tensor scales it is zeroed first. The default is the delay's ``observed``; an
+            empty view lets that gather the amax of several calls.
+        bounds: a short FP32 column whose maximum is the parts' largest magnitude. With tensor
+            scales it saves the measuring pass.
+        accumulate: the parts' ``sums`` are added to, not overwritten.
     """
-    targets = [each for part in parts for each in (part.rowwise, part.columnwise) if each]
-    if not targets:
+    parts = [part for part in parts if part.rowwise or part.columnwise or part.sums]
+    if not parts:
         return
-    bounds: Sequence[_Bounds] = [(None, None)] * len(parts)
-    if targets[0].scaling == "tensor":
+    jobs = [_job(builder, part) for part in parts]
+    scaling = next((each.scaling for part in parts for each in part.fp8_results), None)
+    chosen = [
+        index
+        for index, part in enumerate(parts)
+        if part.fp8_results and not (scaling == "tensor" and part.earlier_scales)
+    ]
+    measured = [parts[index] for index in chosen]
+    found: Sequence[_Bounds] = [(None, None)] * len(measured)
+    if measured and scaling == "tensor":
         history, reset = delay and delay.history, reset or (delay and delay.observed)
-        bounds = _measure_tensors(builder, parts, apart, history, reset)
-    elif targets[0].scaling == "row":
-        bounds = _measure_rows(builder, parts, targets)
-    jobs = tuple(
-        CastJob(
-            source,
-            Target(rowwise, by_row) if rowwise else None,
-            Target(columnwise, by_col) if columnwise else None,
-        )
-        for (source, rowwise, columnwise), (by_row, by_col) in zip(parts, bounds, strict=True)
-    )
+        found = _measure_tensors(builder, measured, apart, history, reset, bounds)
+    elif scaling == "row":
+        found = _measure_rows(builder, measured)
     headroom, observed = (2.0**delay.margin, delay.observed) if delay else (1.0, None)
-    builder.add(Cast(MAIN, jobs, power_of_two, headroom, observed))
+    for index, pair in zip(chosen, found, strict=True):
+        jobs[index] = _bounded(jobs[index], *pair)._replace(headroom=headroom, observed=observed)
+    builder.add(Cast(MAIN, tuple(jobs), power_of_two))
+    pairs = zip(jobs, parts, strict=True)
+    if sums := tuple(Sum(job.sums, part.sums) for job, part in pairs if job.sums and part.sums):
+        builder.add(SumRows(MAIN, sums, accumulate))
+
+
+def _job(builder: Builder, part: Part) -> CastJob:
+    """A part's job, still without measured bounds."""
+    rowwise, columnwise = (each and Target(each) for each in (part.rowwise, part.columnwise))
+    matrix, results = matrix_of(part.source), part.fp8_results
+    sums = part.sums and builder.matrix(ceil_div(matrix.rows, BLOCK), matrix.cols, Type.FP32)
+    job = CastJob(part.source, rowwise, columnwise, sums)
+    if part.earlier_scales and results and results[0].scaling == "tensor":
+        job = _bounded(job, part.earlier_scales, part.earlier_scales)
+        return job._replace(headroom=results[0].data.type.largest)
+    return job
+
+
+def _bounded(job: CastJob, by_row: View | None, by_col: View | None) -> CastJob:
+    return job._replace(
+        rowwise=job.rowwise and job.rowwise._replace(bounds=by_row),
+        columnwise=job.columnwise and job.columnwise._replace(bounds=by_col),
+    )
 
 
 def _measure_tensors(
-    builder: Builder, parts: Sequence[Part], apart: bool, history: View | None, reset: View | None
+    builder: Builder,
+    parts: Sequence[Part],
+    apart: bool,
+    history: View | None,
+    reset: View | None,
+    known: View | None,
 ) -> list[_Bounds]:
-    matrices = [part.source.data for part in parts]
+    if known and not (history or reset):
+        return [(known, known)] * len(parts)
+    sources = [Operand(known)] if known else [part.source for part in parts]
+    matrices = [matrix_of(source) for source in sources]
     tiles = [ceil_div(each.rows, BLOCK) * ceil_div(each.cols, BLOCK) for each in matrices]
     counts = [max(1, min(count, _MAX_PARTIALS)) for count in tiles]
     column = builder.matrix(sum(counts), 1, Type.FP32)
     partials = [column.take_rows(sum(counts[:i]), count) for i, count in enumerate(counts)]
-    jobs = tuple(AmaxJob(part.source, each) for part, each in zip(parts, partials, strict=True))
-    builder.add(Amax(MAIN, jobs, history, reset))
-    return [(each, each) if apart else (column, column) for each in partials]
+    builder.add(Amax(MAIN, tuple(map(AmaxJob, sources, partials)), history, reset))
+    if apart and not known:
+        return [(each, each) for each in partials]
+    return [(column, column)] * len(parts)
 
 
-def _measure_rows(
-    builder: Builder, parts: Sequence[Part], targets: Sequence[Operand]
-) -> list[_Bounds]:
+def _measure_rows(builder: Builder, parts: Sequence[Part]) -> list[_Bounds]:
+    targets = [target for part in parts for target in part.fp8_results]
     grids = list(dict.fromkeys(target.scales.grid for target in targets if target.scales))
     column = builder.matrix(sum(grid.rows for grid in grids), 1, Type.FP32)
     if column.rows:
@@ -118,4 +174,5 @@ def transpose_gathered(gather: Gather, target: Operand) -> None:
         return
     # No shard's magnitudes exceed its scale times the largest FP8 value, so nothing is measured.
     job = CastJob(whole, None, Target(target, gather.tensor_scales))
-    builder.add(Cast(MAIN, (job,), power_of_two=True, headroom=whole.data.type.largest))
+    job = job._replace(headroom=whole.data.type.largest)
+    builder.add(Cast(MAIN, (job,), power_of_two=True))

@@ -35,6 +35,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from .memory import Operand, Segments, View
+from .sources import Normalized, Source
 from .timings import Trial
 
 #: Streams. MAIN is the caller's; the others belong to the buffer.
@@ -297,7 +298,7 @@ class AmaxJob(NamedTuple):
     ``by_row`` and ``by_col`` are raised, not overwritten.
     """
 
-    source: Operand
+    source: Source
     partials: View | None = None
     by_row: View | None = None
     by_col: View | None = None
@@ -316,7 +317,9 @@ class Amax(NamedTuple):
 
 
 class Target(NamedTuple):
-    """One FP8 result of a cast. It may be larger than the source; the rest becomes zero.
+    """One result of a cast. It may be larger than the source; the rest becomes zero.
+
+    It is FP8, or a rowwise 16- or 32-bit matrix without scales.
 
     With ``given`` the scales are read. Otherwise they are written: block scales from the data,
     a row's scale from its entry of ``bounds``, a tensor's from the maximum of ``bounds``.
@@ -327,26 +330,81 @@ class Target(NamedTuple):
     given: bool = False
 
 
-class CastJob(NamedTuple):
-    """A matrix, and its FP8 results: as it lies, and transposed."""
+class Guess(NamedTuple):
+    """The bounds and the headroom of a cast whose tensor scale came from a sample."""
 
-    source: Operand
+    bounds: View
+    headroom: float
+
+
+class CastJob(NamedTuple):
+    """A matrix, and its results: as it lies, and transposed."""
+
+    source: Source
     rowwise: Target | None
     columnwise: Target | None = None
+    #: Gets a row of FP32 column sums for each 128 rows of the source.
+    sums: View | None = None
+    #: Magnitudes are multiplied by this before they become scales.
+    headroom: float = 1.0
+    #: Is raised to the largest magnitude of the source.
+    observed: View | None = None
+    #: The job repeats an earlier one, and does nothing if that one's guess covers its ``bounds``.
+    corrects: Guess | None = None
 
 
 class Cast(NamedTuple):
     """Quantises matrices, each in one pass.
 
-    Magnitudes are multiplied by ``headroom`` before they become scales. ``observed`` is raised to
-    the largest magnitude of the sources.
+    Here and in ``Amax``, adjacent jobs on different results of one activation share their pass.
     """
 
     stream: int
     jobs: tuple[CastJob, ...]
     power_of_two: bool
-    headroom: float = 1.0
-    observed: View | None = None
+
+
+class NormStatistics(NamedTuple):
+    """Writes a norm's ``mean`` and ``rstd``.
+
+    The maximum of ``partials``, a column, becomes the largest magnitude of the norm's output.
+    """
+
+    stream: int
+    norm: Normalized
+    eps: float
+    partials: View
+
+
+class NormGradient(NamedTuple):
+    """``out`` gets the gradient of a norm's input, plus ``residual``. It overlaps no input.
+
+    The rows of ``weight_sums`` and of ``bias_sums`` add up to the parameters' gradients. Both are
+    FP32 and have one shape, with a row for each thread block.
+    """
+
+    stream: int
+    norm: Normalized
+    grad: View
+    residual: View | None
+    out: View | None
+    weight_sums: View | None
+    bias_sums: View | None
+
+
+class Sum(NamedTuple):
+    """An FP32 matrix, and the row, of any 16- or 32-bit type, that gets the sum of its rows."""
+
+    source: View
+    target: View
+
+
+class SumRows(NamedTuple):
+    """Adds partial sums in a fixed order."""
+
+    stream: int
+    sums: tuple[Sum, ...]
+    accumulate: bool = False
 
 
 class UpdateAmaxHistory(NamedTuple):
@@ -372,6 +430,9 @@ DataStep = (
     | Reduce
     | Amax
     | Cast
+    | NormStatistics
+    | NormGradient
+    | SumRows
     | UpdateAmaxHistory
 )
 Step = ProtocolStep | DataStep

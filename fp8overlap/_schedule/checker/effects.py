@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from .. import steps
 from ..memory import Operand, View
+from ..sources import Activated, Normalized, Source
 from ..steps import Flag
 
 
@@ -49,7 +50,18 @@ def effects(step: steps.DataStep | steps.Begin) -> list[Effect]:
         case steps.Amax():
             return [Effect(reads=[step.history], writes=[step.reset]), *map(_amax, step.jobs)]
         case steps.Cast():
-            return [_cast(job, step.observed) for job in step.jobs]
+            return [_cast(job) for job in step.jobs]
+        case steps.NormStatistics():
+            x, scale, shift, _, mean, rstd = step.norm
+            return [Effect(reads=[x, scale, shift], writes=[mean, rstd, step.partials])]
+        case steps.NormGradient():
+            reads = [*_inputs(step.norm._replace(bias=None)), step.grad, step.residual]
+            return [Effect(reads=reads, writes=[step.out, step.weight_sums, step.bias_sums])]
+        case steps.SumRows():
+            return [
+                Effect(reads=[source, target if step.accumulate else None], writes=[target])
+                for source, target in step.sums
+            ]
         case steps.UpdateAmaxHistory():
             return [Effect(reads=[step.history, *step.observed], writes=[step.history])]
 
@@ -87,13 +99,23 @@ def _shard(step: steps.FusedGemm, shard: steps.Shard) -> Effect:
     return Effect(shard.wait, [*reads, *step.biases], [*writes, shard.scales], signal=shard.signal)
 
 
+def _inputs(source: Source) -> list[View | None]:
+    match source:
+        case Normalized():
+            return [source.x, source.weight, source.bias, source.mean, source.rstd]
+        case Activated():
+            return [source.x, source.factor, source.grad]
+    return [*views_of(source)]
+
+
 def _amax(job: steps.AmaxJob) -> Effect:
     raised = [job.by_row, job.by_col]
-    return Effect(reads=[*views_of(job.source), *raised], writes=[job.partials, *raised])
+    return Effect(reads=[*_inputs(job.source), *raised], writes=[job.partials, *raised])
 
 
-def _cast(job: steps.CastJob, observed: View | None) -> Effect:
-    reads, writes = [*views_of(job.source), observed], [observed]
+def _cast(job: steps.CastJob) -> Effect:
+    reads = [*_inputs(job.source), job.observed, job.corrects.bounds if job.corrects else None]
+    writes = [job.observed, job.sums]
     for target in filter(None, (job.rowwise, job.columnwise)):
         data, scales = target.operand
         reads.append(target.bounds)
