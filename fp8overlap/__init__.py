@@ -6,8 +6,10 @@ from ._buffer.user_buffer import UserBuffer
 from ._errors import AlignmentError, PeerError
 from ._nn.functional import column_parallel_linear, row_parallel_linear
 from ._nn.layers import ColumnParallelLinear, Linear, RowParallelLinear
+from ._nn.mlp import MLP, mlp
 from ._nn.peers import shared_buffer
 from ._nn.recipe import Recipe
+from ._nn.weight_cache import cache_weights
 from ._ops.gather import all_gather_gemm
 from ._ops.gemm import gemm
 from ._ops.quantized import QuantizedTensor, quantize
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "MLP",
     "AlignmentError",
     "ColumnParallelLinear",
     "Linear",
@@ -30,12 +33,14 @@ __all__ = [
     "RowParallelLinear",
     "UserBuffer",
     "all_gather_gemm",
+    "cache_weights",
     "column_parallel_linear",
     "configure_gemm",
     "debug_alignment",
     "gemm",
     "gemm_all_reduce",
     "gemm_reduce_scatter",
+    "mlp",
     "parallelize",
     "quantize",
     "row_parallel_linear",

@@ -101,6 +101,15 @@ def is_observed() -> bool:
     )
 
 
+def is_traced() -> bool:
+    """Whether ``make_fx`` or ``torch.jit.trace`` records a graph, to be run later."""
+    if not is_observed():
+        return False
+    from torch.fx.experimental import proxy_tensor
+
+    return bool(proxy_tensor.get_proxy_mode() or _jit_tracing())
+
+
 #: ``torch.compiler.disable``, but it imports the compiler only when the function is called.
 not_compiled = _find("torch:_disable_dynamo", torch.compiler.disable)
 without_dispatch_modes = _find(

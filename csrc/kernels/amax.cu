@@ -3,69 +3,72 @@
 
 #include "cuda/context.h"
 #include "kernels/launch.cuh"
-#include "kernels/tile.cuh"
+#include "kernels/sources.cuh"
 
 namespace fp8overlap {
 namespace {
 
-constexpr int kMaxJobs = 4;
-
 struct AmaxParams {
-  steps::AmaxJob jobs[kMaxJobs];  // By blockIdx.y.
+  Batch<steps::AmaxJob> batch;
   Matrix history, reset;
+  uint32_t num_blocks[Batch<steps::AmaxJob>::kMaxJobs];  // By source.
 };
 
 FO_ANYWHERE uint32_t num_tiles_of(const Matrix& matrix) {
   return ceil_div(matrix.rows, kBlock) * ceil_div(matrix.cols, kBlock);
 }
 
-// Each block leaves its own maximum, so nothing has to be zeroed first.
 template <Type kType>
-__global__ void __launch_bounds__(kTileThreads, kBlocksPerSm<kType>)
-    measure_tensor(const __grid_constant__ AmaxParams params) {
-  __shared__ float warps[2][kTileWarps];
-  wait_for_prerequisites();
-  launch_dependents();
-  const steps::AmaxJob& job = params.jobs[blockIdx.y];
-  const uint32_t num_blocks = job.partials.rows;
-  if (blockIdx.x >= num_blocks) return;
-  if (blockIdx.x == 0 && threadIdx.x < params.reset.cols)
-    *params.reset.at<float>(0, threadIdx.x) = 0;
-  float largest =
-      params.history.rows ? largest_of_block(largest_entry(params.history), warps[0]) : 0;
-  if (largest == 0) {
-    const Matrix& matrix = job.source.data;
-    const uint32_t tile_cols = ceil_div(matrix.cols, kBlock);
-    const uint32_t num_tiles = num_tiles_of(matrix);
-    for (uint32_t tile = blockIdx.x; tile < num_tiles; tile += num_blocks) {
-      const Patch<kType> patch(job.source, int64_t{tile / tile_cols} * kBlock,
-                               int64_t{tile % tile_cols} * kBlock);
-      largest = larger(largest, patch.largest());
-    }
-    largest = largest_of_block(largest, warps[1]);
+__device__ __forceinline__ void raise_lines(const Patch<kType>& patch, const steps::AmaxJob& job,
+                                            Corner corner, LineMaxima& maxima) {
+  patch.measure(maxima);
+  __syncthreads();
+  const int line = threadIdx.x % kBlock;
+  const int64_t row = corner.top + line, col = corner.left + line;
+  if (threadIdx.x < kBlock) {
+    if (row < job.by_row.rows) raise_to(job.by_row.at<float>(row), maxima.rows[line]);
+  } else if (col < job.by_col.rows) {
+    raise_to(job.by_col.at<float>(col), maxima.of_col(line));
   }
-  if (threadIdx.x == 0) *job.partials.at<float>(blockIdx.x) = largest;
+  __syncthreads();
 }
 
-template <Type kType>
-__global__ void __launch_bounds__(kTileThreads, kBlocksPerSm<kType>)
-    measure_lines(const __grid_constant__ AmaxParams params) {
+// Each block leaves a partial maximum of its own, so nothing has to be zeroed first.
+template <typename Tile>
+__global__ void __launch_bounds__(kTileThreads, Tile::kBlocksPerSm)
+    measure(const __grid_constant__ AmaxParams params) {
+  __shared__ float warps[1 + Tile::kResults][kTileWarps];
   __shared__ LineMaxima maxima;
   wait_for_prerequisites();
   launch_dependents();
-  const steps::AmaxJob& job = params.jobs[blockIdx.y];
-  const Matrix& matrix = job.source.data;
-  if (blockIdx.x >= num_tiles_of(matrix)) return;
-  const uint32_t tile_cols = ceil_div(matrix.cols, kBlock);
-  const int64_t top = int64_t{blockIdx.x / tile_cols} * kBlock;
-  const int64_t left = int64_t{blockIdx.x % tile_cols} * kBlock;
-  Patch<kType>(job.source, top, left).measure(maxima);
-  __syncthreads();
-  const int line = threadIdx.x % kBlock;
-  if (threadIdx.x < kBlock) {
-    if (top + line < job.by_row.rows) raise_to(job.by_row.at<float>(top + line), maxima.rows[line]);
-  } else if (left + line < job.by_col.rows) {
-    raise_to(job.by_col.at<float>(left + line), maxima.of_col(line));
+  const steps::AmaxJob* jobs = &params.batch.jobs[blockIdx.y];
+  const uint32_t num_blocks = params.num_blocks[blockIdx.y];
+  if (blockIdx.x >= num_blocks) return;
+  if (blockIdx.x == 0 && threadIdx.x < params.reset.cols)
+    *params.reset.at<float>(0, threadIdx.x) = 0;
+  const float remembered =
+      params.history.rows ? largest_of_block(largest_entry(params.history), warps[0]) : 0;
+  const Matrix& matrix = matrix_of(jobs->source);
+  const uint32_t num_tiles = remembered == 0 ? num_tiles_of(matrix) : 0;
+  float largest[Tile::kResults] = {};
+  for (uint32_t index = blockIdx.x; index < num_tiles; index += num_blocks) {
+    const Corner corner(index, ceil_div(matrix.cols, kBlock));
+    Tile tile(jobs->source, corner);
+    tile.compute(jobs->source, corner);
+#pragma unroll
+    for (int i = 0; i < Tile::kResults; ++i) {
+      largest[i] = larger(largest[i], tile.patches[i].largest());
+      if (jobs[i].by_row || jobs[i].by_col) {
+        tile.patches[i].forget_values();
+        raise_lines(tile.patches[i], jobs[i], corner, maxima);
+      }
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < Tile::kResults; ++i) {
+    if (!jobs[i].partials) continue;
+    const float partial = larger(remembered, largest_of_block(largest[i], warps[1 + i]));
+    if (threadIdx.x == 0) *jobs[i].partials.at<float>(blockIdx.x) = partial;
   }
 }
 
@@ -94,22 +97,20 @@ __global__ void update_history(const __grid_constant__ HistoryParams params) {
 }  // namespace
 
 void steps::Amax::queue(const Context& context) const {
-  const auto alike = [](const AmaxJob& a, const AmaxJob& b) {
-    return a.source.data.type == b.source.data.type && !a.partials == !b.partials;
-  };
-  in_batches<kMaxJobs>(jobs, alike, [&](const AmaxJob* batch, unsigned count) {
-    AmaxParams params{{}, history, reset};
-    dim3 blocks(0, count);
-    for (unsigned i = 0; i < count; ++i) {
-      const AmaxJob& job = params.jobs[i] = batch[i];
-      const uint32_t needed = job.partials ? job.partials.rows : num_tiles_of(job.source.data);
-      blocks.x = std::max(blocks.x, needed);
+  for_each_batch(jobs, [&](const Batch<AmaxJob>& batch, auto tag) {
+    using Tile = typename decltype(tag)::type;
+    AmaxParams params{batch, history, reset};
+    dim3 blocks(0, batch.num_sources);
+    for (unsigned i = 0; i < batch.num_sources; ++i) {
+      params.num_blocks[i] = num_tiles_of(matrix_of(batch.jobs[i].source));
+      for (int result = 0; result < Tile::kResults; ++result) {
+        const Matrix& partials = batch.jobs[i + result].partials;
+        if (partials) params.num_blocks[i] = partials.rows;
+      }
+      blocks.x = std::max(blocks.x, params.num_blocks[i]);
     }
     if (!blocks.x) return;
-    with_type(batch->source.data.type, [&](auto type) {
-      launch(batch->partials ? measure_tensor<type()> : measure_lines<type()>, "measuring a matrix",
-             {blocks, kTileThreads}, context.stream, params);
-    });
+    launch(measure<Tile>, "measuring a matrix", {blocks, kTileThreads}, context.stream, params);
   });
 }
 

@@ -27,6 +27,15 @@ __device__ __forceinline__ void with_wide_type(Type type, Action action) {
   }
 }
 
+template <typename Action>
+__device__ __forceinline__ void with_fp8_type(Type type, Action action) {
+  if (type == Type::kE4M3) {
+    action(TypeTag<Type::kE4M3>{});
+  } else {
+    action(TypeTag<Type::kE5M2>{});
+  }
+}
+
 // The same for any type, on the host.
 template <typename Action>
 void with_type(Type type, Action action) {
@@ -134,6 +143,22 @@ struct alignas(is_fp8(kType) ? 8 : 16) Octet {
     }
   }
 
+  // Makes the compiler unpack the values again where they are next used. Keeping many unpacked
+  // would cost the registers that let several blocks share an SM.
+  __device__ __forceinline__ void forget_values() {
+#pragma unroll
+    for (uint32_t& word : words) asm volatile("" : "+r"(word));
+  }
+
+  // Sets the values at an even index and the next. Not for FP8.
+  __device__ __forceinline__ void set_pair(int index, float low, float high) {
+    if constexpr (kType == Type::kFP32) {
+      words[index] = __float_as_uint(low), words[index + 1] = __float_as_uint(high);
+    } else {
+      words[index / 2] = pack_pair<kType>(low, high);
+    }
+  }
+
   // From `value(0)` to `value(7)`.
   template <typename Value>
   __device__ __forceinline__ static Octet from(Value value) {
@@ -160,14 +185,32 @@ __device__ __forceinline__ float larger(float known, float value) {
   return result;
 }
 
-// The largest over each group of `kLanes` adjacent lanes.
-template <int kLanes>
-__device__ __forceinline__ float largest_of_lanes(float magnitude) {
+// The same on two pairs of 16-bit values at once. The result's signs mean nothing.
+template <Type kType>
+__device__ __forceinline__ uint32_t larger_pair(uint32_t known, uint32_t pair) {
+  if constexpr (kType == Type::kBF16) {
+    asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(known) : "r"(pair));
+  } else {
+    asm("max.NaN.xorsign.abs.f16x2 %0, %0, %1;" : "+r"(known) : "r"(pair));
+  }
+  return known;
+}
+
+__device__ __forceinline__ float plus(float a, float b) { return a + b; }
+
+// Combines the values of each group of `kLanes` adjacent lanes, for all of them.
+template <int kLanes, typename Combine>
+__device__ __forceinline__ float combine_lanes(float value, Combine combine) {
 #pragma unroll
   for (int distance = kLanes / 2; distance; distance /= 2) {
-    magnitude = larger(magnitude, __shfl_xor_sync(~0u, magnitude, distance));
+    value = combine(value, __shfl_xor_sync(~0u, value, distance));
   }
-  return magnitude;
+  return value;
+}
+
+template <int kLanes>
+__device__ __forceinline__ float largest_of_lanes(float magnitude) {
+  return combine_lanes<kLanes>(magnitude, larger);
 }
 
 template <Type kType>

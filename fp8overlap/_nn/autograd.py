@@ -1,4 +1,4 @@
-"""The layers' one ``autograd.Function``, and the two operators around it.
+"""The one ``autograd.Function`` of the layers and the MLP, and the operators around it.
 
 A small layer's host time is as long as its GEMMs, so all that follows from the tensors' names
 alone is worked out once, in ``_Roles``.
@@ -7,46 +7,80 @@ alone is worked out once, in ``_Roles``.
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from .. import _torch
 from .._executor.plan import Tensors
 from .._ops import prepared
-from .._ops.operands import NAMES
+from .._ops.operands import Names
 from .._ops.operators import Operator
 from .._torch import PLAIN_TYPES
-from .calls import ACCUMULATED, NOTHING, RETURNED, Backward, Forward, Linear
+from . import norms, weight_cache
+from .calls import ACCUMULATED, GATE_HISTORY, NOTHING, RETURNED, Backward, Forward, Linear
+from .mlp_calls import Mlp, MlpBackward, MlpForward
+
+AnyForward, AnyBackward = Forward | MlpForward, Backward | MlpBackward
+#: What a forward pass may compute for its backward pass.
+_SAVED_RESULTS = ("saved", "saved_down", "saved_hidden", norms.SAVED)
 
 
 class _Roles:
     """The names of a forward pass's tensors, by what autograd does with them."""
 
-    def __init__(self, num_weights: int, *given: str) -> None:
-        names = NAMES[num_weights]
+    def __init__(self, names: tuple[Names, ...], *given: str) -> None:
         self.weights = [each.weight for each in names]
-        self.outs, self.grads = [each.out for each in names], [each.grad for each in names]
-        #: The outputs' gradients from which those of the biases follow.
-        self.biased = [each.grad for each in names if each.bias in given]
-        self.inputs = ["x", *self.weights, *(each.bias for each in names if each.bias in given)]
-        self.saved = [*self.weights, *(each.scale for each in names if each.scale in given)]
+        self.outs = list(dict.fromkeys(each.out for each in names))
+        self.grads = list(dict.fromkeys(each.grad for each in names))
+        self._biases = [each.bias if each.bias in given else "" for each in names]
+        self.norm = [key for key in norms.PARAMETERS if key in given]
+        #: Inputs whose gradient is the sum of the output's, or the norm's business.
+        self.vectors = [*filter(None, self._biases), *self.norm]
+        self.inputs = ["x", *self.weights, *self.vectors]
+        self.bias_grads = [f"grad_{key}" for key in self._biases if key]
+        scales = (each.scale for each in names if each.scale in given)
+        self.saved = [*self.weights, *scales, *self.norm]
+        self.fp8_weights = [each.weight for each in names if each.scale in given]
+        #: The weights whose gradients need the input, and the other inputs that need anything saved.
+        self.first_weights = [key for key in self.weights if key != "down_weight"]
+        is_mlp = self.first_weights != self.weights
+        self.saving = self.inputs if is_mlp else ["x", *self.norm]
         self.main_grads = [each.main_grad if each.main_grad in given else "" for each in names]
-        #: These change between forward and backward by design, which saved tensors must not.
-        self.changing = [key for key in ("amax_history", *self.main_grads) if key in given]
+        #: These are no saved tensors. The first two change between forward and backward by design,
+        #: and a recomputation may have cached weights where the first pass had none.
+        starts = ("amax_history", "main_grad", "cached")
+        self.changing = [key for key in given if key.startswith(starts)]
         self.wants = functools.cache(self._wants)
 
-    def _wants(self, *asked: bool) -> str:
-        """What becomes of each weight's gradient."""
-        pairs = zip(asked, self.main_grads, strict=False)
-        return "".join((ACCUMULATED if main else RETURNED) if w else NOTHING for w, main in pairs)
+    def _wants(self, *asked: bool) -> tuple[str, str, bool]:
+        """What becomes of each weight's gradient and each bias's; whether the norm's is wanted."""
+        by_name = dict(zip(self.inputs[1:], asked, strict=True))
+        weights = "".join(
+            (ACCUMULATED if main else RETURNED) if by_name[key] else NOTHING
+            for key, main in zip(self.weights, self.main_grads, strict=True)
+        )
+        biases = "".join(RETURNED if by_name.get(key) else NOTHING for key in self._biases)
+        return weights, biases, any(by_name[key] for key in self.norm)
 
 
 _roles = functools.lru_cache(1024)(_Roles)
 
 
+def dispatch_compiled(layer: Linear | Mlp, tensors: Tensors, peers: str) -> None:
+    """The forward pass under torch.compile. The operator's derivative is ``differentiate``."""
+    if isinstance(layer, Mlp):
+        MLP_FORWARD.dispatch(MlpForward(layer, False, False), tensors, peers)
+    else:
+        FORWARD.dispatch(Forward(layer, False, False), tensors, peers)
+
+
 def differentiate(
-    layer: Linear, tensors: Tensors, peers: str, identity: int, traced: Forward | None = None
+    layer: Linear | Mlp,
+    tensors: Tensors,
+    peers: str,
+    identity: int,
+    traced: AnyForward | None = None,
 ) -> None:
     """Runs the forward pass and records it.
 
@@ -58,27 +92,40 @@ def differentiate(
             f"{layer.name}: torch.func transforms (functorch) cannot go through the FP8 layers. "
             "Use torch.autograd.grad, or nn.Linear here."
         )
+    if weight_cache.depth and not traced:
+        for each in layer.layers:
+            weight_cache.add_cached(each, tensors)
     saves_scales, saves_input = traced[1:] if traced else (False, False)
+    passes = _PASSES[type(layer)]
     # Forward-mode autograd ignores no_grad. It must reach the Function, which refuses it.
     if not (torch.is_grad_enabled() or _torch.in_forward_mode()):
         # A reentrant checkpoint's first pass must use the scales that its second will.
         # A traced graph may run elsewhere, so it decides when it runs.
-        if "amax_history" in tensors and type(tensors["x"]) in PLAIN_TYPES:
+        delays = "amax_history" in tensors or "amax_history_down" in tensors
+        if delays and type(tensors["x"]) in PLAIN_TYPES:
             saves_scales = saves_scales or _torch.will_be_recomputed()
-        _run(FORWARD, Forward(layer, saves_scales, saves_input), tensors, peers, identity)
+        call = passes.call(layer, saves_scales, saves_input)
+        _run(passes.forward, call, tensors, peers, identity)
         return
-    roles = _roles(layer.num_weights, *tensors)
-    for key in roles.weights:
-        if layer.weight_scaling:  # Frozen for good: its gradient would be cast to FP8 unscaled.
-            tensors[key] = tensors[key].detach()
+    roles = _roles(layer.weights, *tensors)
+    for key in roles.fp8_weights:  # Frozen for good: a gradient would be cast to FP8 unscaled.
+        tensors[key] = tensors[key].detach()
+    for key in roles.first_weights:
         saves_input = saves_input or tensors[key].requires_grad
-    call = Forward(layer, saves_scales or saves_input or tensors["x"].requires_grad, saves_input)
-    outs = _apply((call, tensors, peers, identity, roles), *map(tensors.get, roles.inputs))
+    saves_scales = (
+        saves_scales or saves_input or any(tensors[k].requires_grad for k in roles.saving)
+    )
+    call = passes.call(layer, saves_scales, saves_input)
+    outs = _apply((call, tensors, peers, identity, roles, passes), *map(tensors.get, roles.inputs))
     tensors.update(zip(roles.outs, outs))  # noqa: B905
 
 
 def _run(
-    operator: Operator[Any], call: Forward | Backward, tensors: Tensors, peers: str, identity: int
+    operator: Operator[Any],
+    call: AnyForward | AnyBackward,
+    tensors: Tensors,
+    peers: str,
+    identity: int,
 ) -> None:
     """Runs a pass below autograd."""
     for tensor in tensors.values():
@@ -93,9 +140,11 @@ def _run(
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, state: tuple[Forward, Tensors, str, int, _Roles], *inputs: Any) -> Any:
-        """``inputs`` repeats x, the weights and the biases, where autograd can see them."""
-        call, tensors, peers, identity, roles = state
+    def forward(
+        ctx: Any, state: tuple[AnyForward, Tensors, str, int, _Roles, _Passes], *inputs: Any
+    ) -> Any:
+        """``inputs`` repeats x and the parameters, where autograd can see them."""
+        call, tensors, peers, identity, roles, passes = state
         saved, changing, x = {key: tensors[key] for key in roles.saved}, {}, inputs[0]
         if roles.changing:
             changing = {key: tensors[key] for key in roles.changing}
@@ -106,83 +155,81 @@ class _Linear(torch.autograd.Function):
                     weight, "grad_added_to_main_grad"
                 ):
                     changing[f"owner of {key}"] = weight
-        _run(FORWARD, call, tensors, peers, identity)
-        if "saved" in tensors:
-            saved["saved"] = tensors["saved"]
-        elif call.saves_input:
-            saved["x"] = x  # With 16-bit operands nothing is quantised.
+        _run(passes.forward, call, tensors, peers, identity)
+        for key in _SAVED_RESULTS:
+            if key in tensors:
+                saved[key] = tensors[key]
+        if call.keeps_x:
+            saved["x"] = x
         ctx.save_for_backward(*saved.values())
-        ctx.state = call, peers, identity, roles, x.shape, tuple(saved), changing
+        ctx.state = call, peers, identity, roles, passes, x.shape, tuple(saved), changing
         return tuple(map(tensors.get, roles.outs))
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> Any:
-        forward, peers, identity, roles, x_shape, keys, changing = ctx.state
-        layer = forward.layer
+        forward, peers, identity, roles, passes, x_shape, keys, changing = ctx.state
         if torch.is_grad_enabled():
             raise RuntimeError(
-                f"{layer.name}: backward was called with create_graph=True, but the FP8 layers "
+                f"{forward.name}: backward was called with create_graph=True, but the FP8 layers "
                 "have no second derivative. Use nn.Linear where you need one."
             )
         wants_input, *asked = _torch.asked_for(ctx)
-        wants, tensors = roles.wants(*asked), {}
+        if not (wants_input or any(asked)):
+            return (None,) * (1 + len(roles.inputs))
+        call, tensors = forward.backward(x_shape, wants_input, *roles.wants(*asked)), {}
         for key, grad in zip(roles.grads, grads):  # noqa: B905
             tensors[key] = grad.to_dense() if grad.is_sparse else grad
-        bias_grads = []
-        if roles.biased:
-            pairs = zip(roles.biased, asked[len(grads) :], strict=True)
-            bias_grads = [_sum_rows(tensors[key]) if wanted else None for key, wanted in pairs]
-            # A row layer's ranks have different tokens, so they add up the bias's gradient.
-            if bias_grads[0] is not None and layer.kind == "row" and layer.shards_tokens:
-                tensors["bias_share"] = bias_grads[0]
-        if not (wants_input or wants.strip(NOTHING) or "bias_share" in tensors):
-            return None, None, *[None] * len(wants), *bias_grads
         tensors.update(zip(keys, ctx.saved_tensors))  # noqa: B905
         if changing:
             is_partial = [wants_input, *asked] != [*ctx.needs_input_grad[1:]]
-            _add_changing(roles, wants, changing, tensors, is_partial)
-        call = Backward(forward, x_shape, wants_input, wants)
-        _run(BACKWARD, call, tensors, peers, identity)
-        if "grad_bias" in tensors:
-            bias_grads = [tensors["grad_bias"]]
-        if wants == RETURNED:
-            return None, tensors.get("grad_x"), tensors["grad_weights"], *bias_grads
-        return (
-            None,
-            tensors.get("grad_x"),
-            *_weight_grads(call, roles, changing, tensors),
-            *bias_grads,
-        )
+            _add_changing(call, roles, changing, tensors, is_partial)
+        _run(passes.backward, call, tensors, peers, identity)
+        vectors = [*map(tensors.get, roles.bias_grads)]
+        if roles.norm:
+            rows = tensors.get(norms.GRADIENTS)
+            vectors += [None] * len(roles.norm) if rows is None else rows.unbind()
+        if call.wants_weights == RETURNED:
+            return None, tensors.get("grad_x"), tensors["grad_weights"], *vectors
+        return None, tensors.get("grad_x"), *_weight_grads(call, changing, tensors), *vectors
 
 
 def _add_changing(
-    roles: _Roles, wants: str, changing: Tensors, tensors: Tensors, is_partial: bool
+    call: AnyBackward, roles: _Roles, changing: Tensors, tensors: Tensors, is_partial: bool
 ) -> None:
-    for key, want in zip(roles.main_grads, wants, strict=True):
+    for key, want in zip(roles.main_grads, call.wants_weights, strict=True):
         if want == ACCUMULATED:
             tensors[key] = changing[key]
-    if "amax_history" in changing and "saved" in tensors:
-        tensors["amax_history"] = history = changing["amax_history"]
-        if is_partial:
-            # The rest of a split backward pass gets the same scales, and records nothing again.
-            changing["amax_history"] = history.clone()
+    for part in call.parts:
+        regions = part.layer.regions
+        if regions.cache in changing:
+            tensors[regions.cache] = changing[regions.cache]
+        if regions.history in changing and regions.saved in tensors and part.multiplies:
+            has_gate = part.layer.role == "up" and GATE_HISTORY in changing
+            for key in (regions.history, GATE_HISTORY) if has_gate else (regions.history,):
+                tensors[key] = history = changing[key]
+                if is_partial:
+                    # The rest of a split pass gets the same scales, and records nothing again.
+                    changing[key] = history.clone()
 
 
-def _weight_grads(call: Backward, roles: _Roles, changing: Tensors, tensors: Tensors) -> list[Any]:
-    wants, joined = call.wants_weights, tensors.get("grad_weights")
-    grads: list[Any] = [None] * len(wants)
-    if joined is not None:
-        grads = [*joined.split_with_sizes(call.returned_rows(tensors))]
-    for index, want in enumerate(wants):
-        if want != RETURNED:
-            owner = changing.get(f"owner of {roles.main_grads[index]}")
-            grads[index] = (
-                None if owner is None or want == NOTHING else _megatron_placeholder(owner)
-            )
+def _weight_grads(call: AnyBackward, changing: Tensors, tensors: Tensors) -> list[Any]:
+    grads: list[Any] = []
+    for part in call.parts:
+        wants, joined = part.wants_weights, tensors.get(part.layer.regions.grad_weights)
+        if wants == RETURNED:
+            grads.append(joined)
+            continue
+        pieces = () if joined is None else joined.split_with_sizes(part.returned_rows(tensors))
+        for index, (names, want) in enumerate(zip(part.layer.weights, wants, strict=True)):
+            if want == RETURNED:
+                grads.append(pieces[index])
+            else:
+                owner = changing.get(f"owner of {names.main_grad}") if want != NOTHING else None
+                grads.append(None if owner is None else _megatron_placeholder(owner))
     return grads
 
 
-def _run_traced_backward(call: Backward, tensors: Tensors, peers: str, identity: int) -> None:
+def _run_traced_backward(call: AnyBackward, tensors: Tensors, peers: str, identity: int) -> None:
     """The backward operator's body.
 
     A compiled graph computes all its gradients, whichever autograd asked for. That is harmless
@@ -197,12 +244,12 @@ def _run_traced_backward(call: Backward, tensors: Tensors, peers: str, identity:
             for names, want in zip(call.layer.weights, call.wants_weights, strict=True)
         )
         call = call._replace(wants_weights=wants)
-    if call.wants_input or call.wants_weights.strip(NOTHING) or "bias_share" in tensors:
+    if call.is_needed:
         prepared.run(call, tensors, peers, identity)
 
 
 def _is_wanted(
-    call: Backward, weight: torch.Tensor, leaves: list[tuple[torch.Tensor, bool]]
+    call: AnyBackward, weight: torch.Tensor, leaves: list[tuple[torch.Tensor, bool]]
 ) -> bool:
     """A weight that a saved-tensor hook has copied could be any of the leaves."""
     own = {wanted for leaf, wanted in leaves if leaf.data_ptr() == weight.data_ptr()}
@@ -216,10 +263,6 @@ def _is_wanted(
     return all(answers)
 
 
-def _sum_rows(grad: torch.Tensor) -> torch.Tensor:
-    return grad.unsqueeze(0).sum(tuple(range(grad.dim())), dtype=torch.float32)
-
-
 def _megatron_placeholder(weight: Any) -> torch.Tensor:
     """Megatron's gradient hook needs a gradient to fire, and is told not to read it."""
     weight.grad_added_to_main_grad = True
@@ -227,16 +270,34 @@ def _megatron_placeholder(weight: Any) -> torch.Tensor:
     return torch.zeros_like(weight) if shared else torch.empty_like(weight)
 
 
+class _Passes(NamedTuple):
+    #: The forward call's type.
+    call: Any
+    forward: Operator[Any]
+    backward: Operator[Any]
+
+
+def _register(name: str, forward: type[Any], backward: type[Any]) -> _Passes:
+    """Forward only reads the amax history, and only hands the main gradients on to backward.
+
+    So a recomputation under activation checkpointing sees what the first pass saw.
+    """
+
+    def derivative(call: AnyForward, tensors: Tensors, peers: str, identity: int) -> None:
+        differentiate(call.layer, tensors, peers, identity, call)
+
+    writes = ("amax_history", "main_grad")
+    return _Passes(
+        forward,
+        Operator(f"{name}_forward", forward, autograd=derivative),
+        Operator(f"{name}_backward", backward, writes=writes, body=_run_traced_backward),
+    )
+
+
 _apply = _torch.direct_apply(_Linear)
-# Forward only reads the amax history, and only hands the main gradients on to backward. So a
-# recomputation under activation checkpointing sees what the first pass saw.
-FORWARD: Operator[Forward] = Operator(
-    "linear_forward",
-    Forward,
-    autograd=lambda call, tensors, peers, identity: differentiate(
-        call.layer, tensors, peers, identity, call
-    ),
-)
-BACKWARD = Operator(
-    "linear_backward", Backward, writes=("amax_history", "main_grad"), body=_run_traced_backward
-)
+_PASSES = {
+    Linear: _register("linear", Forward, Backward),
+    Mlp: _register("mlp", MlpForward, MlpBackward),
+}
+_, FORWARD, BACKWARD = _PASSES[Linear]
+_, MLP_FORWARD, MLP_BACKWARD = _PASSES[Mlp]

@@ -9,17 +9,20 @@ from typing import Any
 import torch
 
 from .. import _torch
+from .._executor.plan import Tensors
 from .._ops.arguments import check_layout
-from .._ops.operands import NAMES, Input, as_lists
-from .._ops.operators import refuse
+from .._ops.operands import NAMES, Input, Names, as_lists
+from .._ops.operators import Sizes, refuse
 from .._ops.overlap import check_method
 from .._ops.quantized import QuantizedTensor, describe_value
 from .._ops.tokens import Tokens, as_counts, check_dim
 from .._schedule.strategy import METHODS
 from .._torch import PLAIN_TYPES
-from . import peers
-from .autograd import FORWARD, differentiate
-from .calls import Forward, Linear
+from . import norms, peers
+from .autograd import differentiate, dispatch_compiled
+from .calls import Linear
+from .mlp_calls import Mlp
+from .norms import NormModule
 from .recipe import DEFAULT_RECIPE, Recipe, check_recipe
 from .serial import Serial
 
@@ -37,6 +40,8 @@ def column_parallel_linear(
     recipe: Recipe = DEFAULT_RECIPE,
     method: str = "auto",
     token_counts: Sequence[int] | None = None,
+    norm: NormModule | None = None,
+    zero_centered_norm: bool = False,
 ) -> Any:
     """``F.linear`` with the output features sharded: returns all tokens of this rank's features.
 
@@ -53,11 +58,14 @@ def column_parallel_linear(
         method: "fused", "split", "sequential", or "auto" for the fastest.
         token_counts: each rank's size along ``sequence_dim``, if they differ; 0 is allowed. All
             ranks give the same list.
+        norm: an ``nn.RMSNorm`` or an ``nn.LayerNorm`` to apply to ``x`` as it is cast. Its
+            gradients cover all ranks' tokens.
+        zero_centered_norm: the norm multiplies by ``1 + weight``, as Gemma's and Megatron's can.
     """
     return apply(
         "column_parallel_linear", "column", x, weight, bias, peers.identify(group),
-        sequence_parallel, sequence_dim, _recipe_for(weight, recipe), method,
-        token_counts=token_counts,
+        sequence_parallel, sequence_dim, recipe_for(weight, recipe), method,
+        token_counts=token_counts, norm=norm, zero_centered_norm=zero_centered_norm,
     )  # fmt: skip
 
 
@@ -86,13 +94,13 @@ def row_parallel_linear(
     """
     y: torch.Tensor = apply(
         "row_parallel_linear", "row", x, weight, bias, peers.identify(group),
-        sequence_parallel, sequence_dim, _recipe_for(weight, recipe), method,
+        sequence_parallel, sequence_dim, recipe_for(weight, recipe), method,
         token_counts=token_counts,
     )  # fmt: skip
     return y
 
 
-def _recipe_for(weight: object, recipe: Recipe) -> Recipe:
+def recipe_for(weight: object, recipe: Recipe) -> Recipe:
     """Beside an FP8 weight the default is to scale by token: a batch holds unrelated requests."""
     first = weight[0] if isinstance(weight, (list, tuple)) and weight else weight
     return _BY_TOKEN if recipe is DEFAULT_RECIPE and isinstance(first, QuantizedTensor) else recipe
@@ -114,6 +122,8 @@ def apply(
     history: torch.Tensor | None = None,
     training: bool = True,
     serial: Serial | None = None,
+    norm: NormModule | None = None,
+    zero_centered_norm: bool = False,
 ) -> Any:
     """One output, or a list for a column layer's list of weights.
 
@@ -127,70 +137,99 @@ def apply(
         serial: the layer's. Compiled code ignores it, so that all layers share one graph.
     """
     listed = kind == "column" and isinstance(weight, (list, tuple))
-    compiling = torch.compiler.is_compiling()
+    tensors = {"x": x}
     try:
         weights, biases = as_lists(name, weight, bias=bias) if listed else ([weight], [bias])
-        tensors, scaling = _named_tensors(name, x, weights, biases)
-        if type(recipe) is not Recipe or method not in METHODS or type(sequence_dim) is not int:
-            check_recipe(name, recipe)
-            check_method(name, method)
-            if sequence_parallel:
-                check_dim(name, sequence_dim)
-            elif type(sequence_dim) is not int:
-                sequence_dim = 0
+        scaling = add_weights(name, tensors, NAMES[len(weights)], weights, biases)
+        sequence_dim = check_options(name, recipe, method, sequence_parallel, sequence_dim)
         if recipe.scaling == "delayed" and not scaling:
-            if history is None:
-                raise ValueError(
-                    f'{name}: the "delayed" recipe keeps an amax history, which a function cannot. '
-                    'Build a layer with it, or use Recipe("tensor").'
-                )
-            tensors["amax_history"] = history
-        counts = None if token_counts is None else as_counts(name, token_counts)
+            tensors["amax_history"] = required_history(name, history)
+        form = norms.add_norm(name, tensors, norm, zero_centered_norm)
+        counts = check_tensors(name, tensors, token_counts)
     except (TypeError, ValueError) as error:
-        if ranks.world > 1 and (kind == "row" or sequence_parallel):
+        if kind == "row" or sequence_parallel:
             matrices = weight if isinstance(weight, list | tuple) else [weight]
-            refuse(name, ranks.name, [*(getattr(w, "data", w) for w in matrices), x], error)
+            tell_peers(name, ranks, matrices, x, error)
         raise
-    dtype = _autocast_dtype(x) if compiling or _torch.any_autocast() else x.dtype
-    layer = (_linear if compiling else _known_linear)(
+    layer = (new_linear if torch.compiler.is_compiling() else _known_linear)(
         name, kind, sequence_parallel, ranks, sequence_dim, counts, recipe._code, scaling, method,
-        dtype, len(weights), training,
+        output_dtype(x), len(weights), training, form, "",
     )  # fmt: skip
-    group = ranks.name if ranks.world > 1 else ""
-    if compiling:
-        FORWARD.dispatch(Forward(layer, False, False), tensors, group)
-    else:
-        differentiate(layer, tensors, group, serial.identity() if group and serial else 0)
+    run(layer, tensors, ranks, serial)
     return [tensors[names.out] for names in layer.weights] if listed else tensors["out"]
 
 
-def _autocast_dtype(x: torch.Tensor) -> torch.dtype:
+def run(layer: Linear | Mlp, tensors: Tensors, ranks: peers.Peers, serial: Serial | None) -> None:
+    """Adds the outputs to ``tensors``."""
+    group = ranks.name if ranks.world > 1 else ""
+    if torch.compiler.is_compiling():
+        dispatch_compiled(layer, tensors, group)
+    else:
+        differentiate(layer, tensors, group, serial.identity() if group and serial else 0)
+
+
+def tell_peers(
+    name: str, ranks: peers.Peers, weights: Sequence[object], x: object, error: Exception
+) -> None:
+    if ranks.world > 1:
+        refuse(name, ranks.name, [*(getattr(w, "data", w) for w in weights), x], error)
+
+
+def output_dtype(x: torch.Tensor) -> torch.dtype:
+    if not (torch.compiler.is_compiling() or _torch.any_autocast()):
+        return x.dtype
     place = "cuda" if x.is_cuda else "cpu"
     casts = torch.is_autocast_enabled(place) and not x.is_meta
     return torch.get_autocast_dtype(place) if casts else x.dtype
 
 
-def _linear(
+def new_linear(
     name: str, kind: str, shards: bool, ranks: peers.Peers, dim: int, counts: Any, *rest: Any
 ) -> Linear:
     return Linear(name, kind, bool(shards), Tokens(ranks.rank, ranks.world, dim, counts), *rest)
 
 
-_known_linear = functools.lru_cache(1024)(_linear)
+_known_linear = functools.lru_cache(1024)(new_linear)
 
 
-def _named_tensors(
-    name: str, x: torch.Tensor, weights: Sequence[Any], biases: Sequence[Any]
-) -> tuple[dict[str, torch.Tensor], str]:
-    """Also returns the scaling of FP8 weights."""
-    tensors, scaling = {"x": x}, ""
-    for index, names in enumerate(NAMES[len(weights)]):
+def check_options(
+    name: str, recipe: Recipe, method: str, sequence_parallel: bool, sequence_dim: int
+) -> int:
+    """Returns the ``sequence_dim``, which may be anything without sequence parallelism."""
+    if type(recipe) is not Recipe or method not in METHODS or type(sequence_dim) is not int:
+        check_recipe(name, recipe)
+        check_method(name, method)
+        if sequence_parallel:
+            check_dim(name, sequence_dim)
+        elif type(sequence_dim) is not int:
+            return 0
+    return sequence_dim
+
+
+def required_history(name: str, history: torch.Tensor | None) -> torch.Tensor:
+    if history is None:
+        raise ValueError(
+            f'{name}: the "delayed" recipe keeps an amax history, which a function cannot. '
+            'Build a layer with it, or use Recipe("tensor").'
+        )
+    return history
+
+
+def add_weights(
+    name: str,
+    tensors: Tensors,
+    named: Sequence[Names],
+    weights: Sequence[Any],
+    biases: Sequence[Any],
+) -> str:
+    """Adds weights that share their input to ``tensors``. Returns the scaling of FP8 ones."""
+    scaling = ""
+    for index, names in enumerate(named):
         weight = weights[index]
         own = weight.scaling if isinstance(weight, QuantizedTensor) else ""
         if index and own != scaling:
-            raise ValueError(
-                f"{name}: quantise all of the listed weights with one scaling, or none."
-            )
+            which = "the listed weights" if names.weight.endswith("]") else "gate and up"
+            raise ValueError(f"{name}: quantise all of {which} with one scaling, or none.")
         if own:
             tensors[names.scale], weight, scaling = weight.scale, weight.data, own
         tensors[names.weight] = weight
@@ -199,10 +238,15 @@ def _named_tensors(
         main_grad = getattr(weight, "main_grad", None)
         if main_grad is not None and weight.requires_grad and torch.is_grad_enabled():
             tensors[names.main_grad] = main_grad
+    return scaling
+
+
+def check_tensors(name: str, tensors: Tensors, token_counts: object) -> Sizes | None:
+    """Returns the token counts as a call holds them."""
     for argument, value in tensors.items():
         if type(value) not in PLAIN_TYPES:
             _check_plain(name, argument, value)
-    return tensors, scaling
+    return None if token_counts is None else as_counts(name, token_counts)
 
 
 def _check_plain(name: str, argument: str, value: object) -> None:

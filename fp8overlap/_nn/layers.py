@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
@@ -14,7 +15,8 @@ from .._ops.operands import Input
 from .._ops.overlap import check_method
 from .._ops.quantized import QuantizedTensor, describe_value, quantize
 from .._schedule.memory import BLOCK, scale_shape
-from . import functional, membership, peers
+from . import functional, membership, norms, peers
+from .norms import NormModule
 from .recipe import DEFAULT_RECIPE, Recipe
 from .serial import Serial
 from .state import SCALE_EXTENTS, LayerState
@@ -23,6 +25,29 @@ LayerT = TypeVar("LayerT", bound="_Layer")
 Device = torch.device | str | int | None
 
 _WEIGHT_SCALINGS = {"tensor": "tensor", "delayed": "tensor", "row": "row", "block": "128x128"}
+
+
+class Projection(NamedTuple):
+    """A layer's part in one call."""
+
+    weight: Input
+    bias: torch.Tensor | None
+    recipe: Recipe
+    history: torch.Tensor | None
+    #: Whether a pass that backward can follow takes its scales from that history.
+    training: bool
+
+
+def adopt_norm(
+    name: str, norm: NormModule | None, features: int, device: Device, dtype: torch.dtype | None
+) -> NormModule | None:
+    """Checks a norm, and moves it to the device and the type that are named."""
+    if norm is None:
+        return None
+    norms.add_norm(name, {}, norm, False).check(name, {}, features)
+    if device is not None and any(each.is_meta for each in norm.parameters()):
+        norm.to_empty(device=device).reset_parameters()
+    return norm.to(device=device, dtype=dtype)
 
 
 class _Layer(LayerState):
@@ -35,6 +60,7 @@ class _Layer(LayerState):
         dtype: torch.dtype | None,
         ranks: peers.Peers,
         recipe: Recipe,
+        norm: NormModule | None,
     ) -> None:
         super().__init__()
         name = type(self).__name__
@@ -56,8 +82,19 @@ class _Layer(LayerState):
             self.bias = nn.Parameter(torch.empty(shape[0], device=device, dtype=dtype))
         self.register_buffer("weight_scale", None)
         self.register_buffer("amax_history", None)
-        self.recipe = recipe
+        self.recipe, self.norm = recipe, None
         self.reset_parameters()
+        self.norm = self._adopt(norm, device, dtype)
+
+    def _adopt(
+        self, norm: NormModule | None, device: Device = None, dtype: torch.dtype | None = None
+    ) -> NormModule | None:
+        if norm is not None and self._kind == "row":
+            raise TypeError(
+                f"{type(self).__name__}: a row layer takes no norm, since it has only this rank's "
+                "features. Give it to the column layer."
+            )
+        return adopt_norm(type(self).__name__, norm, self.in_features, device, dtype)
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -73,6 +110,8 @@ class _Layer(LayerState):
             )
         if self.amax_history is not None:
             self.amax_history.zero_()
+        if self.norm is not None:
+            self.norm.reset_parameters()
         if self.weight.is_meta:
             return
         bound = 1 / math.sqrt(self.in_features) if self.in_features else 0.0
@@ -88,6 +127,16 @@ class _Layer(LayerState):
 
     def forward(self, x: torch.Tensor, token_counts: Sequence[int] | None = None) -> torch.Tensor:
         """``token_counts`` is each rank's size along ``sequence_dim``, if they differ."""
+        weight, bias, recipe, history, training = self._projection()
+        y: torch.Tensor = functional.apply(
+            type(self).__name__, self._kind, x, weight, bias, self._peers,
+            self.sequence_parallel, self.sequence_dim, recipe, self.method,
+            token_counts=token_counts, history=history, training=training, serial=self._serial,
+            norm=self.norm if self._kind == "column" else None,
+        )  # fmt: skip
+        return y
+
+    def _projection(self) -> Projection:
         if self._misplaced:
             self._check_place()
         # Module.__getattr__ is slow, but FSDP and parametrisations take tensors out of the table.
@@ -107,12 +156,7 @@ class _Layer(LayerState):
                     "Assign an FP8 weight with its scales, and keep both out of FSDP's casts; "
                     "for any other weight, build a new layer."
                 ) from error
-        y: torch.Tensor = functional.apply(
-            type(self).__name__, self._kind, x, weight, bias, self._peers,
-            self.sequence_parallel, self.sequence_dim, self._recipe, self.method,
-            token_counts=token_counts, history=history, training=training, serial=self._serial,
-        )  # fmt: skip
-        return y
+        return Projection(weight, bias, self._recipe, history, training)
 
     def _has_trained_weight(self) -> bool:
         """A computed weight does not tell under ``no_grad``, so this asks what it is made of."""
@@ -124,7 +168,8 @@ class _Layer(LayerState):
     def from_linear(cls: type[LayerT], linear: nn.Linear, **options: Any) -> LayerT:
         """A layer with a copy of this rank's slice of a full layer.
 
-        ``options`` are the constructor's. Device and type are the full layer's by default.
+        ``options`` are the constructor's; a ``norm`` is copied too. Device and type are the full
+        layer's by default.
         """
         device, dtype = options.pop("device", None), options.pop("dtype", None)
         layer = cls._like(linear.weight, linear.bias, options)
@@ -185,13 +230,15 @@ class _Layer(LayerState):
     def _like(
         cls: type[LayerT], weight: torch.Tensor, bias: torch.Tensor | None, options: dict[str, Any]
     ) -> LayerT:
-        """A layer of a full weight's shape with its slice of the bias; the rest is on "meta"."""
+        """A layer of a full weight's shape with its bias and norm; the rest is on "meta"."""
         rows, cols = weight.shape
         if bias is not None and bias.shape != (rows,):
             raise ValueError(
                 f"{cls.__name__}: bias has shape {list(bias.shape)}; give the full [{rows}]."
             )
+        norm = copy.deepcopy(options.pop("norm", None))
         layer = cls(cols, rows, False, device="meta", **options)
+        layer.norm = layer._adopt(norm)
         if bias is not None:
             mine = bias if cls._kind == "row" else layer._slice(bias)
             layer.bias = _parameter(mine, bias.requires_grad)
@@ -219,7 +266,7 @@ def _parameter(values: torch.Tensor, requires_grad: bool) -> nn.Parameter:
 
 
 class Linear(_Layer):
-    """``nn.Linear`` with FP8 GEMMs, whole on this rank."""
+    """``nn.Linear`` with FP8 GEMMs, whole on this rank. ``norm`` is as for a column layer."""
 
     _kind, _sharded_dim = "column", 0
 
@@ -232,8 +279,9 @@ class Linear(_Layer):
         recipe: Recipe = DEFAULT_RECIPE,
         device: Device = None,
         dtype: torch.dtype | None = None,
+        norm: NormModule | None = None,
     ) -> None:
-        super().__init__(in_features, out_features, bias, device, dtype, peers.ALONE, recipe)
+        super().__init__(in_features, out_features, bias, device, dtype, peers.ALONE, recipe, norm)
 
 
 class _ParallelLayer(_Layer):
@@ -250,10 +298,11 @@ class _ParallelLayer(_Layer):
         sequence_dim: int = 0,
         recipe: Recipe = DEFAULT_RECIPE,
         method: str = "auto",
+        norm: NormModule | None = None,
     ) -> None:
         check_method(type(self).__name__, method)
         ranks = peers.identify(group)
-        super().__init__(in_features, out_features, bias, device, dtype, ranks, recipe)
+        super().__init__(in_features, out_features, bias, device, dtype, ranks, recipe, norm)
         self.sequence_parallel, self.sequence_dim = sequence_parallel, sequence_dim
         self.method = method
         self._serial = Serial(ranks.name, self._kind, in_features, out_features)

@@ -13,6 +13,7 @@ from torch import nn
 from .. import _torch
 from .._schedule.memory import BLOCK
 from . import membership, peers
+from .norms import NormModule
 from .recipe import Recipe, check_recipe, new_history
 from .serial import Serial
 
@@ -32,6 +33,8 @@ class LayerState(nn.Module):
 
     weight: nn.Parameter
     bias: nn.Parameter | None
+    #: Is applied to the input. It is never called, so its hooks do not run.
+    norm: NormModule | None
     #: Delayed scaling's amaxes, newest first: a row each for input, weight and output gradient.
     amax_history: torch.Tensor | None
     #: The scales of a weight that is stored in FP8.
@@ -71,13 +74,14 @@ class LayerState(nn.Module):
     def __copy__(self: StateT) -> StateT:
         """Shares the tensors but not their tables: quantising one copy leaves the other alone."""
         twin = type(self).__new__(type(self))
-        vars(twin).update(
-            vars(self), _parameters=dict(self._parameters), _buffers=dict(self._buffers)
-        )
+        tables = {key: dict(getattr(self, key)) for key in ("_parameters", "_buffers", "_modules")}
+        vars(twin).update(vars(self), **tables)
         return twin
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if not hasattr(self, "norm"):  # Pickles of 0.1.0 lack it.
+            self.norm = None
         self._misplaced = bool(membership.mismatch(self._peers, self._members))
 
     def _check_place(self) -> None:

@@ -29,6 +29,7 @@ _SCHEMA_TYPES: dict[object, str] = {
     str: "str",
     bool: "bool",
     int: "int",
+    float: "float",
     int | None: "int?",
     Sizes: "SymInt[]",
     Sizes | None: "SymInt[]?",
@@ -148,11 +149,14 @@ def refuse(name: str, peers: str, arguments: Sequence[object], error: Exception)
 _hints: dict[type, dict[str, Any]] = {}
 
 
-def _schema_of(record: type) -> Iterator[tuple[str, str]]:
+def _schema_of(record: type, prefix: str = "") -> Iterator[tuple[str, str]]:
     """The fields of a named tuple. Those that are named tuples themselves stand for theirs."""
     _hints[record] = typing.get_type_hints(record)
     for field, hint in _hints[record].items():
-        yield from [(field, _SCHEMA_TYPES[hint])] if hint in _SCHEMA_TYPES else _schema_of(hint)
+        if hint in _SCHEMA_TYPES:
+            yield prefix + field, _SCHEMA_TYPES[hint]
+        else:
+            yield from _schema_of(hint, f"{prefix}{field}_")
 
 
 def _flatten(record: Any) -> list[Any]:

@@ -38,6 +38,8 @@ class Part(NamedTuple):
     #: With tensor scaling the part then takes the largest: it is neither measured nor observed,
     #: and shares no scale with the other parts.
     earlier_scales: View | None = None
+    #: With delayed scaling: a history of the part's own, in place of the delay's.
+    history: View | None = None
 
     @property
     def fp8_results(self) -> list[Operand]:
@@ -137,7 +139,11 @@ def _measure_tensors(
     counts = [max(1, min(count, _MAX_PARTIALS)) for count in tiles]
     column = builder.matrix(sum(counts), 1, Type.FP32)
     partials = [column.take_rows(sum(counts[:i]), count) for i, count in enumerate(counts)]
-    builder.add(Amax(MAIN, tuple(map(AmaxJob, sources, partials)), history, reset))
+    jobs: dict[View | None, list[AmaxJob]] = {}
+    for part, job in zip(parts, map(AmaxJob, sources, partials), strict=False):
+        jobs.setdefault(part.history or history, []).append(job)
+    for own_history, alike in jobs.items():
+        builder.add(Amax(MAIN, tuple(alike), own_history, reset))
     if apart and not known:
         return [(each, each) for each in partials]
     return [(column, column)] * len(parts)

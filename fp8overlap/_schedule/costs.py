@@ -174,6 +174,17 @@ def is_one_shot(topology: Topology, num_bytes: int) -> bool:
     return is_small(topology, num_bytes) and one_shot_us <= two_shot_us
 
 
+def sends_fit(problem: Problem, num_gemms: int) -> bool:
+    """Whether a collective's sends take less time than that many GEMMs of the problem's size."""
+    world = problem.topology.world
+    return (world - 1) * problem.send_us <= num_gemms * problem.gemm_us(world)
+
+
+def memory_us(num_bytes: float) -> float:
+    """The time of a kernel that only moves those bytes."""
+    return _GEMM_LATENCY_US / 2 + num_bytes / _MEMORY_BYTES_PER_US
+
+
 def patience_us(topology: Topology, message_bytes: int) -> float:
     """How long an attempt waits for a message.
 
@@ -225,12 +236,19 @@ def scatter_chunks(problem: Problem, wrap: int) -> tuple[float, tuple[int, ...]]
                 done = computed + gemm_us[end - start]
                 link = max(sent, done) + sends * send_us if sends else sent
                 candidates.append((done, link, (*chunks, end - start)))
-        front: list[tuple[float, float, tuple[int, ...]]] = []
-        for candidate in sorted(candidates):
-            if not front or candidate[1] < front[-1][1] - 0.5:
-                front.append(candidate)
-        fronts.append(front)
+        fronts.append(undominated(candidates))
     return min((max(computed, sent), chunks) for computed, sent, chunks in fronts[world])
+
+
+def undominated(
+    candidates: Sequence[tuple[float, float, tuple[int, ...]]],
+) -> list[tuple[float, float, tuple[int, ...]]]:
+    """The cuts that no other beats on both of their times."""
+    front: list[tuple[float, float, tuple[int, ...]]] = []
+    for candidate in sorted(candidates):
+        if not front or candidate[1] < front[-1][1] - 0.5:
+            front.append(candidate)
+    return front
 
 
 def fused_gather_us(problem: Problem, tile_n: int) -> float:

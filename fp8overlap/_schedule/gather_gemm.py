@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from . import costs, staging
@@ -26,15 +26,16 @@ class Work(NamedTuple):
     #: Their outputs are in sequence order.
     products: Sequence[Product]
     fast_accum: bool
+    #: Queues other work once the shards are on their way. The GEMMs must not depend on it.
+    meanwhile: Callable[[], object] = lambda: None
 
 
-def gather_gemm(
+def gather_problem(
     gather: Gather, own: Operand, products: Sequence[Product], options: Options
-) -> None:
-    """Gathers the shards and multiplies them with each weight. Afterwards all have arrived."""
+) -> Problem:
     topology, rows = gather.builder.topology, max(gather.shards.rows)
     weights = [product.weight for product in products]
-    problem = Problem(
+    return Problem(
         topology,
         rows,
         tuple(product.out.cols for product in products),
@@ -46,6 +47,18 @@ def gather_gemm(
         can_span=topology.hopper or own.scaling != "tensor",
         scale_bytes=gather.scale_bytes,
     )
+
+
+def gather_gemm(
+    gather: Gather,
+    own: Operand,
+    products: Sequence[Product],
+    options: Options,
+    meanwhile: Callable[[], object] = lambda: None,
+) -> None:
+    """Gathers the shards and multiplies them with each weight. Afterwards all have arrived."""
+    problem = gather_problem(gather, own, products, options)
+    weights = [product.weight for product in products]
     workload = Workload(
         "all-gather",
         own.data.cols,
@@ -56,7 +69,7 @@ def gather_gemm(
     )
     method = options.method if products else "sequential"
     strategy = choose(gather.builder, STRATEGIES, method, problem, workload, gather.shards)
-    strategy.emit(problem, Work(gather, own, products, options.fast_accum))
+    strategy.emit(problem, Work(gather, own, products, options.fast_accum, meanwhile))
 
 
 class GatherStrategy(Strategy):
@@ -89,6 +102,7 @@ class SequentialGather(GatherStrategy):
     def emit(self, problem: Problem, work: Work) -> None:
         with _cublas(work, self.spans) as gemms:
             work.gather.send(work.own, "poll", at_once=True, spans=self.spans)
+            work.meanwhile()
             work.gather.complete()
             gemms.multiply_all(self.spans)
 
@@ -110,6 +124,7 @@ class StoredGather(SequentialGather):
 
     def emit(self, problem: Problem, work: Work) -> None:
         with _cublas(work, repeats_scales=False) as gemms:
+            work.meanwhile()
             work.gather.store(work.own)
             gemms.multiply_all(self.spans)
 
@@ -157,6 +172,7 @@ class SplitGather(GatherStrategy):
             gather.send(
                 work.own, "poll" if self.polls else "stream", late=self.polls, spans=self.spans
             )
+            work.meanwhile()
             for stream in streams:
                 builder.follow(stream, MAIN)
             for index, distances in enumerate(costs.spans(chunks)):
@@ -208,6 +224,7 @@ class FusedGather(GatherStrategy):
     def emit(self, problem: Problem, work: Work) -> None:
         gather, shards = work.gather, work.gather.shards
         gather.send(work.own, "kernel", late=True)
+        work.meanwhile()
 
         def entry(distance: int) -> Shard | None:
             rank = problem.topology.sender(distance)
@@ -226,7 +243,7 @@ class FusedGather(GatherStrategy):
 STRATEGIES = (StoredGather, SequentialGather, FusedGather, SplitGather, PerShardGather)
 
 
-class _Gemms(NamedTuple):
+class ChunkGemms(NamedTuple):
     """cuBLASLt's GEMMs on chunks of shards. Their outputs are in shard order."""
 
     work: Work
@@ -239,7 +256,7 @@ class _Gemms(NamedTuple):
             self.multiply(MAIN, first, world if spans else 1)
 
     def multiply(self, stream: int, first: int, count: int) -> None:
-        gather, _, products, fast_accum = self.work
+        gather, _, products, fast_accum, _ = self.work
         rows = gather.shards.span(first, count)
         if not rows[1] or not any(product.out.cols for product in products):
             return
@@ -251,7 +268,7 @@ class _Gemms(NamedTuple):
 
 
 @contextlib.contextmanager
-def _cublas(work: Work, repeats_scales: bool) -> Iterator[_Gemms]:
+def _cublas(work: Work, repeats_scales: bool) -> Iterator[ChunkGemms]:
     """Enter it before the gather is sent. At its end the outputs are put into sequence order.
 
     With ``repeats_scales`` the gather's first kernel turns the weights' tensor scales into row
@@ -269,4 +286,4 @@ def _cublas(work: Work, repeats_scales: bool) -> Iterator[_Gemms]:
     with staging.written_in_shard_order(builder, outs, shards) as staged:
         pairs = zip(work.products, staged, strict=True)
         products = [product._replace(out=out) for product, out in pairs]
-        yield _Gemms(work._replace(products=products), weights)
+        yield ChunkGemms(work._replace(products=products), weights)

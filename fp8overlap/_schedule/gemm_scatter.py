@@ -16,14 +16,11 @@ from .shards import Shards
 from .steps import (
     MAIN,
     SEND,
-    Cast,
-    CastJob,
     Flag,
     Place,
     Product,
     Shard,
     StreamWaitFlag,
-    Target,
     Tiling,
 )
 from .strategy import PER_SHARD, STORES, Strategy, choose, fused_gemm, fused_obstacle
@@ -44,20 +41,19 @@ class Work(NamedTuple):
         product = Product(self.weight, None, self.scatter.partials.take_rows(*rows))
         self.scatter.builder.gemm(stream, self.x.take_rows(*rows), product, self.fast_accum)
 
-    def send_after(self, stream: int, distances: range) -> None:
-        """Sends the partial sums that a stream has computed."""
-        scatter, builder = self.scatter, self.scatter.builder
-        jobs = tuple(
-            CastJob(Operand(scatter.partial(peer)), Target(scatter.outgoing(peer)))
-            for peer in map(builder.topology.receiver, distances)
-            if scatter.fp8_wire and scatter.partial(peer).num_bytes
-        )
-        if jobs:
-            builder.add(Cast(stream, jobs, power_of_two=False))
-        if distances:
-            builder.follow(SEND, stream)
-        for distance in distances:
-            scatter.send(distance)
+
+def scatter_problem(scatter: Scatter, x: Operand, weight: Operand, options: Options) -> Problem:
+    topology = scatter.builder.topology
+    return Problem(
+        topology,
+        max(scatter.shards.rows),
+        (weight.data.rows,),
+        x.data.cols,
+        costs.accumulation(x, options.fast_accum),
+        scatter.packet_bytes,
+        fused_obstacle(topology, x, [weight]),
+        fp8_wire=options.fp8_wire,
+    )
 
 
 def gemm_scatter(
@@ -65,23 +61,20 @@ def gemm_scatter(
 ) -> Scatter:
     """Queues the GEMMs and the sends. Other work may follow before the caller's ``reduce``."""
     scatter = Scatter(builder, shards, weight.data.rows, type, options.fp8_wire)
-    problem = Problem(
-        builder.topology,
-        max(shards.rows),
-        (weight.data.rows,),
-        x.data.cols,
-        costs.accumulation(x, options.fast_accum),
-        scatter.packet_bytes,
-        fused_obstacle(builder.topology, x, [weight]),
-        fp8_wire=options.fp8_wire,
-    )
+    fill_scatter(scatter, x, weight, options)
+    return scatter
+
+
+def fill_scatter(scatter: Scatter, x: Operand, weight: Operand, options: Options) -> None:
+    """``gemm_scatter`` into a scatter that exists."""
+    builder, shards, type = scatter.builder, scatter.shards, scatter.partials.type
+    problem = scatter_problem(scatter, x, weight, options)
     workload = Workload(
         "reduce-scatter", x.data.cols, Format.of(x), ((weight.data.rows, Format.of(weight)),), type,
         options.fast_accum, options.fp8_wire,
     )  # fmt: skip
     strategy = choose(builder, STRATEGIES, options.method, problem, workload, shards)
     strategy.emit(problem, Work(scatter, x, weight, options.fast_accum))
-    return scatter
 
 
 class ScatterStrategy(Strategy):
@@ -112,7 +105,7 @@ class SequentialScatter(ScatterStrategy):
     def emit(self, problem: Problem, work: Work) -> None:
         work.scatter.sender.open("kernel")
         work.multiply(MAIN, 0, problem.topology.world)
-        work.send_after(MAIN, range(1, problem.topology.world))
+        work.scatter.send_after(MAIN, range(1, problem.topology.world))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -171,7 +164,9 @@ class SplitScatter(ScatterStrategy):
         for index, positions in enumerate(costs.spans(chunks)):
             stream, stop = streams[index % len(streams)], positions.stop
             work.multiply(stream, topology.receiver(stop), len(positions))
-            work.send_after(stream, range(positions.start + 1, min(stop + 1, topology.world)))
+            work.scatter.send_after(
+                stream, range(positions.start + 1, min(stop + 1, topology.world))
+            )
         builder.join(streams)
 
 

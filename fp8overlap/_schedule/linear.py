@@ -9,27 +9,22 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from . import casts, staging
+from . import casts, norms, staging
 from .all_reduce import gemm_all_reduce
 from .builder import Builder
 from .gather import Gather
 from .gather_gemm import gather_gemm
 from .gemm_scatter import gemm_scatter
-from .memory import Operand, Scales, Type, View, round_up, scale_grid, scale_shape
+from .memory import Operand, Scales, Type, View, scale_grid, scale_shape
 from .shards import Shards
+from .sources import Normalized, Source
+from .staging import padded
 from .steps import MAIN, Product
 from .topology import Options
+from .weights import INPUT_AMAX, NUM_STATS, WEIGHT_AMAX, Cache, Weights, weight_scaling
 
-PAD = 16
 #: The rows of an amax history.
 INPUT, WEIGHT, GRADIENT = range(3)
-#: With tensor scaling, the saved scales start with the weight's scale and the new amaxes of input
-#: and weight. The saved input's scales follow, on a multiple of 16 bytes.
-_NUM_STATS = 4
-
-
-def padded(size: int) -> int:
-    return round_up(size, PAD)
 
 
 def activation_scaling(scaling: str) -> str:
@@ -37,7 +32,8 @@ def activation_scaling(scaling: str) -> str:
 
 
 def num_stats(scaling: str | None) -> int:
-    return _NUM_STATS if scaling == "tensor" else 0
+    """How many numbers precede the input's scales among the saved ones. See weights.py."""
+    return NUM_STATS if scaling == "tensor" else 0
 
 
 def saved_shapes(scaling: str, gathers: bool, tokens: int, k: int) -> tuple[tuple[int, int], int]:
@@ -68,6 +64,15 @@ class Layer(NamedTuple):
     #: What forward leaves for backward, in the shapes of ``saved_shapes``.
     saved_input: View | None = None
     saved_scales: View | None = None
+    #: The norm of the input, whose statistics forward writes and backward reads; and its epsilon.
+    norm: Normalized | None = None
+    eps: float = 0.0
+    #: Whether the weights are one matrix in forward too, as an MLP's gate and up projection are.
+    joins: bool = False
+    #: The history of such a gate. It gets the same amaxes, and shows when its weight is replaced.
+    gate_history: View | None = None
+    #: The weights, if an earlier call has quantised them.
+    cache: Cache | None = None
 
     @property
     def input_shards(self) -> Shards | None:
@@ -90,7 +95,14 @@ class Layer(NamedTuple):
 
     @property
     def weight_scaling(self) -> str:
-        return "128x128" if self.scaling == "block" else self.scaling or "tensor"
+        return weight_scaling(self.scaling or "tensor")
+
+    @property
+    def weight_stats(self) -> View | None:
+        """The saved numbers that the weights' cast writes: all but an amax that is observed."""
+        if self.scaling != "tensor" or self.saved_scales is None:
+            return None
+        return self.saved_scales.take_cols(0, INPUT_AMAX if self.history else NUM_STATS)
 
     def saved(self) -> Operand | None:
         if not (self.saved_input and self.saved_scales):
@@ -100,15 +112,9 @@ class Layer(NamedTuple):
         grid = scale_grid(start.region, start.offset, scaling, data.rows, data.cols)
         return Operand(data, Scales(scaling, grid))
 
-    def saved_weight_scale(self, weights: Sequence[Operand]) -> Scales | None:
-        """Where forward leaves a lone weight's tensor scale, so that backward need not measure."""
-        if self.scaling != "tensor" or len(weights) > 1 or weights[0].scales:
-            return None
-        return self.saved_scales and Scales("tensor", self.saved_scales.take_cols(0, 1))
-
     def saved_amax(self, role: int) -> View:
         assert self.saved_scales
-        return self.saved_scales.take_cols(1 + role, 1)
+        return self.saved_scales.take_cols(INPUT_AMAX if role == INPUT else WEIGHT_AMAX, 1)
 
     def delay(self, role: int, observed: View | None = None) -> casts.Delay | None:
         if self.history is None:
@@ -116,24 +122,29 @@ class Layer(NamedTuple):
         row = None if self.measures else self.history.take_rows(role, 1).transposed()
         return casts.Delay(row, observed or self.saved_amax(role), self.margin)
 
+    def weight_delay(self) -> casts.Delay | None:
+        return self.delay(WEIGHT)
+
+    def gate_amaxes(self) -> View | None:
+        return self.gate_history and self.gate_history.take_rows(WEIGHT, 1).transposed()
+
 
 def forward(builder: Builder, layer: Layer, x: View, products: Sequence[Product]) -> None:
     """The weights may be FP8 already. Matrices of all ranks' tokens are in sequence order."""
     # Weights first: the input's measuring pass leaves it in L2 for its cast and its GEMM.
-    weights = _weights(builder, layer, [product.weight for product in products])
-    ns = [weight.data.rows for weight in weights]
+    weights = Weights(builder, layer, [product.weight for product in products])
+    ns = [weight.data.rows for weight in weights.operands]
+    weights.cast()
     biases = [
         bias and staging.for_gemm(builder, bias, 1, n, layer.out_type)
         for (_, bias, _), n in zip(products, ns, strict=True)
     ]
-    operand = _input(builder, layer, x)
+    operand = input_operand(builder, layer, x)
     with staging.written_padded(builder, [product.out for product in products], ns) as outs:
-        products = [Product(*each) for each in zip(weights, biases, outs, strict=True)]
+        products = [Product(*each) for each in zip(weights.operands, biases, outs, strict=True)]
         first, options = products[0], layer.options
         if layer.output_shards:
-            data, scaling = operand.data, operand.scaling
-            gather = Gather(builder, layer.output_shards, data.cols, data.type, scaling)
-            gather_gemm(gather, operand, products, options)
+            gather_gemm(input_gather(builder, layer, operand), operand, products, options)
         elif layer.input_shards:
             shards, type = layer.input_shards, layer.out_type
             scatter = gemm_scatter(builder, shards, operand, first.weight, type, options)
@@ -145,13 +156,25 @@ def forward(builder: Builder, layer: Layer, x: View, products: Sequence[Product]
                 builder.gemm(MAIN, operand, product, options.fast_accum)
 
 
+def input_gather(builder: Builder, layer: Layer, own: Operand) -> Gather:
+    """The gather of a column layer's input, of which this rank has ``own``."""
+    assert layer.shards
+    return Gather(builder, layer.shards, own.data.cols, own.data.type, own.scaling)
+
+
 def plain_input(builder: Builder, layer: Layer, x: View) -> View:
-    """The input of a layer with 16-bit operands."""
-    shape = (x.rows, padded(x.cols))
-    return staging.for_gemm(builder, x, *shape, layer.compute_type, layer.input_shards)
+    """The input of a layer with 16-bit operands. A norm must have its statistics."""
+    shape = (x.rows, padded(x.cols), layer.compute_type)
+    if layer.norm is None:
+        return staging.for_gemm(builder, x, *shape, layer.input_shards)
+    result = builder.matrix(*shape)
+    casts.quantize(builder, [casts.Part(layer.norm, Operand(result))])
+    return result
 
 
-def _input(builder: Builder, layer: Layer, x: View) -> Operand:
+def input_operand(builder: Builder, layer: Layer, x: View) -> Operand:
+    """The input for the forward GEMM, after its norm. It also saves what backward needs of it."""
+    bounds = layer.norm and norms.statistics(builder, layer.norm, layer.eps)
     if layer.scaling is None:
         return Operand(plain_input(builder, layer, x))
     saved = layer.saved()
@@ -161,32 +184,9 @@ def _input(builder: Builder, layer: Layer, x: View) -> Operand:
         rowwise = builder.quantized(x.rows, padded(x.cols), Type.E4M3, layer.activation_scaling)
         columnwise = saved
     with builder.scope():
-        source = Operand(staging.in_shard_order(builder, x, layer.input_shards))
-        casts.quantize(builder, [casts.Part(source, rowwise, columnwise)], delay=layer.delay(INPUT))
+        source: Source = layer.norm or Operand(
+            staging.in_shard_order(builder, x, layer.input_shards)
+        )
+        part = casts.Part(source, rowwise, columnwise)
+        casts.quantize(builder, [part], delay=layer.delay(INPUT), bounds=bounds)
     return rowwise
-
-
-def _weights(builder: Builder, layer: Layer, weights: Sequence[Operand]) -> list[Operand]:
-    """The weights as GEMM operands."""
-    shapes = [(padded(weight.data.rows), padded(weight.data.cols)) for weight in weights]
-    pairs = list(zip(weights, shapes, strict=True))
-    if weights[0].scales:
-        return [_padded_fp8(builder, weight, *shape) for weight, shape in pairs]
-    if layer.scaling is None:
-        type = layer.compute_type
-        return [Operand(staging.for_gemm(builder, w.data, *shape, type)) for w, shape in pairs]
-    results = [builder.quantized(*shape, Type.E4M3, layer.weight_scaling) for shape in shapes]
-    if kept := layer.saved_weight_scale(weights):
-        results = [results[0]._replace(scales=kept)]
-    parts = [casts.Part(*each) for each in zip(weights, results, strict=True)]
-    stats = layer.saved_scales and layer.saved_scales.take_cols(0, _NUM_STATS)
-    casts.quantize(builder, parts, apart=True, delay=layer.delay(WEIGHT), reset=stats)
-    return results
-
-
-def _padded_fp8(builder: Builder, weight: Operand, rows: int, cols: int) -> Operand:
-    data, scales = weight
-    if scales and scales.scaling in ("row", "1x128") and rows > data.rows:
-        grid = staging.for_gemm(builder, scales.grid, rows, scales.grid.cols, Type.FP32)
-        scales = scales._replace(grid=grid)
-    return Operand(staging.for_gemm(builder, data, rows, cols, data.type), scales)

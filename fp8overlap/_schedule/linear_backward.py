@@ -1,22 +1,27 @@
-"""A linear layer's backward pass as one schedule: dgrad, wgrad, and their collectives.
-
-Several weights act as one whose rows are theirs, each starting on a scale block.
-"""
+"""A linear layer's backward pass as one schedule: dgrad, wgrad, and their collectives."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from . import casts, staging
+from . import casts, costs, norms, staging
 from .all_reduce import gemm_all_reduce, share_for_sum
 from .builder import Builder
 from .gather import Gather
 from .gather_gemm import gather_gemm
-from .gemm_scatter import gemm_scatter
-from .linear import GRADIENT, INPUT, PAD, WEIGHT, Layer, padded, plain_input
-from .memory import BLOCK, Operand, Segments, Type, View, round_up
-from .steps import MAIN, Cast, CastJob, Move, Product, Reduce, Target, UpdateAmaxHistory
+from .gemm_scatter import fill_scatter, scatter_problem
+from .linear import GRADIENT, INPUT, WEIGHT, Layer, input_gather, plain_input
+from .memory import BLOCK, Operand, Segments, Type, View
+from .scatter import Scatter
+from .senders import new_sender
+from .sources import Source, matrix_of
+from .staging import padded
+from .steps import MAIN, Move, Product, Reduce, UpdateAmaxHistory
+from .weights import Weights
+
+#: Queues steps that are independent of those around them.
+Filler = Callable[[], object]
 
 
 class WeightGrad(NamedTuple):
@@ -27,16 +32,26 @@ class WeightGrad(NamedTuple):
 class Gradients(NamedTuple):
     """What backward is given, and where the gradients go. None stands for an unwanted one."""
 
-    #: The gradient of each weight's output.
-    outputs: tuple[View, ...]
+    #: The gradient of each weight's output: a matrix, or in an MLP the activation's gradient.
+    outputs: tuple[Source, ...]
     weights: tuple[Operand, ...]
     #: The input, if the layer has 16-bit operands and a weight gradient is wanted.
     x: View | None
     dgrad: View | None
     wgrads: tuple[WeightGrad | None, ...]
-    #: For a row layer with sharded tokens: this rank's share of the bias gradient, and the total.
-    bias_share: View | None = None
-    bias_grad: View | None = None
+    #: For each weight, a row as wide as its output's gradient. Like the norm's, it covers all
+    #: ranks' tokens.
+    bias_grads: tuple[View | None, ...]
+    #: A row for the norm's weight, and a second if it has a bias.
+    norm_grads: View | None = None
+    #: Is added to dgrad.
+    residual: View | None = None
+
+    @property
+    def results(self) -> list[View]:
+        """All that the pass writes for the caller."""
+        wgrads = (grad and grad.out for grad in self.wgrads)
+        return list(filter(None, [self.dgrad, *wgrads, *self.bias_grads, self.norm_grads]))
 
 
 class _Wgrad(NamedTuple):
@@ -47,31 +62,28 @@ class _Wgrad(NamedTuple):
 
 
 def backward(builder: Builder, layer: Layer, gradients: Gradients) -> None:
-    planner = _Backward(builder, layer, gradients)
-    outs = [gradients.dgrad] if gradients.dgrad else []
-    with staging.written_padded(builder, outs, [planner.k] * len(outs)) as staged:
-        dgrad = staged[0] if staged else None
-        if layer.input_shards:
-            planner.gather_gradient(dgrad)
-        elif layer.output_shards:
-            planner.gather_input(dgrad)
-        else:
-            planner.keep_tokens(dgrad)
-    if layer.history:
-        observed = (layer.saved_amax(INPUT), layer.saved_amax(WEIGHT), planner.observed)
-        builder.add(UpdateAmaxHistory(MAIN, layer.history, observed))
+    planner = Backward(builder, layer, gradients)
+    if layer.input_shards:
+        outs = [gradients.dgrad] if gradients.dgrad else []
+        with staging.written_padded(builder, outs, [planner.k] * len(outs)) as staged:
+            gather = planner.gather_gradient(staged[0] if staged else None)
+        if planner.wgrads:
+            planner.weight_gradients([planner.transpose(gather)], planner.transposed_input())
+    else:
+        planner.propagate()
+    planner.update_history()
 
 
-class _Backward:
+class Backward:
+    """The parts of a layer's backward pass, which an MLP puts into an order of its own."""
+
     def __init__(self, builder: Builder, layer: Layer, gradients: Gradients) -> None:
         self.builder, self.layer, self.given = builder, layer, gradients
-        self.k = padded(gradients.weights[0].data.cols)
-        step = BLOCK if layer.scaling == "block" else PAD
-        ns = [weight.data.rows for weight in gradients.weights]
-        self.ns = [*(round_up(n, step) for n in ns[:-1]), padded(ns[-1])]
-        #: Each weight's first row in the joined weight, and its number of rows.
-        self.spans = [(sum(self.ns[:index]), n) for index, n in enumerate(self.ns)]
+        self.weights = weights = Weights(builder, layer, gradients.weights)
+        self.k, self.ns, self.spans = weights.k, weights.ns, weights.spans
         self.observed = builder.matrix(1, 1, Type.FP32)
+        self.has_dgrad = bool(gradients.dgrad or gradients.norm_grads)
+        self._transposed_input: Operand | None = None
         self.wgrads: list[_Wgrad] = []
         for index, grad in enumerate(gradients.wgrads):
             if grad:
@@ -87,85 +99,215 @@ class _Backward:
                 return
         self.wgrads.append(_Wgrad(range(index, index + 1), grad))
 
-    def gather_input(self, dgrad: View | None) -> None:
-        """Column layer: gather the input beside dgrad, and scatter that beside wgrad."""
-        builder, layer = self.builder, self.layer
-        assert layer.shards
-        gather = scatter = None
-        if self.wgrads:
-            saved = self._saved_input()
-            gather = Gather(builder, layer.shards, self.k, saved.data.type, saved.scaling)
-            if layer.options.method == "auto" and gather.can_store:
-                gather.store(saved)
-            else:  # In one hardware queue, signals to a kernel would hold up dgrad.
-                gather.send(saved, "stream" if builder.topology.one_queue else "poll")
-        weight = self._transposed_weight() if dgrad else None
-        joined, transposed = self._output_gradients(rowwise=weight is not None)
-        if joined and weight:
-            type, options = layer.out_type, layer.options
-            scatter = gemm_scatter(builder, layer.shards, joined, weight, type, options)
-        if gather:
-            gather.complete()
-            self._weight_gradients(transposed, self._transpose(gather))
-        if scatter and dgrad:
-            scatter.reduce(None, dgrad)
+    def update_history(self) -> None:
+        layer = self.layer
+        for history in filter(None, (layer.history, layer.gate_history)):
+            observed = (layer.saved_amax(INPUT), layer.saved_amax(WEIGHT), self.observed)
+            self.builder.add(UpdateAmaxHistory(MAIN, history, observed))
 
-    def gather_gradient(self, dgrad: View | None) -> None:
-        """Row layer: gather the output's gradient beside dgrad."""
-        builder, layer, output = self.builder, self.layer, self.given.outputs[0]
+    # From the gradient of all tokens' outputs.
+
+    def propagate(self, extra: Sequence[casts.Part] = (), filler: Filler | None = None) -> None:
+        """Both gradients. ``extra`` is cast with the outputs' gradients; ``filler`` may need it."""
+        builder, layer = self.builder, self.layer
+        gather = self._send_input() if layer.output_shards and self.wgrads else None
+        weight = self.weights.transposed if self.has_dgrad else None
+        joined, transposed = self.output_gradients(extra)
+
+        def wgrad(half: int | None = None) -> None:
+            if gather:
+                gather.complete()
+                self.weight_gradients(transposed, self.transpose(gather), half)
+            elif self.wgrads:
+                self.weight_gradients(transposed, self.transposed_input(), half)
+
+        if not (joined and weight):
+            if filler:
+                filler()
+            wgrad()
+        elif layer.norm:
+            grad = builder.matrix(layer.norm.x.rows, self.k, layer.out_type)
+            late = self._dgrad(joined, Product(weight, None, grad), None, wgrad, filler)
+            self._norm_gradient(grad, late)
+        else:
+            assert self.given.dgrad
+            with staging.written_padded(builder, [self.given.dgrad], [self.k]) as (out,):
+                self._dgrad(joined, Product(weight, None, out), self.given.residual, wgrad, filler)
+
+    def _send_input(self) -> Gather:
+        builder, saved = self.builder, self._saved_input()
+        gather = input_gather(builder, self.layer, saved)
+        if self.layer.options.method == "auto" and gather.can_store:
+            gather.store(saved)
+        else:  # In one hardware queue, signals to a kernel would hold up dgrad.
+            gather.send(saved, "stream" if builder.topology.one_queue else "poll")
+        return gather
+
+    def _dgrad(
+        self,
+        x: Operand,
+        product: Product,
+        addend: View | None,
+        wgrad: Callable[[int | None], None],
+        filler: Filler | None,
+    ) -> Filler | None:
+        """dgrad and its sum over the ranks, with wgrad and the filler beside the sends.
+
+        Returns the filler if it is better spent on the sum of the norm's gradients.
+        """
+        builder, layer, options = self.builder, self.layer, self.layer.options
+        if layer.output_shards:
+            scatter = Scatter(
+                builder, layer.output_shards, self.k, layer.out_type, options.fp8_wire
+            )
+            fill_scatter(scatter, x, product.weight, options)
+            # wgrad is as long as dgrad.
+            problem = scatter_problem(scatter, x, product.weight, options)
+            is_hidden = costs.sends_fit(problem, num_gemms=1 + bool(self.wgrads))
+            if filler and not (self.given.norm_grads and is_hidden):
+                filler()
+                filler = None
+            wgrad(None)
+            scatter.reduce(None, product.out, addend)
+            return filler
+        if layer.kind == "column":
+
+            def meanwhile(phase: int) -> None:
+                if filler and phase:
+                    filler()
+                else:
+                    wgrad(None if filler else phase)
+
+            with staging.added_to(builder, addend, product.out, layer.out_type) as total:
+                gemm_all_reduce(builder, x, product._replace(out=total), options, meanwhile)
+            return None
+        staging.gemm_onto(builder, addend, x, product, options.fast_accum)
+        wgrad(None)
+        if filler:
+            filler()
+        return None
+
+    def _norm_gradient(self, grad: View, filler: Filler | None) -> None:
+        builder, norm, total = self.builder, self.layer.norm, self.given.norm_grads
+        assert norm
+        sums = total
+        if total and self.layer.output_shards:
+            sums = builder.matrix(total.rows, total.cols, Type.FP32)
+        norms.backward(
+            builder, norm, grad.take_cols(0, norm.x.cols), self.given.dgrad,
+            residual=self.given.residual, weight_grad=sums and sums.take_rows(0, 1),
+            bias_grad=sums.take_rows(1, 1) if sums and sums.rows > 1 else None,
+        )  # fmt: skip
+        if not (total and sums and self.layer.output_shards):
+            return
+        sender = new_sender(builder)
+        share = staging.for_gemm(builder, sums, sums.rows, self.k, Type.FP32)
+        parts = share_for_sum(sender, share, builder.topology.world)
+        sender.open("kernel", announce=True)
+        if filler:
+            filler()
+        with staging.written_padded(builder, [total], [self.k]) as (out,):
+            sender.add_up(dict(enumerate(parts)), None, out)
+
+    def output_gradients(
+        self, extra: Sequence[casts.Part] = ()
+    ) -> tuple[Operand | None, list[Operand]]:
+        """All output gradients side by side, for dgrad; and each wgrad's transposed.
+
+        The biases' gradients are summed on the way.
+        """
+        builder, layer, outputs = self.builder, self.layer, self.given.outputs
+        shape = (matrix_of(outputs[0]).rows, sum(self.ns))
+        runs = [
+            (self.spans[run.start][0], sum(self.ns[run.start : run.stop])) for run, _ in self.wgrads
+        ]
+        joined, columnwise, is_cast = None, {}, True
+        if layer.scaling:
+            form = (layer.grad_type, layer.activation_scaling)
+            joined = builder.quantized(*shape, *form) if self.has_dgrad else None
+            transposed = [builder.quantized(n, padded(shape[0]), *form) for _, n in runs]
+            columnwise = {
+                index: whole.take_rows(self.spans[index][0] - start, self.ns[index])
+                for (run, _), (start, _), whole in zip(self.wgrads, runs, transposed, strict=True)
+                for index in run
+            }
+        elif self.has_dgrad or runs:
+            plain, is_cast = self._plain_gradients(*shape)
+            joined = Operand(plain)
+            transposed = [Operand(plain.take_cols(*run).transposed()) for run in runs]
+        else:
+            transposed = []
+        with builder.scope():
+            parts = []
+            for index, (source, sums) in enumerate(
+                zip(outputs, self.given.bias_grads, strict=True)
+            ):
+                rowwise = joined.take_cols(*self.spans[index]) if joined and is_cast else None
+                if isinstance(source, Operand) and (rowwise or index in columnwise):
+                    shards = layer.output_shards
+                    source = Operand(staging.in_shard_order(builder, source.data, shards))
+                parts.append(casts.Part(source, rowwise, columnwise.get(index), sums))
+            self._cast_gradients([*parts, *extra])
+        return joined, transposed
+
+    def _plain_gradients(self, rows: int, cols: int) -> tuple[View, bool]:
+        """The 16-bit output gradients side by side, and whether a cast has yet to compute them."""
+        builder, shards, type = self.builder, self.layer.output_shards, self.layer.compute_type
+        stored = [each.data for each in self.given.outputs if isinstance(each, Operand)]
+        if len(stored) == 1:
+            return staging.for_gemm(builder, stored[0], rows, cols, type, shards), False
+        plain, pairs = builder.matrix(rows, cols, type), zip(stored, self.spans, strict=False)
+        moves = [staging.into_shard_order(o, plain.take_cols(*s), shards) for o, s in pairs]
+        builder.repack(MAIN, [move for each in moves for move in each])
+        return plain, not stored
+
+    def _cast_gradients(self, parts: Sequence[casts.Part]) -> None:
+        casts.quantize(self.builder, parts, delay=self.layer.delay(GRADIENT, self.observed))
+
+    # From the gradient of this rank's tokens, in a row layer.
+
+    def gather_gradient(self, dgrad: View | None, filler: Filler = lambda: None) -> Gather:
+        """Gathers the output's gradient beside ``dgrad``, which fits a GEMM, and sums the bias's."""
+        builder, layer, output = self.builder, self.layer, matrix_of(self.given.outputs[0])
         assert layer.shards
-        scaling = layer.scaling and layer.activation_scaling
+        scaling, (total,) = layer.scaling and layer.activation_scaling, self.given.bias_grads
         type = layer.grad_type if scaling else layer.compute_type
         gather = Gather(builder, layer.shards, self.ns[0], type, scaling)
-        products = [Product(self._transposed_weight(), None, dgrad)] if dgrad else []
+        products = [Product(self.weights.transposed, None, dgrad)] if dgrad else []
         if scaling:  # The cast writes this rank's rows of the gathered matrix.
             own = Operand(gather.own.data, builder.scales(scaling, output.rows, self.ns[0]))
-            self._cast_gradients([casts.Part(Operand(output), own)])
         else:
             own = Operand(staging.for_gemm(builder, output, output.rows, self.ns[0], type))
+        sums = total and builder.matrix(1, total.cols, Type.FP32)
+        self._cast_gradients([casts.Part(Operand(output), own if scaling else None, None, sums)])
         parts: Sequence[Operand] = ()
-        if self.given.bias_share:
-            share = staging.for_gemm(builder, self.given.bias_share, 1, self.ns[0], Type.FP32)
+        if sums:
+            share = staging.for_gemm(builder, sums, 1, self.ns[0], Type.FP32)
             parts = share_for_sum(gather.sender, share, builder.topology.world)
-        gather_gemm(gather, own, products, layer.options)
-        if self.wgrads:
-            gather.place_own()
-            self._weight_gradients([self._transpose(gather)], self._transposed_input())
-        if self.given.bias_grad:
-            with staging.written_padded(builder, [self.given.bias_grad], self.ns) as (total,):
-                builder.add(Reduce(MAIN, tuple(parts), (None,) * len(parts), None, total))
+        gather_gemm(gather, own, products, layer.options, filler)
+        if total:
+            with staging.written_padded(builder, [total], self.ns) as (out,):
+                builder.add(Reduce(MAIN, tuple(parts), (None,) * len(parts), None, out))
+        return gather
 
-    def keep_tokens(self, dgrad: View | None) -> None:
-        """Every rank has all tokens. Only a column layer communicates: it all-reduces dgrad."""
-        builder, options = self.builder, self.layer.options
-        weight = self._transposed_weight() if dgrad else None
-        joined, transposed = self._output_gradients(rowwise=weight is not None)
-        x = self._transposed_input() if self.wgrads else None
-
-        def weight_gradients(half: int | None = None) -> None:
-            if x:
-                self._weight_gradients(transposed, x, half)
-
-        if joined and weight and dgrad:
-            product = Product(weight, None, dgrad)
-            if self.layer.kind == "column":
-                gemm_all_reduce(builder, joined, product, options, weight_gradients)
-                return
-            builder.gemm(MAIN, joined, product, options.fast_accum)
-        weight_gradients()
+    # The weights' gradients.
 
     def _saved_input(self) -> Operand:
-        if self.given.x:
-            return Operand(plain_input(self.builder, self.layer, self.given.x))
         saved = self.layer.saved()
-        assert saved
-        return saved
+        if saved:
+            return saved
+        assert self.given.x
+        return Operand(plain_input(self.builder, self.layer, self.given.x))
 
-    def _transposed_input(self) -> Operand:
-        saved = self._saved_input()
-        return saved if saved.scales else Operand(saved.data.transposed())
+    def transposed_input(self) -> Operand:
+        if self._transposed_input is None:
+            saved = self._saved_input()
+            self._transposed_input = saved if saved.scales else Operand(saved.data.transposed())
+        return self._transposed_input
 
-    def _transpose(self, gather: Gather) -> Operand:
+    def transpose(self, gather: Gather) -> Operand:
+        """All ranks' tokens as columns, once the peers' have arrived."""
+        gather.place_own()
         data = gather.data
         if gather.scaling is None:
             return Operand(data.transposed())
@@ -174,68 +316,7 @@ class _Backward:
             casts.transpose_gathered(gather, result)
         return result
 
-    def _transposed_weight(self) -> Operand:
-        builder, layer, weights = self.builder, self.layer, self.given.weights
-        if layer.scaling is None:
-            shape = (sum(self.ns), self.k, layer.compute_type)
-            if len(weights) == 1:
-                return Operand(staging.for_gemm(builder, weights[0].data, *shape).transposed())
-            joined = builder.matrix(*shape)
-            targets = (Segments(joined.take_rows(*span)) for span in self.spans)
-            builder.repack(MAIN, map(Move, (Segments(weight.data) for weight in weights), targets))
-            return Operand(joined.transposed())
-        result = builder.quantized(self.k, sum(self.ns), Type.E4M3, layer.weight_scaling)
-        if kept := layer.saved_weight_scale(weights):
-            result = result._replace(scales=kept)
-            job = CastJob(weights[0], None, Target(result, given=True))
-            builder.add(Cast(MAIN, (job,), power_of_two=True))
-            return result
-        pairs = zip(weights, self.spans, strict=True)
-        casts.quantize(builder, [casts.Part(w, None, result.take_cols(*span)) for w, span in pairs])
-        return result
-
-    def _output_gradients(self, rowwise: bool) -> tuple[Operand | None, list[Operand]]:
-        """All output gradients side by side, for dgrad; and each wgrad's transposed."""
-        builder, layer, outputs = self.builder, self.layer, self.given.outputs
-        tokens, shards = outputs[0].rows, layer.output_shards
-        runs = [
-            (self.spans[run.start][0], sum(self.ns[run.start : run.stop])) for run, _ in self.wgrads
-        ]
-        if layer.scaling is None:
-            shape = (tokens, sum(self.ns), layer.compute_type)
-            if len(outputs) == 1:
-                plain = staging.for_gemm(builder, outputs[0], *shape, shards)
-            else:
-                plain = builder.matrix(*shape)
-                pairs = zip(outputs, self.spans, strict=True)
-                moves = [staging.into_shard_order(o, plain.take_cols(*s), shards) for o, s in pairs]
-                builder.repack(MAIN, [move for each in moves for move in each])
-            return Operand(plain), [Operand(plain.take_cols(*run).transposed()) for run in runs]
-        form = (layer.grad_type, layer.activation_scaling)
-        joined = builder.quantized(tokens, sum(self.ns), *form) if rowwise else None
-        transposed = [builder.quantized(n, padded(tokens), *form) for _, n in runs]
-        columnwise = {
-            index: whole.take_rows(self.spans[index][0] - start, self.ns[index])
-            for (run, _), (start, _), whole in zip(self.wgrads, runs, transposed, strict=True)
-            for index in run
-        }
-        with builder.scope():
-            parts = [
-                casts.Part(
-                    Operand(staging.in_shard_order(builder, output, shards)),
-                    joined and joined.take_cols(*self.spans[index]),
-                    columnwise.get(index),
-                )
-                for index, output in enumerate(outputs)
-                if joined or index in columnwise
-            ]
-            self._cast_gradients(parts)
-        return joined, transposed
-
-    def _cast_gradients(self, parts: Sequence[casts.Part]) -> None:
-        casts.quantize(self.builder, parts, delay=self.layer.delay(GRADIENT, self.observed))
-
-    def _weight_gradients(
+    def weight_gradients(
         self, outputs: Sequence[Operand], x: Operand, half: int | None = None
     ) -> None:
         """Both operands have the tokens as columns. ``half`` computes half of the rows."""

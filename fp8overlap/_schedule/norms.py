@@ -10,15 +10,15 @@ from .memory import Type, View
 from .sources import Normalized
 from .steps import MAIN, NormGradient, NormStatistics, Sum, SumRows
 
-#: A thread takes 16 columns of a row, and a block up to this many.
-_MAX_COLS_OF_BLOCK = 8192
+#: How many columns the registers of an SM hold, in each of the two kernels.
+_STATISTICS_COLS, _GRADIENT_COLS = 16384, 8192
 #: More blocks than this on an SM would only lengthen the lists of partial results.
 _MAX_BLOCKS_PER_SM = 8
 
 
 def statistics(builder: Builder, norm: Normalized, eps: float) -> View:
     """Fills ``norm.mean`` and ``norm.rstd``. Returns its output's ``bounds``, for the cast."""
-    partials = builder.matrix(_num_blocks(builder, norm.x, 2 * _MAX_COLS_OF_BLOCK), 1, Type.FP32)
+    partials = builder.matrix(_num_blocks(builder, norm.x, _STATISTICS_COLS), 1, Type.FP32)
     builder.add(NormStatistics(MAIN, norm, eps, partials))
     return partials
 
@@ -42,7 +42,7 @@ def backward(
     """
     if not (dx or weight_grad or bias_grad):
         return
-    shape = _num_blocks(builder, norm.x, _MAX_COLS_OF_BLOCK), norm.x.cols
+    shape = _num_blocks(builder, norm.x, _GRADIENT_COLS), norm.x.cols
     wanted = (weight_grad, bias_grad)
     sums = [each and builder.matrix(*shape, Type.FP32) for each in wanted]
     builder.add(NormGradient(MAIN, norm, grad, residual if dx else None, dx, *sums))

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 
+from . import staging
 from .builder import Builder
 from .memory import SCRATCH, Operand, Scales, Type, View, ceil_div, round_up, scale_grid
 from .senders import in_slot, new_sender
 from .shards import Shards
-from .steps import Pattern
+from .steps import SEND, Cast, CastJob, Pattern, Target
+from .topology import MAX_RANKS
 
 
 class Scatter:
-    """The partial sums for rank r - s leave at distance s.
+    """The partial sums for rank r - s leave at distance s. All ranks send in one order.
 
     A *packet* is one shard as it travels: its rows of ``partials``; or, on an FP8 wire, its E4M3
     values followed by their 1x128 scales.
@@ -25,6 +28,8 @@ class Scatter:
         self.sender = new_sender(builder)
         #: Whether nothing is sent before ``reduce``, which is then a small collective.
         self.stored = False
+        #: The distances that have been sent, in order. The peers' packets arrive in that order.
+        self._sent: list[int] = []
         #: This rank's product, in shard order.
         self.partials = builder.matrix(shards.total, cols, type)
         self._pitch = round_up(max(cols, 1), 16)
@@ -68,6 +73,7 @@ class Scatter:
         """Queues a packet on SEND, which must already wait for it to be complete."""
         topology, rows = self.builder.topology, self.shards.rows
         peer = topology.receiver(distance)
+        self._sent.append(distance)
         theirs, mine = self._bytes_of(rows[peer]), self._bytes_of(rows[topology.rank])
         self.sender.send(
             distance,
@@ -76,14 +82,39 @@ class Scatter:
             incoming=in_slot(mine, self._inbox, topology.sender(distance)),
         )
 
-    def reduce(self, bias: View | None, out: View) -> None:
-        """Adds this rank's partial sums, then its peers' as they arrive."""
+    def send_after(self, stream: int, distances: Sequence[int]) -> None:
+        """Sends the partial sums that a stream has computed."""
+        builder = self.builder
+        jobs = tuple(
+            CastJob(Operand(self.partial(peer)), Target(self.outgoing(peer)))
+            for peer in map(builder.topology.receiver, distances)
+            if self.fp8_wire and self.partial(peer).num_bytes
+        )
+        if jobs:
+            builder.add(Cast(stream, jobs, power_of_two=False))
+        if distances:
+            builder.follow(SEND, stream)
+        for distance in distances:
+            self.send(distance)
+
+    def reduce(self, bias: View | None, out: View, addend: View | None = None) -> None:
+        """Adds ``addend`` and this rank's partial sums, then its peers' as they arrive.
+
+        The bias has the partial sums' type. With an addend, ``out`` may have another.
+        """
         builder, topology = self.builder, self.builder.topology
+        if addend and (self.stored or topology.world == MAX_RANKS):  # No room for another part.
+            with staging.added_to(builder, addend, out, self.partials.type) as total:
+                self.reduce(bias, total)
+            return
         if self.stored:
             operands, rows = (Operand(self.partials), Operand(out)), self.shards.rows
             builder.small_collective(Pattern.SCATTER, *operands, bias, rows, self.sender.channel)
             return
-        senders = map(topology.sender, range(1, topology.world))
+        senders = map(topology.sender, self._sent)
         packets = {sender: self._packet(topology.rank, self._inbox, sender) for sender in senders}
         own = Operand(self.partial(topology.rank))
-        self.sender.add_up({topology.rank: own, **packets}, bias, out)
+        if addend:
+            addend = staging.for_gemm(builder, addend, out.rows, out.cols, addend.type)
+            bias = bias and staging.for_gemm(builder, bias, 1, out.cols, out.type)
+        self.sender.add_up({topology.rank: own, **packets}, bias, out, addend)

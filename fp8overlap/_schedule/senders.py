@@ -127,10 +127,13 @@ class Sender(abc.ABC):
         self.wait(MAIN, range(1, topology.world))
         builder.add(step)
 
-    def add_up(self, parts: dict[int, Operand], bias: View | None, out: View) -> None:
-        """Adds the ranks' dense parts in the dictionary's order, once they have arrived."""
-        waits = tuple(None if rank == self._topology.rank else self.flag(rank) for rank in parts)
-        step = Reduce(MAIN, tuple(parts.values()), waits, bias, out)
+    def add_up(
+        self, parts: dict[int, Operand], bias: View | None, out: View, addend: View | None = None
+    ) -> None:
+        """Adds ``addend``, then the ranks' dense parts in the dictionary's order as they arrive."""
+        first = (Operand(addend),) if addend else ()
+        waits = (None if rank == self._topology.rank else self.flag(rank) for rank in parts)
+        step = Reduce(MAIN, (*first, *parts.values()), (*[None] * len(first), *waits), bias, out)
         self.consume(step, costs.patience_us(self._topology, out.num_bytes))
 
 
@@ -241,7 +244,7 @@ class _Collective(Sender):
     def __init__(self, builder: Builder) -> None:
         super().__init__(builder)
         self._shared: list[View] = []
-        #: By distance, the event after which that message is here.
+        #: By distance, the event after which that message is here. Later events number higher.
         self._arrivals: dict[int, int] = {}
 
     def share(self, source: View, layouts: Sequence[View], slots: View) -> None:
@@ -279,7 +282,7 @@ class _Collective(Sender):
         return super().broadcast(own, parts)
 
     def _wait(self, stream: int, distances: Sequence[int]) -> None:
-        self._builder.add(WaitEvent(stream, self._arrivals[max(distances)]))
+        self._builder.add(WaitEvent(stream, max(self._arrivals[each] for each in distances)))
 
     def flag(self, sender: int) -> None:
         return None

@@ -6,11 +6,17 @@ import contextlib
 from collections.abc import Iterator, Sequence
 
 from .builder import Builder
-from .memory import Segments, Type, View
+from .memory import Operand, Segments, Type, View, round_up
 from .shards import Shards
-from .steps import MAIN, Move
+from .steps import MAIN, Move, Product, Reduce
 
 GEMM_ALIGNMENT_BYTES = 16
+#: The layers pad N and K to multiples of this.
+PAD = 16
+
+
+def padded(size: int) -> int:
+    return round_up(size, PAD)
 
 
 def fits(builder: Builder, view: View, rows: int, cols: int, type: Type) -> bool:
@@ -65,6 +71,30 @@ def written_padded(
     yield staged
     pairs = zip(staged, outs, strict=True)
     builder.repack(MAIN, [Move(Segments(a), Segments(b)) for a, b in pairs if a != b])
+
+
+def gemm_onto(
+    builder: Builder, addend: View | None, x: Operand, product: Product, fast_accum: bool
+) -> None:
+    """A GEMM that adds its product to a matrix of any strides and type."""
+    out, bias = product.out, product.bias
+    if addend:
+        builder.repack(MAIN, [Move(Segments(addend), Segments(out))])
+    product = product._replace(bias=bias and for_gemm(builder, bias, 1, out.cols, out.type))
+    builder.gemm(MAIN, x, product, fast_accum, accumulate=addend is not None)
+
+
+@contextlib.contextmanager
+def added_to(builder: Builder, addend: View | None, out: View, type: Type) -> Iterator[View]:
+    """A matrix of that type for the block to write. At its end ``out`` is that plus ``addend``.
+
+    ``out`` must fit a GEMM, and without an addend it must have that type.
+    """
+    result = out if out.type == type else builder.matrix(out.rows, out.cols, type)
+    yield result
+    if addend and out.num_bytes:
+        parts = Operand(for_gemm(builder, addend, out.rows, out.cols, addend.type)), Operand(result)
+        builder.add(Reduce(MAIN, parts, (None, None), None, out))
 
 
 @contextlib.contextmanager

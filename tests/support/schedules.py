@@ -190,26 +190,30 @@ class Backward(NamedTuple):
     def plan(self, topology):
         case, builder = self.layer, Builder(topology)
         layer, tokens, out_rows = case.settings(topology, save_input=True)
+        if not (self.wants_input or any(self.wants_weights)):
+            layer = layer._replace(history=None)  # No gradient is cast.
         wgrads, returned = [], View.dense("grad_weights", 0, case.k, Type.FP32)
         for index, (n, want) in enumerate(zip(case.ns, itertools.cycle(self.wants_weights))):
             out = View.dense(f"main_grad{index}", n, case.k, Type.FP32)
             if want == "return":
                 out = returned = returned.take_rows(returned.rows, n)
             wgrads.append(want and linear_backward.WeightGrad(out, want == "accumulate"))
-        share = total = dgrad = None
-        if self.wants_bias and layer.input_shards:
-            share, total = (View.dense(name, 1, case.ns[0], Type.FP32) for name in ("share", "sum"))
+        dgrad = None
+        sums = [
+            View.dense(f"sum{index}", 1, n, Type.FP32) if self.wants_bias else None
+            for index, n in enumerate(case.ns)
+        ]
         # Layers never run a backward pass that is asked for nothing.
-        if self.wants_input or not (any(wgrads) or total):
+        if self.wants_input or not (any(wgrads) or self.wants_bias):
             dgrad = View.dense("grad_x", tokens, case.k, Type.BF16)
         gradients = linear_backward.Gradients(
-            tuple(View.dense(f"grad{i}", out_rows, n, Type.BF16) for i, n in enumerate(case.ns)),
+            tuple(operand(f"grad{i}", out_rows, n, None) for i, n in enumerate(case.ns)),
             tuple(case.weights(layer)),
             None if layer.scaling else View.dense("x", tokens, case.k, Type.BF16),
-            dgrad, tuple(wgrads), share, total,
+            dgrad, tuple(wgrads), tuple(sums),
         )  # fmt: skip
         linear_backward.backward(builder, layer, gradients)
-        outputs = tuple(filter(None, [*(grad.out for grad in wgrads if grad), dgrad, total]))
+        outputs = tuple(filter(None, [*(grad.out for grad in wgrads if grad), dgrad, *sums]))
         updated = [grad.out for grad in wgrads if grad and grad.accumulate]
         updated += [layer.history] if layer.history else []
         return Call(builder.finish(outputs), outputs, updated=tuple(updated))

@@ -1,0 +1,100 @@
+// Reads and writes eight adjacent values of a matrix of any shape, strides and alignment. Values
+// outside the matrix read as zero, and are not written.
+#pragma once
+
+#include "kernels/numbers.cuh"
+
+namespace fp8overlap {
+
+template <Type kType>
+using BitsOf = std::conditional_t<is_fp8(kType), uint8_t,
+                                  std::conditional_t<kType == Type::kFP32, uint32_t, uint16_t>>;
+
+// Whether the octets that start in this column, a multiple of 8, are whole and aligned.
+template <Type kType>
+FO_ANYWHERE bool in_vectors(const Matrix& matrix, int64_t col) {
+  const uintptr_t bits =
+      reinterpret_cast<uintptr_t>(matrix.data) | matrix.row_stride * size_of(kType);
+  return matrix.col_stride == 1 && bits % alignof(Octet<kType>) == 0 && col + 8 <= matrix.cols;
+}
+
+template <Type kType>
+__device__ __forceinline__ char* vector_at(const Matrix& matrix, int64_t row, int64_t col) {
+  return matrix.data + (row * matrix.row_stride + col) * size_of(kType);
+}
+
+template <Type kType>
+__device__ __noinline__ Octet<kType> gather_octet(const Matrix& matrix, int64_t row, int64_t col) {
+  constexpr int kPerWord = 4 / size_of(kType);
+  Octet<kType> octet{};
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    if (row >= matrix.rows || col + i >= matrix.cols) break;
+    const uint32_t bits = *matrix.at<BitsOf<kType>>(row, col + i);
+    octet.words[i / kPerWord] |= bits << (i % kPerWord * 8 * size_of(kType));
+  }
+  return octet;
+}
+
+template <Type kType>
+__device__ __noinline__ void scatter_octet(Octet<kType> octet, const Matrix& matrix, int64_t row,
+                                           int64_t col) {
+  constexpr int kPerWord = 4 / size_of(kType);
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    if (col + i >= matrix.cols) break;
+    *matrix.at<BitsOf<kType>>(row, col + i) =
+        octet.words[i / kPerWord] >> (i % kPerWord * 8 * size_of(kType));
+  }
+}
+
+template <Type kType>
+__device__ __forceinline__ Octet<kType> load_octet(const Matrix& matrix, int64_t row, int64_t col) {
+  if (row >= matrix.rows || col >= matrix.cols) return {};
+  if (in_vectors<kType>(matrix, col)) return Octet<kType>::load(vector_at<kType>(matrix, row, col));
+  return gather_octet<kType>(matrix, row, col);
+}
+
+// The row must be one of the matrix's.
+template <Type kType>
+__device__ __forceinline__ void store_octet(const Octet<kType>& octet, const Matrix& matrix,
+                                            int64_t row, int64_t col) {
+  if (in_vectors<kType>(matrix, col)) {
+    octet.store(vector_at<kType>(matrix, row, col));
+  } else if (col < matrix.cols) {
+    scatter_octet(octet, matrix, row, col);
+  }
+}
+
+using Floats = Octet<Type::kFP32>;
+
+// The bits of an octet of any 16- or 32-bit type. Converting them would wait for the load, so
+// `widen` does that when they are needed.
+__device__ __forceinline__ Floats load_bits(const Matrix& matrix, int64_t row, int64_t col) {
+  if (matrix.type == Type::kFP32) return load_octet<Type::kFP32>(matrix, row, col);
+  const auto octet = load_octet<Type::kBF16>(matrix, row, col);
+  return {octet.words[0], octet.words[1], octet.words[2], octet.words[3]};
+}
+
+__device__ __forceinline__ Floats widen(Floats bits, Type type) {
+  with_wide_type(type, [&](auto tag) {
+    if constexpr (tag() != Type::kFP32) {
+      const Octet<tag()> octet{bits.words[0], bits.words[1], bits.words[2], bits.words[3]};
+      bits = Floats::from([&](int i) { return octet[i]; });
+    }
+  });
+  return bits;
+}
+
+__device__ __forceinline__ Floats load_floats(const Matrix& matrix, int64_t row, int64_t col) {
+  return widen(load_bits(matrix, row, col), matrix.type);
+}
+
+__device__ __forceinline__ void store_floats(const Floats& values, const Matrix& matrix,
+                                             int64_t row, int64_t col) {
+  with_wide_type(matrix.type, [&](auto type) {
+    store_octet(Octet<type()>::from([&](int i) { return values[i]; }), matrix, row, col);
+  });
+}
+
+}  // namespace fp8overlap

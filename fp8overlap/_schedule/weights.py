@@ -1,0 +1,186 @@
+"""A layer's weights as the operands of its GEMMs: as they lie for forward, transposed for dgrad.
+
+For dgrad several weights act as one whose rows are theirs, each starting on a scale block. If the
+layer ``joins`` them, they do so in forward too.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from . import casts, staging
+from .builder import ALIGNMENT_BYTES, Builder
+from .memory import BLOCK, Operand, Scales, Segments, Type, View, round_up, scale_grid
+from .staging import PAD, padded
+from .steps import MAIN, Cast, CastJob, Move, Product, Target
+
+if TYPE_CHECKING:
+    from .linear import Layer
+
+#: With tensor scaling, the numbers that the saved scales start with, and a cache too: the weight's
+#: scale and new amax, a gap, and the input's new amax.
+_SCALE, WEIGHT_AMAX, INPUT_AMAX, NUM_STATS = 0, 1, 3, 4
+
+
+def weight_scaling(scaling: str) -> str:
+    return "128x128" if scaling == "block" else scaling
+
+
+def joined_rows(scaling: str | None, rows: Sequence[int]) -> list[int]:
+    """How many rows each weight takes in the joined weight."""
+    step = BLOCK if scaling == "block" else PAD
+    return [*(round_up(n, step) for n in rows[:-1]), padded(rows[-1])]
+
+
+class Cache(NamedTuple):
+    """FP8 weights that outlive a call, both ways round, in one region."""
+
+    stats: View
+    rowwise: tuple[Operand, ...]
+    transposed: Operand
+    num_bytes: int
+
+    @classmethod
+    def lay_out(cls, region: str, scaling: str, joins: bool, rows: Sequence[int], k: int) -> Cache:
+        end, kind = 0, weight_scaling(scaling)
+
+        def placed(view: View) -> View:
+            nonlocal end
+            start, end = end, end + round_up(view.span_bytes, ALIGNMENT_BYTES)
+            return view._replace(offset=start)
+
+        stats = placed(View.dense(region, 1, NUM_STATS, Type.FP32))
+
+        def operand(*shape: int) -> Operand:
+            grid = stats.take_cols(_SCALE, 1)
+            if kind != "tensor" or (len(rows) > 1 and not joins):
+                grid = placed(scale_grid(region, 0, kind, *shape))
+            data = placed(View.dense(region, shape[0], shape[1], Type.E4M3))
+            return Operand(data, Scales(kind, grid))
+
+        total = sum(joined_rows(scaling, rows))
+        rowwise = tuple(operand(n, padded(k)) for n in ([total] if joins else map(padded, rows)))
+        return cls(stats, rowwise, operand(padded(k), total), end)
+
+
+class Weights:
+    """The weights of one layer in one pass. They may be FP8 already."""
+
+    def __init__(self, builder: Builder, layer: Layer, given: Sequence[Operand]) -> None:
+        self.builder, self.layer, self.given = builder, layer, given
+        self.k = padded(given[0].data.cols)
+        self.ns = joined_rows(layer.scaling, [weight.data.rows for weight in given])
+        #: Each weight's first row in the joined weight, and its number of rows.
+        self.spans = [(sum(self.ns[:index]), n) for index, n in enumerate(self.ns)]
+        self._are_cast = bool(layer.scaling) and given[0].scales is None
+        self._are_one = layer.joins or len(given) == 1
+
+    @functools.cached_property
+    def operands(self) -> Sequence[Operand]:
+        """One for each forward GEMM. They hold their values once ``cast`` has been called."""
+        builder, layer = self.builder, self.layer
+        if layer.cache:
+            return layer.cache.rowwise
+        if not self._are_cast:
+            return [self._padded(weight) for weight in self._adjoined()]
+        ns = [sum(self.ns)] if layer.joins else [padded(w.data.rows) for w in self.given]
+        results = [builder.quantized(n, self.k, Type.E4M3, layer.weight_scaling) for n in ns]
+        kept = self._kept_scale()
+        return [results[0]._replace(scales=kept)] if kept else results
+
+    @property
+    def cast_bytes(self) -> int:
+        """About what ``cast`` moves. It is the same on all ranks, whatever they have cached."""
+        return 3 * sum(self.ns) * self.k if self._are_cast else 0
+
+    def cast(self) -> None:
+        """Fills ``operands``, and the weights' part of the saved scales."""
+        layer, stats = self.layer, self.layer.weight_stats
+        if layer.cache and stats:
+            self.builder.repack(MAIN, [Move(Segments(layer.cache.stats), Segments(stats))])
+        elif self._are_cast and not layer.cache:
+            self._cast_rowwise(layer.weight_delay(), stats)
+
+    def fill_cache(self) -> None:
+        """Its scales are measured, since it serves passes that have different histories."""
+        cache = self.layer.cache
+        assert cache
+        delay = casts.Delay(None, cache.stats.take_cols(WEIGHT_AMAX, 1), margin=0)
+        is_tensor = self.layer.scaling == "tensor"
+        self._cast_rowwise(delay if is_tensor else None, cache.stats)
+        self._cast_transposed(cache.transposed, is_scaled=is_tensor and self._are_one)
+
+    def products(self, biases: Sequence[View | None], out: View) -> list[Product]:
+        """The GEMMs that fill ``out``, whose columns are the rows of the joined weight."""
+        builder, bias = self.builder, None
+        if present := next(filter(None, biases), None):
+            bias = builder.matrix(1, out.cols, out.type)
+            sources = (Segments(each or present.take_cols(0, 0)) for each in biases)
+            targets = (Segments(bias.take_cols(*span)) for span in self.spans)
+            builder.repack(MAIN, map(Move, sources, targets))
+        spans = [(s[0], w.data.rows) for s, w in zip(self.spans, self.operands, strict=False)]
+        return [
+            Product(weight, bias and bias.take_cols(*span), out.take_cols(*span))
+            for weight, span in zip(self.operands, spans, strict=True)
+        ]
+
+    @functools.cached_property
+    def transposed(self) -> Operand:
+        """The joined weight for dgrad. Its steps are queued when it is first asked for."""
+        builder, layer = self.builder, self.layer
+        if layer.cache:
+            return layer.cache.transposed
+        if layer.scaling:
+            result = builder.quantized(self.k, sum(self.ns), Type.E4M3, layer.weight_scaling)
+            kept = self._kept_scale()
+            result = result._replace(scales=kept) if kept else result
+            self._cast_transposed(result, is_scaled=bool(kept))
+            return result
+        shape, weights = (sum(self.ns), self.k, layer.compute_type), self._adjoined()
+        if len(weights) == 1:
+            return Operand(staging.for_gemm(builder, weights[0].data, *shape).transposed())
+        joined = builder.matrix(*shape)
+        targets = (Segments(joined.take_rows(*span)) for span in self.spans)
+        builder.repack(MAIN, map(Move, (Segments(weight.data) for weight in weights), targets))
+        return Operand(joined.transposed())
+
+    def _kept_scale(self) -> Scales | None:
+        """Where forward leaves the one tensor scale, so that backward need not measure."""
+        stats = self.layer.weight_stats
+        if not (stats and self._are_cast and self._are_one):
+            return None
+        return Scales("tensor", stats.take_cols(_SCALE, 1))
+
+    def _adjoined(self) -> Sequence[Operand]:
+        """The weights as one, if they are to be joined and lie that way already."""
+        pairs = zip(self.given, self.spans, strict=True)
+        whole = self.given[0].take_rows(0, self.spans[-1][0] + self.given[-1].data.rows)
+        lie_so = all(whole.take_rows(start, w.data.rows) == w for w, (start, _) in pairs)
+        return [whole] if self.layer.joins and lie_so else self.given
+
+    def _padded(self, weight: Operand) -> Operand:
+        (data, scales), rows = weight, padded(weight.data.rows)
+        if scales and scales.scaling in ("row", "1x128") and rows > data.rows:
+            grid = staging.for_gemm(self.builder, scales.grid, rows, scales.grid.cols, Type.FP32)
+            scales = scales._replace(grid=grid)
+        type = data.type if scales else self.layer.compute_type
+        return Operand(staging.for_gemm(self.builder, data, rows, self.k, type), scales)
+
+    def _cast_rowwise(self, delay: casts.Delay | None, reset: View | None) -> None:
+        results = self.operands
+        if self.layer.joins:
+            results = [results[0].take_rows(*span) for span in self.spans]
+        parts = [casts.Part(*each) for each in zip(self.given, results, strict=True)]
+        if delay and delay.history:
+            parts[0] = parts[0]._replace(history=self.layer.gate_amaxes())
+        casts.quantize(self.builder, parts, apart=not self._are_one, delay=delay, reset=reset)
+
+    def _cast_transposed(self, result: Operand, is_scaled: bool) -> None:
+        pairs = [(w, result.take_cols(*s)) for w, s in zip(self.given, self.spans, strict=True)]
+        if is_scaled:
+            jobs = tuple(CastJob(weight, None, Target(part, given=True)) for weight, part in pairs)
+            self.builder.add(Cast(MAIN, jobs, power_of_two=True))
+        else:
+            casts.quantize(self.builder, [casts.Part(weight, None, part) for weight, part in pairs])
