@@ -55,6 +55,7 @@ FO_PART(Product, (Operand, weight)(Matrix, bias)(Matrix, out));
 FO_PART(Shard, (Operand, source)(List<Segments>, destinations)(Matrix, scales)(Flag, wait)
                (Flag, signal));
 FO_PART(Tiling, (int, tile_n)(List<int>, bands));
+FO_PART(Variant, (int, id)(int, tile_tokens)(int, tile_n)(int, splits));
 FO_PART(Normalized, (Matrix, x)(Matrix, weight)(Matrix, bias)(bool, zero_centered)(Matrix, mean)
                     (Matrix, rstd));
 FO_PART(Activated, (int, activation)(Matrix, x)(Matrix, factor)(Matrix, grad)(int, result));
@@ -81,11 +82,14 @@ FO_STEP(SmallCollective, (int, pattern)(Operand, source)(Operand, out)(Matrix, b
 FO_STEP(Zero, (Matrix, target));
 FO_STEP(Repack, (List<Move>, moves)(bool, accumulate));
 FO_STEP(Gemm, (Operand, x)(Product, product)(Matrix, workspace)(Matrix, staging)(bool, fast_accum)
-              (bool, accumulate)(bool, tokens_inner));
+              (bool, accumulate)(bool, tokens_inner)(Variant, variant));
 FO_STEP(FusedGemm, (List<Shard>, shards)(List<Operand>, weights)(List<Matrix>, biases)
                    (Tiling, tiling)(bool, fast_accum)(float, patience_us));
 FO_STEP(Reduce, (List<Operand>, parts)(List<Flag>, waits)(Matrix, bias)(Matrix, out)
                 (float, patience_us));
+FO_STEP(Rescale, (Operand, source)(Matrix, factors)(Matrix, bias)(Matrix, out)(bool, accumulate));
+FO_STEP(SetScalar, (Matrix, target)(float, value));
+FO_STEP(SmallCast, (Matrix, source)(Operand, target)(bool, given)(bool, power_of_two));
 FO_STEP(Amax, (List<AmaxJob>, jobs)(Matrix, history)(Matrix, reset));
 FO_STEP(Cast, (List<CastJob>, jobs)(bool, power_of_two));
 FO_STEP(NormStatistics, (Normalized, norm)(float, eps)(Matrix, partials));
@@ -98,7 +102,8 @@ FO_STEP(UpdateAmaxHistory, (Matrix, history)(List<Matrix>, observed));
 using Step =
     std::variant<RecordEvent, WaitEvent, Begin, Share, Finish, Copy, Signal, StreamWaitFlag,
                  KernelWaitFlag, Exchange, SmallCollective, Zero, Repack, Gemm, FusedGemm, Reduce,
-                 Amax, Cast, NormStatistics, NormGradient, SumRows, UpdateAmaxHistory>;
+                 Rescale, SetScalar, SmallCast, Amax, Cast, NormStatistics, NormGradient, SumRows,
+                 UpdateAmaxHistory>;
 
 // Its matrices are unbound: each holds an offset into its region.
 struct Schedule {

@@ -20,6 +20,7 @@ from .._torch import PLAIN_TYPES
 from . import norms, weight_cache
 from .calls import ACCUMULATED, GATE_HISTORY, NOTHING, RETURNED, Backward, Forward, Linear
 from .mlp_calls import Mlp, MlpBackward, MlpForward
+from .padding import PADDED_WEIGHT, is_corner
 
 AnyForward, AnyBackward = Forward | MlpForward, Backward | MlpBackward
 #: What a forward pass may compute for its backward pass.
@@ -133,9 +134,16 @@ def _run(
             break
     else:
         if not (_torch.is_observed() or tensor.is_meta):
-            return prepared.run(call, tensors, peers, identity)
+            return _run_prepared(call, tensors, peers, identity)
     with _torch.below_autograd():
         return operator.dispatch(call, tensors, peers, identity)
+
+
+def _run_prepared(call: AnyForward | AnyBackward, tensors: Tensors, peers: str, identity: int) -> None:
+    """Only here are the tensors real, so that their addresses can be compared."""
+    if PADDED_WEIGHT in tensors and not is_corner(tensors["weight"], tensors[PADDED_WEIGHT]):
+        del tensors[PADDED_WEIGHT]
+    prepared.run(call, tensors, peers, identity)
 
 
 class _Linear(torch.autograd.Function):
@@ -289,7 +297,7 @@ def _register(name: str, forward: type[Any], backward: type[Any]) -> _Passes:
     writes = ("amax_history", "main_grad")
     return _Passes(
         forward,
-        Operator(f"{name}_forward", forward, autograd=derivative),
+        Operator(f"{name}_forward", forward, autograd=derivative, body=_run_prepared),
         Operator(f"{name}_backward", backward, writes=writes, body=_run_traced_backward),
     )
 

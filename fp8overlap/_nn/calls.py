@@ -25,6 +25,7 @@ from .._schedule.topology import Options
 from .._schedule.weights import Cache
 from . import norms
 from .norms import Norm
+from .padding import PADDED_WEIGHT
 from .recipe import decode
 
 #: What becomes of a weight's gradient.
@@ -276,13 +277,16 @@ class Forward(NamedTuple):
     def plan(self, arguments: Arguments) -> Schedule:
         builder = new_builder(self, self.layer, arguments, one_collective=True)
         layer = self.settings(arguments, builder, arguments.tensors["x"].shape, backward=False)
+        x, weights = arguments.matrix("x"), self.layer.operands(arguments)
+        if "input_scale" in arguments:
+            layer = layer._replace(input_scales=arguments.scales("input_scale", "tensor", x))
+        if PADDED_WEIGHT in arguments:
+            weights = [weights[0]._replace(data=arguments.matrix(PADDED_WEIGHT))]
         products = [
             Product(weight, optional(arguments, names.bias), arguments.output(names.out))
-            for weight, names in zip(
-                self.layer.operands(arguments), self.layer.weights, strict=True
-            )
+            for weight, names in zip(weights, self.layer.weights, strict=True)
         ]
-        linear.forward(builder, layer, arguments.matrix("x"), products)
+        linear.forward(builder, layer, x, products)
         return builder.finish([product.out for product in products])
 
     def describe(self, tensors: Tensors) -> str:

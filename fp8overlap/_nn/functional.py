@@ -23,6 +23,7 @@ from .autograd import differentiate, dispatch_compiled
 from .calls import Linear
 from .mlp_calls import Mlp
 from .norms import NormModule
+from .padding import PADDED_WEIGHT
 from .recipe import DEFAULT_RECIPE, Recipe, check_recipe
 from .serial import Serial
 
@@ -124,6 +125,8 @@ def apply(
     serial: Serial | None = None,
     norm: NormModule | None = None,
     zero_centered_norm: bool = False,
+    input_scale: torch.Tensor | None = None,
+    padded_weight: torch.Tensor | None = None,
 ) -> Any:
     """One output, or a list for a column layer's list of weights.
 
@@ -135,6 +138,8 @@ def apply(
         training: whether a pass that backward can follow takes its scales from that history.
             A frozen layer must not: backward, which refreshes the history, may never reach it.
         serial: the layer's. Compiled code ignores it, so that all layers share one graph.
+        input_scale: a static tensor scale for the input, beside a single FP8 weight.
+        padded_weight: what ``pad_in_place`` returned for such a weight.
     """
     listed = kind == "column" and isinstance(weight, (list, tuple))
     tensors = {"x": x}
@@ -144,6 +149,10 @@ def apply(
         sequence_dim = check_options(name, recipe, method, sequence_parallel, sequence_dim)
         if recipe.scaling == "delayed" and not scaling:
             tensors["amax_history"] = required_history(name, history)
+        if input_scale is not None:
+            tensors["input_scale"] = input_scale
+        if padded_weight is not None:
+            tensors[PADDED_WEIGHT] = padded_weight
         form = norms.add_norm(name, tensors, norm, zero_centered_norm)
         counts = check_tensors(name, tensors, token_counts)
     except (TypeError, ValueError) as error:

@@ -1,7 +1,8 @@
 """Plans quantisation: the measuring pass, where a scaling needs one, and the cast.
 
 However many matrices there are, each of the two is one step. A matrix may be a norm's or an
-activation's result (sources.py), which both steps then compute as they go.
+activation's result (sources.py), which both steps then compute as they go. For one small matrix in
+memory, as in generation, a single step does both.
 """
 
 from __future__ import annotations
@@ -13,10 +14,14 @@ from .builder import Builder
 from .gather import Gather
 from .memory import BLOCK, Operand, Type, View, ceil_div
 from .sources import Source, matrix_of
-from .steps import MAIN, Amax, AmaxJob, Cast, CastJob, Sum, SumRows, Target, Zero
+from .steps import MAIN, Amax, AmaxJob, Cast, CastJob, SmallCast, Sum, SumRows, Target, Zero
 
 #: Thread blocks of the measuring pass, each of which leaves one partial maximum.
 _MAX_PARTIALS = 528
+#: The most values of a ``SmallCast``; and the most rows and columns if it measures each row.
+_SMALL_VALUES, _SMALL_ROWS, _SMALL_COLS = 1 << 21, 512, 1 << 16
+#: The most values for which it measures a tensor scale: with clusters of blocks, and without.
+_CLUSTER_VALUES, _BLOCK_VALUES = 1 << 19, 1 << 16
 
 #: The magnitudes from which the scales of a part's two results follow.
 _Bounds = tuple[View | None, View | None]
@@ -81,6 +86,11 @@ def quantize(
     parts = [part for part in parts if part.rowwise or part.columnwise or part.sums]
     if not parts:
         return
+    source, rowwise, *others = parts[0]
+    is_plain = len(parts) == 1 and not (any(others) or delay or reset)
+    if is_plain and rowwise and (small := _small(builder, source, rowwise)):
+        builder.add(SmallCast(MAIN, small, rowwise, False, power_of_two))
+        return
     jobs = [_job(builder, part) for part in parts]
     scaling = next((each.scaling for part in parts for each in part.fp8_results), None)
     chosen = [
@@ -121,6 +131,30 @@ def _bounded(job: CastJob, by_row: View | None, by_col: View | None) -> CastJob:
         rowwise=job.rowwise and job.rowwise._replace(bounds=by_row),
         columnwise=job.columnwise and job.columnwise._replace(bounds=by_col),
     )
+
+
+def quantize_static(builder: Builder, source: Source, result: Operand) -> None:
+    """Casts a matrix with the scales that ``result`` already has."""
+    if small := _small(builder, source, result, given=True):
+        builder.add(SmallCast(MAIN, small, result, given=True, power_of_two=False))
+    else:
+        job = CastJob(source, Target(result, given=True))
+        builder.add(Cast(MAIN, (job,), power_of_two=False))
+
+
+def _small(builder: Builder, source: Source, target: Operand, given: bool = False) -> View | None:
+    """The source's matrix, if a ``SmallCast`` can take it."""
+    rows, cols = target.data.rows, target.data.cols
+    if not isinstance(source, Operand) or source.scales or not source.data.num_bytes:
+        return None
+    if given or target.scaling == "1x128":
+        fits = True
+    elif target.scaling == "row":
+        fits = rows <= _SMALL_ROWS and cols <= _SMALL_COLS
+    else:
+        most = _CLUSTER_VALUES if builder.topology.hopper else _BLOCK_VALUES
+        fits = target.scaling == "tensor" and rows * cols <= most
+    return source.data if fits and rows * max(cols, BLOCK) <= _SMALL_VALUES else None
 
 
 def _measure_tensors(

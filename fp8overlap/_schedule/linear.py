@@ -73,6 +73,8 @@ class Layer(NamedTuple):
     gate_history: View | None = None
     #: The weights, if an earlier call has quantised them.
     cache: Cache | None = None
+    #: The input's tensor scale, if it is given and not measured.
+    input_scales: Scales | None = None
 
     @property
     def input_shards(self) -> Shards | None:
@@ -178,15 +180,21 @@ def input_operand(builder: Builder, layer: Layer, x: View) -> Operand:
     if layer.scaling is None:
         return Operand(plain_input(builder, layer, x))
     saved = layer.saved()
+    if layer.input_scales:
+        rowwise = Operand(builder.matrix(x.rows, padded(x.cols), Type.E4M3), layer.input_scales)
+        with builder.scope():
+            casts.quantize_static(builder, _input_source(builder, layer, x), rowwise)
+        return rowwise
     if saved and layer.output_shards:
         rowwise, columnwise = saved, None
     else:
         rowwise = builder.quantized(x.rows, padded(x.cols), Type.E4M3, layer.activation_scaling)
         columnwise = saved
     with builder.scope():
-        source: Source = layer.norm or Operand(
-            staging.in_shard_order(builder, x, layer.input_shards)
-        )
-        part = casts.Part(source, rowwise, columnwise)
+        part = casts.Part(_input_source(builder, layer, x), rowwise, columnwise)
         casts.quantize(builder, [part], delay=layer.delay(INPUT), bounds=bounds)
     return rowwise
+
+
+def _input_source(builder: Builder, layer: Layer, x: View) -> Source:
+    return layer.norm or Operand(staging.in_shard_order(builder, x, layer.input_shards))

@@ -215,10 +215,20 @@ class Product(NamedTuple):
     out: View
 
 
-class Gemm(NamedTuple):
-    """One cuBLASLt GEMM. ``staging`` has room for the scales in cuBLASLt's layout.
+class Variant(NamedTuple):
+    """One of this library's Hopper kernels, by its id in csrc/cuda/variants.h, and its tiling."""
 
-    ``tokens_inner`` says that the token count is K, as in a weight gradient.
+    id: int
+    tile_tokens: int
+    tile_n: int
+    splits: int
+
+
+class Gemm(NamedTuple):
+    """One GEMM, on the kernel that the executor finds fastest, or else on ``variant``.
+
+    ``staging`` has room for the scales in cuBLASLt's layout. ``tokens_inner`` says that the token
+    count is K, as in a weight gradient.
     """
 
     stream: int
@@ -229,6 +239,7 @@ class Gemm(NamedTuple):
     fast_accum: bool
     accumulate: bool = False
     tokens_inner: bool = False
+    variant: Variant | None = None
 
 
 class Shard(NamedTuple):
@@ -290,6 +301,41 @@ class Reduce(NamedTuple):
     @property
     def flags(self) -> list[Flag]:
         return [flag for flag in self.waits if flag]
+
+
+class Rescale(NamedTuple):
+    """``out = source * factors + bias`` in FP32, with the source's scales applied first.
+
+    ``factors`` and ``bias`` are rows. The source is FP32, or ``out`` is bf16. It may be in place.
+    """
+
+    stream: int
+    source: Operand
+    factors: View | None
+    bias: View | None
+    out: View
+    accumulate: bool = False
+
+
+class SetScalar(NamedTuple):
+    """``target`` is one FP32 value."""
+
+    stream: int
+    target: View
+    value: float
+
+
+class SmallCast(NamedTuple):
+    """What ``Amax`` and ``Cast`` do for one rowwise target, in one launch of low latency.
+
+    The source is neither empty nor FP8. Scales that are not ``given`` are not 128x128.
+    """
+
+    stream: int
+    source: View
+    target: Operand
+    given: bool
+    power_of_two: bool
 
 
 class AmaxJob(NamedTuple):
@@ -428,6 +474,9 @@ DataStep = (
     | Gemm
     | FusedGemm
     | Reduce
+    | Rescale
+    | SetScalar
+    | SmallCast
     | Amax
     | Cast
     | NormStatistics

@@ -17,7 +17,7 @@ class Topology(NamedTuple):
     rank: int = 0
     world: int = 1
     route: Route = "direct"
-    #: Whether the fused kernel, and cuBLASLt's row scales, are there. CPU ranks emulate both.
+    #: Whether this library's Hopper kernels are there. CPU ranks emulate them.
     hopper: bool = True
     #: The link's speed in GB/s.
     link_rate: float = 370.0
@@ -28,10 +28,13 @@ class Topology(NamedTuple):
     #: Whether a copy or signal may fail to start beside a kernel on all SMs: because it is a kernel
     #: itself, as within one GPU, or because launches block.
     sends_need_sms: bool = False
-    #: Whether the ranks have mailboxes, through which small collectives are one kernel.
+    #: Whether the ranks have mailboxes, through which small collectives are one kernel. Only
+    #: the direct route has any.
     stores: bool = True
     #: None where strategies are not timed.
     timings: Timings | None = None
+    #: Whether cuBLASLt has row and block scales. CPU ranks emulate those too.
+    cublas_scales: bool = True
 
     @property
     def polls(self) -> bool:

@@ -162,7 +162,7 @@ class Weights:
 
     def _padded(self, weight: Operand) -> Operand:
         (data, scales), rows = weight, padded(weight.data.rows)
-        if scales and scales.scaling in ("row", "1x128") and rows > data.rows:
+        if scales and scales.scaling in ("row", "1x128") and rows > scales.grid.rows:
             grid = staging.for_gemm(self.builder, scales.grid, rows, scales.grid.cols, Type.FP32)
             scales = scales._replace(grid=grid)
         type = data.type if scales else self.layer.compute_type

@@ -370,7 +370,8 @@ def test_the_buffer_holds_at_most_twice_the_gathered_operand(device, world):
         with fo.UserBuffer(device=device, transport=transport) as buffer:
             for rows in (1024, 1025, 1536):
                 shard = fo.QuantizedTensor(x.data[:rows], x.scale[:rows], "1x128")
-                fo.all_gather_gemm(shard, weight, buffer)
+                for method in ("auto", "split"):  # On a fast link "auto" needs only the mailbox.
+                    fo.all_gather_gemm(shard, weight, buffer, method=method)
                 assert 1 <= buffer.capacity / (world * shard.data.nbytes) <= 2
 
 
@@ -403,7 +404,7 @@ def test_schedules_for_gpus_other_than_hopper(device):
 @on_ranks(2, 4)
 def test_schedules_for_gpus_without_peer_access(device):
     buffer = world_buffer(device, "host")
-    topology = buffer._transport.topology._replace(route="staged", link_rate=25.0)
+    topology = buffer._transport.topology._replace(route="staged", link_rate=25.0, stores=False)
     with mock.patch.object(buffer._transport, "topology", topology), Tally() as tally:
         sweep(tally, [buffer], [TENSOR, ROW, BLOCK, PLAIN], **SMALL)
 
