@@ -99,11 +99,10 @@ FO_STEP(SumRows, (List<Store>, sums)(bool, accumulate));
 FO_STEP(UpdateAmaxHistory, (Matrix, history)(List<Matrix>, observed));
 // clang-format on
 
-using Step =
-    std::variant<RecordEvent, WaitEvent, Begin, Share, Finish, Copy, Signal, StreamWaitFlag,
-                 KernelWaitFlag, Exchange, SmallCollective, Zero, Repack, Gemm, FusedGemm, Reduce,
-                 Rescale, SetScalar, SmallCast, Amax, Cast, NormStatistics, NormGradient, SumRows,
-                 UpdateAmaxHistory>;
+using Step = std::variant<RecordEvent, WaitEvent, Begin, Share, Finish, Copy, Signal,
+                          StreamWaitFlag, KernelWaitFlag, Exchange, SmallCollective, Zero, Repack,
+                          Gemm, FusedGemm, Reduce, Rescale, SetScalar, SmallCast, Amax, Cast,
+                          NormStatistics, NormGradient, SumRows, UpdateAmaxHistory>;
 
 // Its matrices are unbound: each holds an offset into its region.
 struct Schedule {

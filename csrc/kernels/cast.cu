@@ -249,7 +249,9 @@ __global__ void __launch_bounds__(kTileThreads, Tile::kBlocksPerSm)
   __shared__ Shared<Tile::kResults> shared;
   wait_for_prerequisites();
   launch_dependents();
-  const auto jobs = [&] { return &params.batch.jobs[Tile::kResults == 1 ? opaque(blockIdx.y) : 0]; };
+  const auto jobs = [&] {
+    return &params.batch.jobs[Tile::kResults == 1 ? opaque(blockIdx.y) : 0];
+  };
   if (guessed_right<Tile::kResults>(jobs())) return;
   const Tiles& tiles = params.tiles[blockIdx.y];
   for (uint32_t index = blockIdx.x; index < tiles.count; index += gridDim.x) {

@@ -246,8 +246,7 @@ __global__ void __launch_bounds__(kMaxThreads)
       const Octet<kType> residual = converted(residuals[n], step.residual);
       const auto dx = [&](int i) {
         const float centred = fmaf(inputs.grad[i], weights[n][i], -shift);
-        return fmaf(fmaf(moments.unit(inputs.x[i]), -slope, centred), moments.rstd,
-                    residual[i]);
+        return fmaf(fmaf(moments.unit(inputs.x[i]), -slope, centred), moments.rstd, residual[i]);
       };
       if constexpr (kGeneral<kType>) {
         store_floats(Floats::from(dx), step.out, row, own_col(n));

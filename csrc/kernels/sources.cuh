@@ -43,20 +43,23 @@ struct NormTile {
 
   __device__ __forceinline__ void compute(const steps::Source& source, Corner corner) {
     const steps::Normalized& norm = source.normalized;
-    const Floats weights = effective_weights(norm, corner.col(), widen(weight_bits, norm.weight.type));
+    const Floats weights =
+        effective_weights(norm, corner.col(), widen(weight_bits, norm.weight.type));
     const Floats biases = widen(bias_bits, norm.bias.type);
 #pragma unroll
     for (int row = 0; row < 8; ++row) {
       const Moments of_row{__shfl_sync(~0u, moments.mean, row, 8),
                            __shfl_sync(~0u, moments.rstd, row, 8)};
       Octet<kType>& line = patches[0].lines[row];
-      line = Octet<kType>::from([&](int i) { return of_row.output(line[i], weights[i], biases[i]); });
+      line =
+          Octet<kType>::from([&](int i) { return of_row.output(line[i], weights[i], biases[i]); });
     }
     patches[0].clear_outside(norm.x, corner);
   }
 };
 
-// With `kGradients` its results are in the order of steps::Result; without, there is only the value.
+// With `kGradients` its results are in the order of steps::Result; without, there is only the
+// value.
 template <Type kType, bool kGradients>
 struct ActivationTile {
   static constexpr int kResults = kGradients ? 3 : 1;
@@ -77,7 +80,7 @@ struct ActivationTile {
 
   __device__ __forceinline__ void compute(const steps::Source& source, Corner) {
     with_activation(source.activated.activation, [&](auto activation) {
-      // Or the compiler unpacks all inputs ahead of the branch.
+    // Or the compiler unpacks all inputs ahead of the branch.
 #pragma unroll
       for (auto& patch : patches) patch.forget_values();
 #pragma unroll
