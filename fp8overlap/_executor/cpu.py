@@ -84,7 +84,7 @@ class Machine:
         weight = self._optional(norm.weight)
         if weight is not None and norm.zero_centered:
             weight = weight + 1
-        x, rstd = self.tensor(norm.x).float(), self.tensor(norm.rstd)
+        x, rstd = self.tensor(norm.x).float().contiguous(), self.tensor(norm.rstd)
         return formulas.Norm(x, weight, self._optional(norm.mean), rstd)
 
     def _source(self, source: Source) -> torch.Tensor:
@@ -191,7 +191,7 @@ class Machine:
 
     def run_small_cast(self, step: steps.SmallCast) -> None:
         target = steps.Target(step.target, given=step.given)
-        self._store_fp8(self.tensor(step.source).float(), target, step.power_of_two, 1.0)
+        self._store(self.tensor(step.source).float(), target, step.power_of_two, 1.0)
 
     def run_amax(self, step: steps.Amax) -> None:
         if step.reset:
@@ -255,7 +255,7 @@ class Machine:
         self.tensor(data).copy_(scaled)
 
     def run_norm_statistics(self, step: steps.NormStatistics) -> None:
-        norm, x = step.norm, self.tensor(step.norm.x).float()
+        norm, x = step.norm, self.tensor(step.norm.x).float().contiguous()
         if norm.mean:
             x = x - self.tensor(norm.mean).copy_(x.mean(1, keepdim=True))
         self.tensor(norm.rstd).copy_((x.square().mean(1, keepdim=True) + step.eps).rsqrt())

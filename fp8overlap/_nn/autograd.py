@@ -20,7 +20,7 @@ from .._torch import PLAIN_TYPES
 from . import norms, weight_cache
 from .calls import ACCUMULATED, GATE_HISTORY, NOTHING, RETURNED, Backward, Forward, Linear
 from .mlp_calls import Mlp, MlpBackward, MlpForward
-from .padding import PADDED_WEIGHT, is_corner
+from .padding import drop_stale
 
 AnyForward, AnyBackward = Forward | MlpForward, Backward | MlpBackward
 #: What a forward pass may compute for its backward pass.
@@ -139,10 +139,12 @@ def _run(
         return operator.dispatch(call, tensors, peers, identity)
 
 
-def _run_prepared(call: AnyForward | AnyBackward, tensors: Tensors, peers: str, identity: int) -> None:
+def _run_prepared(
+    call: AnyForward | AnyBackward, tensors: Tensors, peers: str, identity: int
+) -> None:
     """Only here are the tensors real, so that their addresses can be compared."""
-    if PADDED_WEIGHT in tensors and not is_corner(tensors["weight"], tensors[PADDED_WEIGHT]):
-        del tensors[PADDED_WEIGHT]
+    if call.layer.has_fp8_weights:
+        drop_stale(tensors)
     prepared.run(call, tensors, peers, identity)
 
 

@@ -25,7 +25,7 @@ from .._schedule.topology import Options
 from .._schedule.weights import Cache
 from . import norms
 from .norms import Norm
-from .padding import PADDED_WEIGHT
+from .padding import PADDED
 from .recipe import decode
 
 #: What becomes of a weight's gradient.
@@ -66,6 +66,11 @@ _REGIONS = {
 _REGIONS["gate_up"] = _REGIONS["up"]
 
 
+def input_scale_of(names: Names) -> str:
+    """What the static scale of a weight's input is called."""
+    return names.weight.replace("weight", "input_scale")
+
+
 def regions_of(role: str, num_weights: int) -> Regions:
     return _REGIONS[role][num_weights]
 
@@ -102,9 +107,23 @@ class Linear(NamedTuple):
     def weights(self) -> tuple[Names, ...]:
         return self.regions.weights
 
+    @property
+    def has_fp8_weights(self) -> bool:
+        return bool(self.weight_scaling)
+
+    def input_scales(self, arguments: Arguments) -> tuple[View, ...]:
+        keys = (input_scale_of(names) for names in self.weights)
+        x = View.dense("x", 1, 1, Type.E4M3)
+        return tuple(arguments.scales(key, "tensor", x).grid for key in keys if key in arguments)
+
     def operands(self, arguments: Arguments) -> list[Operand]:
         """The weights. One that holds a gate and an up projection counts as two."""
-        weights = [arguments.operand(n.weight, self.weight_scaling) for n in self.weights]
+        weights = []
+        for names in self.weights:
+            weight = arguments.operand(names.weight, self.weight_scaling)
+            if (padded := PADDED.get(names.weight, "")) in arguments:
+                weight = weight._replace(data=arguments.matrix(padded))
+            weights.append(weight)
         if self.role != "gate_up":
             return weights
         rows = weights[0].data.rows // 2
@@ -262,6 +281,7 @@ class Forward(NamedTuple):
             joins=layer.role in ("up", "gate_up"),
             gate_history=arguments.output(GATE_HISTORY) if has_gate else None,
             cache=layer.cache(arguments.tensors) if regions.cache in arguments else None,
+            input_scales=layer.input_scales(arguments),
         )
 
     def results(self, tensors: Tensors) -> dict[str, Result]:
@@ -278,10 +298,6 @@ class Forward(NamedTuple):
         builder = new_builder(self, self.layer, arguments, one_collective=True)
         layer = self.settings(arguments, builder, arguments.tensors["x"].shape, backward=False)
         x, weights = arguments.matrix("x"), self.layer.operands(arguments)
-        if "input_scale" in arguments:
-            layer = layer._replace(input_scales=arguments.scales("input_scale", "tensor", x))
-        if PADDED_WEIGHT in arguments:
-            weights = [weights[0]._replace(data=arguments.matrix(PADDED_WEIGHT))]
         products = [
             Product(weight, optional(arguments, names.bias), arguments.output(names.out))
             for weight, names in zip(weights, self.layer.weights, strict=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,14 +20,29 @@ from .._schedule.strategy import METHODS
 from .._torch import PLAIN_TYPES
 from . import norms, peers
 from .autograd import differentiate, dispatch_compiled
-from .calls import Linear
+from .calls import Linear, input_scale_of
 from .mlp_calls import Mlp
 from .norms import NormModule
-from .padding import PADDED_WEIGHT
+from .padding import PADDED
 from .recipe import DEFAULT_RECIPE, Recipe, check_recipe
 from .serial import Serial
 
 _BY_TOKEN = Recipe("row")
+
+
+class Stored(NamedTuple):
+    """What a layer keeps beside an FP8 weight and its scales."""
+
+    #: A static tensor scale for the input.
+    input_scale: torch.Tensor | None
+    #: What ``pad_in_place`` returned for the weight.
+    padded_weight: torch.Tensor | None
+
+    def add_to(self, tensors: Tensors, names: Names) -> None:
+        if self.input_scale is not None:
+            tensors[input_scale_of(names)] = self.input_scale
+        if self.padded_weight is not None:
+            tensors[PADDED[names.weight]] = self.padded_weight
 
 
 def column_parallel_linear(
@@ -125,8 +140,7 @@ def apply(
     serial: Serial | None = None,
     norm: NormModule | None = None,
     zero_centered_norm: bool = False,
-    input_scale: torch.Tensor | None = None,
-    padded_weight: torch.Tensor | None = None,
+    stored: Stored | None = None,
 ) -> Any:
     """One output, or a list for a column layer's list of weights.
 
@@ -138,8 +152,7 @@ def apply(
         training: whether a pass that backward can follow takes its scales from that history.
             A frozen layer must not: backward, which refreshes the history, may never reach it.
         serial: the layer's. Compiled code ignores it, so that all layers share one graph.
-        input_scale: a static tensor scale for the input, beside a single FP8 weight.
-        padded_weight: what ``pad_in_place`` returned for such a weight.
+        stored: what a layer keeps beside its FP8 weight.
     """
     listed = kind == "column" and isinstance(weight, (list, tuple))
     tensors = {"x": x}
@@ -149,10 +162,8 @@ def apply(
         sequence_dim = check_options(name, recipe, method, sequence_parallel, sequence_dim)
         if recipe.scaling == "delayed" and not scaling:
             tensors["amax_history"] = required_history(name, history)
-        if input_scale is not None:
-            tensors["input_scale"] = input_scale
-        if padded_weight is not None:
-            tensors[PADDED_WEIGHT] = padded_weight
+        if stored:
+            stored.add_to(tensors, NAMES[1][0])
         form = norms.add_norm(name, tensors, norm, zero_centered_norm)
         counts = check_tensors(name, tensors, token_counts)
     except (TypeError, ValueError) as error:

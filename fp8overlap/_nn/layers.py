@@ -36,6 +36,7 @@ class Projection(NamedTuple):
     history: torch.Tensor | None
     #: Whether a pass that backward can follow takes its scales from that history.
     training: bool
+    stored: functional.Stored | None = None
 
 
 def adopt_norm(
@@ -128,13 +129,12 @@ class _Layer(LayerState):
 
     def forward(self, x: torch.Tensor, token_counts: Sequence[int] | None = None) -> torch.Tensor:
         """``token_counts`` is each rank's size along ``sequence_dim``, if they differ."""
-        weight, bias, recipe, history, training = self._projection()
+        weight, bias, recipe, history, training, stored = self._projection()
         y: torch.Tensor = functional.apply(
             type(self).__name__, self._kind, x, weight, bias, self._peers,
             self.sequence_parallel, self.sequence_dim, recipe, self.method,
             token_counts=token_counts, history=history, training=training, serial=self._serial,
-            norm=self.norm if self._kind == "column" else None,
-            input_scale=self._buffers["input_scale"], padded_weight=self._padded_weight,
+            norm=self.norm if self._kind == "column" else None, stored=stored,
         )  # fmt: skip
         return y
 
@@ -147,7 +147,9 @@ class _Layer(LayerState):
         bias = own["bias"] if "bias" in own else self.bias  # noqa: SIM401
         history = self._buffers["amax_history"]
         training = history is None or (self.training and self._has_trained_weight())
+        stored = None
         if self._weight_scaling and self.weight_scale is not None:
+            stored = functional.Stored(self._buffers["input_scale"], self._padded_weight)
             try:
                 weight = QuantizedTensor(self.weight, self.weight_scale, self._weight_scaling)
             except (TypeError, ValueError) as error:
@@ -158,7 +160,7 @@ class _Layer(LayerState):
                     "Assign an FP8 weight with its scales, and keep both out of FSDP's casts; "
                     "for any other weight, build a new layer."
                 ) from error
-        return Projection(weight, bias, self._recipe, history, training)
+        return Projection(weight, bias, self._recipe, history, training, stored)
 
     def _has_trained_weight(self) -> bool:
         """A computed weight does not tell under ``no_grad``, so this asks what it is made of."""

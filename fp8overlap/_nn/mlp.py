@@ -108,11 +108,19 @@ def _apply(
             )
             if last.recipe.scaling == "delayed" and not scaling:
                 tensors[regions.history] = functional.required_history(name, last.history)
+            for names, part in zip(regions.weights, parts, strict=True) if scaling else ():
+                if part.stored:
+                    part.stored.add_to(tensors, names)
             scalings.append(scaling)
         if firsts[0].recipe is not up.recipe and firsts[0].recipe != up.recipe:
             raise ValueError(
                 f"{name}: gate has {firsts[0].recipe} and up {up.recipe}, but they are one GEMM. "
                 "Give both the same recipe."
+            )
+        if len(firsts) > 1 and ("gate_input_scale" in tensors) != ("up_input_scale" in tensors):
+            raise ValueError(
+                f"{name}: only one of gate and up has an input_scale, but they share their input. "
+                "Give both one, or neither."
             )
         if len(firsts) > 1 and "amax_history" in tensors:
             tensors[GATE_HISTORY] = functional.required_history(name, firsts[0].history)

@@ -46,6 +46,10 @@ class Mlp(NamedTuple):
     def weights(self) -> tuple[Names, ...]:
         return self.first.weights + self.second.weights
 
+    @property
+    def has_fp8_weights(self) -> bool:
+        return self.first.has_fp8_weights or self.second.has_fp8_weights
+
     def hidden_shape(self, tensors: Tensors, x_shape: Sequence[int]) -> Sizes:
         """That of the activation's result: all tokens of this rank's features."""
         return (*self.first.out_shape(x_shape), self.first.rows(tensors)[-1])

@@ -1,8 +1,8 @@
 """Pads a layer's FP8 weight once, where the GEMM would otherwise need a copy in every call.
 
 The weight keeps its shape, and becomes the top left corner of a larger matrix of zeros. So there is
-one copy of its values, and whatever is written to it reaches the GEMM. A call uses the larger matrix
-only if the weight is still its corner.
+one copy of its values, and whatever is written to it reaches the GEMM. A call uses the larger
+matrix only if the weight is still its corner.
 """
 
 from __future__ import annotations
@@ -10,10 +10,11 @@ from __future__ import annotations
 import torch
 from torch import nn
 
-from .._schedule.linear import padded
+from .._executor.plan import Tensors
+from .._schedule.staging import padded
 
-#: The larger matrix's name among a call's tensors.
-PADDED_WEIGHT = "padded_weight"
+#: The larger matrices' names among a call's tensors, by their weights' names.
+PADDED = {name: f"padded_{name}" for name in ("weight", "gate_weight", "up_weight", "down_weight")}
 
 
 def pad_in_place(weight: nn.Parameter) -> torch.Tensor | None:
@@ -35,3 +36,10 @@ def is_corner(weight: torch.Tensor, matrix: torch.Tensor) -> bool:
         and weight.dtype == matrix.dtype
         and tuple(map(padded, weight.shape)) == matrix.shape
     )
+
+
+def drop_stale(tensors: Tensors) -> None:
+    """Takes the larger matrices whose weights have moved out of a call's tensors."""
+    for name, key in PADDED.items():
+        if key in tensors and not is_corner(tensors[name], tensors[key]):
+            del tensors[key]

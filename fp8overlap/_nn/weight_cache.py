@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .. import _torch
 from .._buffer.transport import is_capturing
@@ -49,9 +50,12 @@ def cache_weights() -> Iterator[None]:
     global depth
     with _lock:
         depth += 1
+    # Under FSDP2 nothing else would show that a step has broken the promise.
+    hook = register_optimizer_step_post_hook(lambda *arguments: _entries.clear())
     try:
         yield
     finally:
+        hook.remove()
         with _lock:
             depth -= 1
             if not depth:

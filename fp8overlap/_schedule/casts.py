@@ -12,9 +12,22 @@ from typing import NamedTuple
 
 from .builder import Builder
 from .gather import Gather
-from .memory import BLOCK, Operand, Type, View, ceil_div
-from .sources import Source, matrix_of
-from .steps import MAIN, Amax, AmaxJob, Cast, CastJob, SmallCast, Sum, SumRows, Target, Zero
+from .memory import BLOCK, Operand, Scales, Segments, Type, View, ceil_div
+from .sources import Source, matrices_of, matrix_of, sample_of
+from .steps import (
+    MAIN,
+    Amax,
+    AmaxJob,
+    Cast,
+    CastJob,
+    Guess,
+    Move,
+    SmallCast,
+    Sum,
+    SumRows,
+    Target,
+    Zero,
+)
 
 #: Thread blocks of the measuring pass, each of which leaves one partial maximum.
 _MAX_PARTIALS = 528
@@ -22,6 +35,10 @@ _MAX_PARTIALS = 528
 _SMALL_VALUES, _SMALL_ROWS, _SMALL_COLS = 1 << 21, 512, 1 << 16
 #: The most values for which it measures a tensor scale: with clusters of blocks, and without.
 _CLUSTER_VALUES, _BLOCK_VALUES = 1 << 19, 1 << 16
+#: A tensor scale is guessed if measuring it would read this many bytes; from one row in so many.
+_GUESSED_BYTES, _SAMPLE_STEP = 40 << 20, 31
+#: By FP8 type: how far the largest magnitude may exceed the sample's before a guess is wrong.
+_GUESS_HEADROOM = {Type.E4M3: 4.0, Type.E5M2: 16.0}
 
 #: The magnitudes from which the scales of a part's two results follow.
 _Bounds = tuple[View | None, View | None]
@@ -100,18 +117,47 @@ def quantize(
     ]
     measured = [parts[index] for index in chosen]
     found: Sequence[_Bounds] = [(None, None)] * len(measured)
-    if measured and scaling == "tensor":
+    headroom, observed = (2.0**delay.margin, delay.observed) if delay else (1.0, None)
+    guesses = scaling == "tensor" and power_of_two and not (delay or bounds)
+    samples = _samples(measured) if guesses and not (apart and len(measured) > 1) else None
+    if samples:
+        headroom = _GUESS_HEADROOM[measured[0].fp8_results[0].data.type]
+        observed = builder.matrix(1, 1, Type.FP32)
+        if reset and reset.num_bytes:
+            builder.add(Zero(MAIN, reset))
+        found = _measure_tensors(builder, samples, False, None, observed, None)
+    elif measured and scaling == "tensor":
         history, reset = delay and delay.history, reset or (delay and delay.observed)
         found = _measure_tensors(builder, measured, apart, history, reset, bounds)
     elif scaling == "row":
         found = _measure_rows(builder, measured)
-    headroom, observed = (2.0**delay.margin, delay.observed) if delay else (1.0, None)
     for index, pair in zip(chosen, found, strict=True):
         jobs[index] = _bounded(jobs[index], *pair)._replace(headroom=headroom, observed=observed)
     builder.add(Cast(MAIN, tuple(jobs), power_of_two))
+    if samples and observed and (column := found[0][0]):
+        again = {
+            "sums": None,
+            "headroom": 1.0,
+            "observed": None,
+            "corrects": Guess(column, headroom),
+        }
+        corrections = (_bounded(jobs[i], observed, observed)._replace(**again) for i in chosen)
+        builder.add(Cast(MAIN, tuple(corrections), power_of_two))
     pairs = zip(jobs, parts, strict=True)
     if sums := tuple(Sum(job.sums, part.sums) for job, part in pairs if job.sums and part.sums):
         builder.add(SumRows(MAIN, sums, accumulate))
+
+
+def _samples(parts: Sequence[Part]) -> list[Part] | None:
+    """The rows from which the parts' tensor scale is guessed, if that pays."""
+    samples = [sample_of(part.source, _SAMPLE_STEP) for part in parts]
+    if not all(samples) or _bytes_read(parts) < _GUESSED_BYTES:
+        return None
+    return [part._replace(source=each) for part, each in zip(parts, samples, strict=True) if each]
+
+
+def _bytes_read(parts: Sequence[Part]) -> int:
+    return sum(view.num_bytes for view in {v for part in parts for v in matrices_of(part.source)})
 
 
 def _job(builder: Builder, part: Part) -> CastJob:
@@ -133,13 +179,23 @@ def _bounded(job: CastJob, by_row: View | None, by_col: View | None) -> CastJob:
     )
 
 
-def quantize_static(builder: Builder, source: Source, result: Operand) -> None:
-    """Casts a matrix with the scales that ``result`` already has."""
-    if small := _small(builder, source, result, given=True):
+def quantize_static(
+    builder: Builder, source: Source, data: View, scales: Sequence[View]
+) -> Operand:
+    """Casts a matrix into ``data`` with the largest of some tensor scales."""
+    result = Operand(data, Scales("tensor", scales[0]))
+    job = CastJob(source, Target(result, given=True))
+    if len(scales) > 1:
+        column = builder.matrix(len(scales), 1, Type.FP32)
+        entries = (Segments(column.take_rows(index, 1)) for index in range(column.rows))
+        builder.repack(MAIN, map(Move, map(Segments, scales), entries))
+        result = Operand(data, builder.scales("tensor", data.rows, data.cols))
+        job = CastJob(source, Target(result, column), headroom=data.type.largest)
+    elif small := _small(builder, source, result, given=True):
         builder.add(SmallCast(MAIN, small, result, given=True, power_of_two=False))
-    else:
-        job = CastJob(source, Target(result, given=True))
-        builder.add(Cast(MAIN, (job,), power_of_two=False))
+        return result
+    builder.add(Cast(MAIN, (job,), power_of_two=False))
+    return result
 
 
 def _small(builder: Builder, source: Source, target: Operand, given: bool = False) -> View | None:

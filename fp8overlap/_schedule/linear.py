@@ -73,8 +73,8 @@ class Layer(NamedTuple):
     gate_history: View | None = None
     #: The weights, if an earlier call has quantised them.
     cache: Cache | None = None
-    #: The input's tensor scale, if it is given and not measured.
-    input_scales: Scales | None = None
+    #: Static tensor scales for the input, one for each weight. The largest is used.
+    input_scales: tuple[View, ...] = ()
 
     @property
     def input_shards(self) -> Shards | None:
@@ -181,10 +181,9 @@ def input_operand(builder: Builder, layer: Layer, x: View) -> Operand:
         return Operand(plain_input(builder, layer, x))
     saved = layer.saved()
     if layer.input_scales:
-        rowwise = Operand(builder.matrix(x.rows, padded(x.cols), Type.E4M3), layer.input_scales)
-        with builder.scope():
-            casts.quantize_static(builder, _input_source(builder, layer, x), rowwise)
-        return rowwise
+        data = builder.matrix(x.rows, padded(x.cols), Type.E4M3)
+        source = _input_source(builder, layer, x)
+        return casts.quantize_static(builder, source, data, layer.input_scales)
     if saved and layer.output_shards:
         rowwise, columnwise = saved, None
     else:

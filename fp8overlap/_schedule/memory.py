@@ -79,6 +79,10 @@ class View(NamedTuple):
         offset += start * row_stride * type.size
         return View(region, offset, count, cols, type, row_stride, col_stride, rank)
 
+    def every(self, step: int) -> View:
+        """The first of every ``step`` rows."""
+        return self._replace(rows=ceil_div(self.rows, step), row_stride=self.row_stride * step)
+
     def take_cols(self, start: int, count: int) -> View:
         return self.transposed().take_rows(start, count).transposed()
 

@@ -109,6 +109,9 @@ class _Forward:
     def activate(self, start: int, rows: int) -> Operand:
         """Casts a band of the activation, which gets scales of its own."""
         layer, result, saved = self.mlp.second, self.result, self.mlp.second.saved_scales
+        source, data = self.activated.take_rows(start, rows), result.data.take_rows(start, rows)
+        if layer.input_scales:
+            return casts.quantize_static(self.builder, source, data, layer.input_scales)
         scales = result.scaling and self.builder.scales(result.scaling, rows, result.data.cols)
         reset = None
         if saved and (kept := self.mlp.band_scales):
@@ -116,9 +119,10 @@ class _Forward:
             # The first band clears the amax that all raise, and the others' scales.
             reset = saved.take_cols(INPUT_AMAX, 0 if self._num_bands else saved.cols - INPUT_AMAX)
         self._num_bands += 1
-        band = Operand(result.data.take_rows(start, rows), scales or None)
-        part = casts.Part(self.activated.take_rows(start, rows), band)
-        casts.quantize(self.builder, [part], delay=layer.delay(INPUT), reset=reset)
+        band = Operand(data, scales or None)
+        casts.quantize(
+            self.builder, [casts.Part(source, band)], delay=layer.delay(INPUT), reset=reset
+        )
         return band
 
     def cast_weights(self) -> None:

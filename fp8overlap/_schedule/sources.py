@@ -77,3 +77,19 @@ Source = Operand | Normalized | Activated
 def matrix_of(source: Source) -> View:
     """A view with the source's shape and type."""
     return source.data if isinstance(source, Operand) else source.x
+
+
+def sample_of(source: Source, step: int) -> Source | None:
+    """The first of every ``step`` rows. None for FP8 and for a norm, whose bounds are known."""
+    if isinstance(source, Activated):
+        factor, grad = (each and each.every(step) for each in (source.factor, source.grad))
+        return source._replace(x=source.x.every(step), factor=factor, grad=grad)
+    if isinstance(source, Operand) and not source.scales:
+        return Operand(source.data.every(step))
+    return None
+
+
+def matrices_of(source: Source) -> list[View]:
+    """The matrices of the source's shape that it is computed from."""
+    others = (source.factor, source.grad) if isinstance(source, Activated) else ()
+    return [matrix_of(source), *filter(None, others)]

@@ -18,15 +18,15 @@ import torch.distributed as dist
 from tqdm import tqdm
 
 from ...testing import init_ranks
-from . import all_reduce, decode, gemm, layer, overlap, ranks, report, sweep
+from . import all_reduce, decode, gemm, layer, mlp, overlap, ranks, report, sweep
 from .cases import Job, Row, Selection
 from .simulated import LINKS
 
 _OVERLAP_SUITES = ("all_gather", "reduce_scatter")
 _SWEEP_SUITES = ("sweep_gemm", "sweep_layer")
-_USUAL_SUITES = ("gemm", *_OVERLAP_SUITES, "layer", "decode")
+_USUAL_SUITES = ("gemm", *_OVERLAP_SUITES, "layer", "mlp", "decode")
 _ONE_GPU_SUITES = (*_USUAL_SUITES, "sweep", *_SWEEP_SUITES)
-_RANK_SUITES = (*_OVERLAP_SUITES, "all_reduce")
+_RANK_SUITES = (*_OVERLAP_SUITES, "all_reduce", "mlp")
 _SUITES = (*_ONE_GPU_SUITES, "all_reduce")
 
 
@@ -110,6 +110,8 @@ def _measure(arguments: argparse.Namespace) -> report.Results | None:
             raise ValueError(f"the {suite} suite times real ranks. Start it with torchrun.")
         if suite == "all_reduce":
             jobs += all_reduce.jobs(selection, results["notes"])
+        elif suite == "mlp":
+            jobs += mlp.jobs(selection, results["notes"])
         elif distributed:
             jobs += ranks.jobs(suite, selection, results["notes"])
         elif suite in _OVERLAP_SUITES:

@@ -32,7 +32,9 @@ SHAPES: dict[str, list[Shape]] = {
     "all_reduce": [(tokens, 8192, 1024) for tokens in (1, 16, 64, 256)],
     "layer": [(8192, 1280, 8192), (8192, 7168, 8192), (8192, 8192, 3584), (8192, 3584, 4096)],
     # The column layer of a gated MLP; its row layer takes half of N.
-    "mlp": [(8192, 7168, 8192), (8192, 3584, 4096)],
+    "layer_mlp": [(8192, 7168, 8192), (8192, 3584, 4096)],
+    # Tokens, hidden size, and one rank's FFN size: Llama 3 70B and 8B on eight ranks, 8B on two.
+    "mlp": [(8192, 8192, 3584), (8192, 4096, 1792), (8192, 4096, 7168)],
 }
 SHAPES["gemm"] = SHAPES["all_gather"] + SHAPES["reduce_scatter"]
 
@@ -56,6 +58,8 @@ class Row(_Required, total=False):
     host_us: float
     #: Bytes read and written, in the cast suite.
     bytes: int
+    #: What forward leaves allocated for backward, in the mlp suite.
+    saved_bytes: int
 
 
 Job = Callable[[], list[Row]]

@@ -38,7 +38,7 @@ def jobs(selection: Selection, notes: list[str]) -> list[Job]:
         *(functools.partial(_layer, s, rounds, with_torchao) for s in selection.shapes("layer")),
         functools.partial(_host_times, rounds),
         functools.partial(_casts, rounds),
-        *(functools.partial(_mlp, shape, rounds) for shape in selection.shapes("mlp", WORLD)),
+        *(functools.partial(_mlp, s, rounds) for s in selection.shapes("layer_mlp", WORLD)),
     ]
 
 
@@ -158,12 +158,7 @@ def _mlp(shape: Shape, rounds: int) -> list[Row]:
     tokens, n, k = shape
     # Backward holds a 16-bit gather and a reduce-scatter at once.
     buffer, transport = simulated_buffer("model", 4 * tokens * k + (1 << 20))
-    # The calls lay the heap out differently, so it gets bytes that are ordinary numbers as FP8,
-    # as bf16 and as FP32. Zeros or NaNs would multiply faster.
-    pairs = transport.heap.view(-1, 2)
-    pairs[:, 0].random_(0, 0x78)
-    pairs[:, 1].random_(0x3A, 0x3E)
-    pairs |= torch.empty_like(pairs).random_(0, 2) << 7
+    transport.fill_with_numbers()
     x, grad = normal(tokens // WORLD, k), normal(tokens // WORLD, k)
 
     def block(scaling: str | None, method: str) -> timing.Variant:

@@ -7,7 +7,7 @@ import json
 import statistics
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TypedDict
+from typing import Any, TypedDict
 
 from .cases import Row
 
@@ -77,9 +77,9 @@ def _aligned(lines: list[list[str]]) -> str:
     )
 
 
-def _timings(table: Table) -> str:
+def _timings(table: Table, sizes: str = "tokens x N x K") -> str:
     names = list(next(iter(table.values())))
-    lines = [["us; tokens x N x K", *names]]
+    lines = [[f"us; {sizes}", *names]]
     for shape, variants in table.items():
         lines.append([" x ".join(map(str, shape)), *(f"{variants[n]['us']:.1f}" for n in names)])
 
@@ -106,6 +106,25 @@ def _timings(table: Table) -> str:
     return _aligned(lines)
 
 
+def _blocks(table: Table) -> str:
+    """The timings; then this library's MLP against each of its rivals, as geometric means."""
+    names = list(next(iter(table.values())))
+    pairs = [(name.removeprefix("te_"), name) for name in names if name.startswith("te_")]
+    pairs += [("tensor", "torchao"), ("tensor", "bf16"), ("fused", "separate")]
+    lines = [["", "speed", "host time", "saved bytes"]]
+
+    def ratio(key: str, name: str, other: str) -> str:
+        figures: list[Any] = [(v[name].get(key), v[other].get(key)) for v in table.values()]
+        if not all(map(all, figures)):
+            return "-"
+        return f"{statistics.geometric_mean(a / b for a, b in figures):.3f}"
+
+    for ours, rival in (pair for pair in pairs if set(pair) <= set(names)):
+        shares = (ratio(key, ours, rival) for key in ("host_us", "saved_bytes"))
+        lines.append([f"{ours} against {rival}", ratio("us", rival, ours), *shares])
+    return f"{_timings(table, 'tokens x hidden x FFN')}\n\n{_aligned(lines)}"
+
+
 def _cliffs(table: Table, factor: float, allowance_us: float) -> str:
     """For each variant, how often it exceeds the bound, and where it comes off worst."""
     bound = f"{factor:g} x bf16" + (f" + {allowance_us:g} us" if allowance_us else "")
@@ -128,6 +147,8 @@ def _cliffs(table: Table, factor: float, allowance_us: float) -> str:
 def _body(suite: str, table: Table) -> str:
     if suite == "cast":
         return _bandwidths(table)
+    if suite == "mlp":
+        return _blocks(table)
     if suite not in _BOUNDS:
         return _timings(table)
     cliffs = _cliffs(table, *_BOUNDS[suite])

@@ -109,6 +109,17 @@ class SimulatedTransport(Transport):
     def _mirror(peer: int) -> int:
         return (2 * RANK - peer) % WORLD
 
+    def fill_with_numbers(self) -> None:
+        """For calls that each lay the heap out in their own way.
+
+        It gets bytes that are ordinary numbers as FP8, as bf16 and as FP32. Zeros or NaNs would
+        multiply faster.
+        """
+        pairs = self.heap.view(-1, 2)
+        pairs[:, 0].random_(0, 0x78)
+        pairs[:, 1].random_(0x3A, 0x3E)
+        pairs |= torch.empty_like(pairs).random_(0, 2) << 7
+
     def check_size(self, num_bytes: int, what: str) -> None:
         raise ValueError(f"{what} needs {num_bytes} bytes; the simulated heap has {self.capacity}.")
 
@@ -158,16 +169,17 @@ class SimulatedTransport(Transport):
         """A plan that no public call runs."""
         return functools.partial(self.run_own, plan, tensors)
 
-    def link_alone(self, shard_bytes: int) -> timing.Variant:
-        """The seven copies, each followed by a flag, and nothing else."""
+    def link_alone(self, *shard_sizes: int) -> timing.Variant:
+        """For each size in bytes the seven copies, each followed by a flag; and nothing else."""
         builder = Builder(self.topology, num_gemm_streams=0)
         builder.follow(SEND, MAIN)
-        slot = _bytes(HEAP, shard_bytes)._replace(offset=RANK * shard_bytes)
         flag = steps.Signal(SEND, RANK, steps.Flag(Place.LOCAL, 0, 0))
-        for peer in map(self.topology.receiver, range(1, WORLD)):
-            send = Copy(SEND, _bytes("sink", shard_bytes), slot.on(peer))
-            for step in (*self._simulate(send, shard_bytes, event=2), flag):
-                builder.add(step)
+        for shard_bytes in shard_sizes:
+            slot = _bytes(HEAP, shard_bytes)._replace(offset=RANK * shard_bytes)
+            for peer in map(self.topology.receiver, range(1, WORLD)):
+                send = Copy(SEND, _bytes("sink", shard_bytes), slot.on(peer))
+                for step in (*self._simulate(send, shard_bytes, event=2), flag):
+                    builder.add(step)
         return self.variant(Plan("link", builder.finish(), self.device), self._stand_ins.copy())
 
 

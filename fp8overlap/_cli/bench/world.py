@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable, Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -78,8 +79,11 @@ def race(
     buffer: UserBuffer,
     variants: Mapping[str, timing.Variant],
     rounds: int,
+    **options: Any,
 ) -> list[Row]:
-    timings = timing.race(variants, rounds, before=lambda: dist.all_reduce(torch.zeros(1)))
+    """``options`` are those of ``timing.race``."""
+    meet = functools.partial(dist.all_reduce, torch.zeros(1))
+    timings = timing.race(variants, rounds, before=meet, **options)
     rows = timing.rows(suite, shape, f"{buffer.world_size} ranks, {buffer.transport}", timings)
     slowest = torch.tensor([row["us"] for row in rows], dtype=torch.float64)
     dist.all_reduce(slowest, dist.ReduceOp.MAX)
