@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -12,30 +14,49 @@ VOCABULARY = 256
 HEAD_DIM = 32
 
 
-class Block(nn.Module):
-    """Attention and a SwiGLU MLP on [sequence, batch, features].
+class Mlp(nn.Module):
+    """RMSNorm, a SwiGLU MLP and the residual."""
 
-    The rows of ``qkv`` go head by head and those of ``gate_up`` in pairs, so a rank's slice of
-    either is a smaller layer of the same form.
+    def __init__(self, dim: int) -> None:
+        super().__init__()
+        self.norm = nn.RMSNorm(dim)
+        self.gate = nn.Linear(dim, 3 * dim, bias=False)
+        self.up = nn.Linear(dim, 3 * dim, bias=False)
+        self.down = nn.Linear(3 * dim, dim, bias=False)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        inner = self.norm(x)
+        y: torch.Tensor = x + self.down(F.silu(self.gate(inner)) * self.up(inner))
+        return y
+
+
+class Block(nn.Module):
+    """Attention and an MLP on [sequence, batch, features].
+
+    The rows of ``qkv`` go head by head, so a rank's slice is a smaller layer of the same form.
     """
 
     def __init__(self, dim: int) -> None:
         super().__init__()
-        self.attention_norm, self.mlp_norm = nn.RMSNorm(dim), nn.RMSNorm(dim)
-        self.qkv: nn.Module = nn.Linear(dim, 3 * dim, bias=False)
-        self.out: nn.Module = nn.Linear(dim, dim, bias=False)
-        self.gate_up: nn.Module = nn.Linear(dim, 6 * dim, bias=False)
-        self.down: nn.Module = nn.Linear(3 * dim, dim, bias=False)
+        self.qkv: Any = nn.Sequential(nn.RMSNorm(dim), nn.Linear(dim, 3 * dim, bias=False))
+        self.out: Any = nn.Linear(dim, dim, bias=False)
+        self.mlp: Any = Mlp(dim)
 
     def forward(self, x: torch.Tensor, rotations: torch.Tensor) -> torch.Tensor:
-        qkv = self.qkv(self.attention_norm(x)).unflatten(-1, (-1, 3, HEAD_DIM))
+        qkv = self.qkv(x).unflatten(-1, (-1, 3, HEAD_DIM))
         q, k, v = qkv.permute(3, 1, 2, 0, 4)  # Each is [batch, heads, sequence, HEAD_DIM].
         q, k = rotate(q, rotations), rotate(k, rotations)
         heads = F.scaled_dot_product_attention(q, k, v, is_causal=True)
-        x = x + self.out(heads.permute(2, 0, 1, 3).flatten(2))
-        gate, up = self.gate_up(self.mlp_norm(x)).unflatten(-1, (-1, 2)).unbind(-1)
-        y: torch.Tensor = x + self.down(F.silu(gate) * up)
+        y: torch.Tensor = self.mlp(x + self.out(heads.permute(2, 0, 1, 3).flatten(2)))
         return y
+
+    def parallelize(self, recipe: fo.Recipe) -> None:
+        (norm, qkv), mlp = self.qkv, self.mlp
+        self.qkv = fo.ColumnParallelLinear.from_linear(qkv, norm=norm, recipe=recipe)
+        self.out = fo.RowParallelLinear.from_linear(self.out, recipe=recipe)
+        self.mlp = fo.MLP.from_linears(
+            mlp.up, mlp.down, gate=mlp.gate, norm=mlp.norm, residual=True, recipe=recipe
+        )
 
 
 def rotate(heads: torch.Tensor, rotations: torch.Tensor) -> torch.Tensor:
@@ -70,16 +91,8 @@ class Llama(nn.Module):
         return logits
 
 
-def parallelize(model: Llama, recipe: fo.Recipe) -> list[nn.Parameter]:
-    """Shards the blocks' layers over all ranks, and returns their parameters.
-
-    From then on the model takes this rank's part of each sequence.
-    """
-    column, row = fo.ColumnParallelLinear, fo.RowParallelLinear
-    sharded: list[nn.Parameter] = []
+def parallelize(model: Llama, recipe: fo.Recipe) -> None:
+    """Shards the blocks over all ranks. The model then takes this rank's part of each sequence."""
     for block in model.blocks:
-        for name, kind in (("qkv", column), ("out", row), ("gate_up", column), ("down", row)):
-            layer = kind.from_linear(getattr(block, name), recipe=recipe)
-            setattr(block, name, layer)
-            sharded += layer.parameters()
-    return sharded
+        assert isinstance(block, Block)
+        block.parallelize(recipe)

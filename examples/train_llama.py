@@ -90,13 +90,16 @@ def train(
     model: Llama,
     batches: torch.Tensor,
     learning_rate: float,
-    sharded: Sequence[nn.Parameter] = (),
     rank: int = 0,
     world: int = 1,
 ) -> torch.Tensor:
-    """Returns every step's loss. Parameters that are not ``sharded`` are the same on all ranks."""
+    """Returns every step's loss."""
     steps, device = len(batches), batches.device
-    replicated = [p for p in model.parameters() if all(p is not each for each in sharded)]
+    # The ranks share the blocks' matrices, and the blocks sum their own norms' gradients over the
+    # ranks. The parameters outside the blocks see only this rank's tokens.
+    sharded = [p for p in model.blocks.parameters() if p.dim() == 2]
+    outside = [p for key, p in model.named_parameters() if not key.startswith("blocks.")]
+    replicated = [*outside, *(p for p in model.blocks.parameters() if p.dim() == 1)]
     optimizer = torch.optim.AdamW(model.parameters(), learning_rate, (0.9, 0.95), fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda i: min(10 * (i + 1) / steps, (1 + math.cos(math.pi * i / steps)) / 2)
@@ -111,10 +114,9 @@ def train(
         torch.autograd.backward(loss)
         losses[step] = loss.detach()
 
-        # The replicated parameters have seen only this rank's tokens.
         squared_norm = nn.utils.get_total_norm(gradients(sharded)).to(device).square()
         if world > 1:
-            sum_over_ranks([losses[step], squared_norm, *gradients(replicated)])
+            sum_over_ranks([losses[step], squared_norm, *gradients(outside)])
         norm = (squared_norm + nn.utils.get_total_norm(gradients(replicated)).square()).sqrt()
         nn.utils.clip_grads_with_norm_(model.parameters(), MAX_GRADIENT_NORM, norm)
         optimizer.step()
@@ -155,9 +157,9 @@ def main() -> None:
     batches = draw_batches(text, options.steps, options.batch, options.length).to(device)
 
     model = copy.deepcopy(baseline)
-    sharded = parallelize(model, fo.Recipe(options.recipe))
+    parallelize(model, fo.Recipe(options.recipe))
     name = f"FP8 ({options.recipe}), {world} rank{'s' * (world > 1)}"
-    runs = {name: train(name, model, batches, options.learning_rate, sharded, rank, world)}
+    runs = {name: train(name, model, batches, options.learning_rate, rank, world)}
     if dist.is_initialized():
         dist.destroy_process_group()
     if rank == 0:

@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from .._schedule import steps
 from .._schedule.memory import EVERY, OWN, Operand, Segments, View
+from .._schedule.sources import Activation, Result
 
 if TYPE_CHECKING:
     from .plan import Plan
@@ -88,7 +89,7 @@ def _describe(value: object, addresses: Mapping[str, int]) -> str:
         return " ".join(_field(name, field, addresses) for name, field in shown)
     if isinstance(value, tuple):
         return "[" + ", ".join(_describe(item, addresses) for item in value) + "]"
-    return str(value)
+    return value.name.lower() if isinstance(value, Activation | Result) else str(value)
 
 
 def _field(name: str, value: object, addresses: Mapping[str, int]) -> str:

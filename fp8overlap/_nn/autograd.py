@@ -43,7 +43,7 @@ class _Roles:
         scales = (each.scale for each in names if each.scale in given)
         self.saved = [*self.weights, *scales, *self.norm]
         self.fp8_weights = [each.weight for each in names if each.scale in given]
-        #: The weights whose gradients need the input, and the other inputs that need anything saved.
+        #: The weights whose gradients need the input, and the other inputs that need any saving.
         self.first_weights = [key for key in self.weights if key != "down_weight"]
         is_mlp = self.first_weights != self.weights
         self.saving = self.inputs if is_mlp else ["x", *self.norm]
@@ -93,7 +93,7 @@ def differentiate(
             f"{layer.name}: torch.func transforms (functorch) cannot go through the FP8 layers. "
             "Use torch.autograd.grad, or nn.Linear here."
         )
-    if weight_cache.depth and not traced:
+    if weight_cache.open_blocks and not traced:
         for each in layer.layers:
             weight_cache.add_cached(each, tensors)
     saves_scales, saves_input = traced[1:] if traced else (False, False)

@@ -81,9 +81,9 @@ class _Layer(LayerState):
         self.register_parameter("bias", None)
         if bias:
             self.bias = nn.Parameter(torch.empty(shape[0], device=device, dtype=dtype))
-        self.register_buffer("weight_scale", None)
-        self.register_buffer("input_scale", None)
-        self.register_buffer("amax_history", None)
+        # In this order: torch.export fails on a buffer that follows two which are None.
+        for buffer in ("amax_history", "weight_scale", "input_scale"):
+            self.register_buffer(buffer, None)
         self.recipe, self.norm = recipe, None
         self.reset_parameters()
         self.norm = self._adopt(norm, device, dtype)

@@ -63,10 +63,10 @@ def mlp(
     firsts = [Projection(up, up_bias, functional.recipe_for(up, recipe), None, True)]
     if gate is not None or gate_bias is not None:
         firsts.insert(0, Projection(gate, gate_bias, firsts[0].recipe, None, True))  # type: ignore[arg-type]
+    second = Projection(down, down_bias, functional.recipe_for(down, recipe), None, True)
     return _apply(
-        "mlp", x, firsts, Projection(down, down_bias, functional.recipe_for(down, recipe), None, True),
-        packed, activation, norm, zero_centered_norm, residual, peers.identify(group),
-        sequence_parallel, sequence_dim, method, token_counts, None,
+        "mlp", x, firsts, second, packed, activation, norm, zero_centered_norm, residual,
+        peers.identify(group), sequence_parallel, sequence_dim, method, token_counts, None,
     )  # fmt: skip
 
 
@@ -220,7 +220,8 @@ class MLP(nn.Module):
             )
         self.hidden_size, self.ffn_size = hidden_size, ffn_size
         self.activation, self.residual = activation, residual
-        self.norm = adopt_norm(name, norm, hidden_size, device, dtype)
+        # Registered even as None, so that one assigned later keeps the parameters' order.
+        self.register_module("norm", adopt_norm(name, norm, hidden_size, device, dtype))
         options |= {"bias": bias, "device": device, "dtype": dtype}
         self.gate = ColumnParallelLinear(hidden_size, ffn_size, **options) if gated else None
         self.up = ColumnParallelLinear(hidden_size, ffn_size, **options)
@@ -249,8 +250,8 @@ class MLP(nn.Module):
         for key, linear in linears.items():
             if not isinstance(linear, nn.Linear):
                 raise TypeError(
-                    f"from_linears: {key} is {describe_value(linear)}; it must be a full nn.Linear. "
-                    f"A layer of this library can be assigned to an MLP's {key}."
+                    f"from_linears: {key} is {describe_value(linear)}; it must be a full "
+                    f"nn.Linear. A layer of this library can be assigned to an MLP's {key}."
                 )
         ffn_size, hidden_size = shape = up.weight.shape
         if down.weight.shape != shape[::-1] or (gate is not None and gate.weight.shape != shape):
@@ -307,7 +308,7 @@ class MLP(nn.Module):
         firsts = [up._projection()] if gate is None else [gate._projection(), up._projection()]
         return _apply(
             type(self).__name__, x, firsts, down._projection(), False, self.activation,
-            modules["norm"] if "norm" in modules else self.norm, False, self.residual, up._peers,
+            modules.get("norm"), False, self.residual, up._peers,
             self.sequence_parallel, self.sequence_dim, self.method, token_counts, self._serial,
         )  # fmt: skip
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 import weakref
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.hooks import RemovableHandle
 
 from .. import _torch
 from .._buffer.transport import is_capturing
@@ -32,9 +32,8 @@ class _Entry(NamedTuple):
 
 # One for all threads: autograd's thread recomputes checkpoints.
 _entries: dict[tuple[object, ...], _Entry] = {}
-_lock = threading.Lock()
-#: How many ``cache_weights`` blocks are open.
-depth = 0
+#: For each open ``cache_weights`` block, the hook that its optimiser steps call.
+open_blocks: list[RemovableHandle] = []
 
 
 @contextlib.contextmanager
@@ -47,18 +46,14 @@ def cache_weights() -> Iterator[None]:
     Compiled code and captured CUDA graphs outlive the block, so they quantise as usual. So do
     weights that are computed from others.
     """
-    global depth
-    with _lock:
-        depth += 1
     # Under FSDP2 nothing else would show that a step has broken the promise.
-    hook = register_optimizer_step_post_hook(lambda *arguments: _entries.clear())
-    try:
-        yield
-    finally:
-        hook.remove()
-        with _lock:
-            depth -= 1
-            if not depth:
+    with register_optimizer_step_post_hook(lambda *arguments: _entries.clear()) as hook:
+        open_blocks.append(hook)
+        try:
+            yield
+        finally:
+            open_blocks.remove(hook)
+            if not open_blocks:
                 _entries.clear()
 
 

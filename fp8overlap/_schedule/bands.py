@@ -22,6 +22,8 @@ from .steps import MAIN, Choice, Product
 from .strategy import Strategy
 from .topology import Options
 
+_BIAS = 1.0
+
 
 class Work(NamedTuple):
     gather: Gather
@@ -47,8 +49,9 @@ class _Model(NamedTuple):
     cast_us: float
 
     def activation_us(self, num_shards: int) -> float:
-        """Two 16-bit passes over the first GEMM's output, or their like."""
-        return 2 * costs.memory_us(num_shards * self.up.rows * sum(self.up.ns) * 2)
+        """A pass that reads the first GEMM's output and writes FP8, and a launch beside it."""
+        values = num_shards * self.up.rows * (2 * sum(self.up.ns) + self.down.k)
+        return costs.memory_us(values) + costs.memory_us(0)
 
     def in_turn_us(self) -> float:
         """The time if each GEMM overlaps only its own collective."""
@@ -101,7 +104,7 @@ def emit_if_faster(work: Work, cast_bytes: int) -> bool:
         return False
     if method == "auto" and (
         not gemm_scatter.SplitScatter.suits(down)
-        or model.in_turn_us() <= model.cut(up.typical_wrap)[0]
+        or _BIAS * model.in_turn_us() <= model.cut(up.typical_wrap)[0]
     ):
         return False
     bands = model.cut(topology.world - topology.rank)[1]

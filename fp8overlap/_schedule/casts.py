@@ -3,6 +3,10 @@
 However many matrices there are, each of the two is one step. A matrix may be a norm's or an
 activation's result (sources.py), which both steps then compute as they go. For one small matrix in
 memory, as in generation, a single step does both.
+
+A large matrix's tensor scale is guessed from a sample of its rows, with headroom. The cast measures
+the whole as it goes, and a second cast, which usually ends at once, corrects a scale that was too
+small. So nothing saturates. Scales are powers of two, so headroom only moves where values underflow.
 """
 
 from __future__ import annotations
@@ -77,6 +81,15 @@ class Delay(NamedTuple):
     margin: int
 
 
+class Sample(NamedTuple):
+    """What a tensor scale is guessed from."""
+
+    #: A short FP32 column whose maximum is the largest magnitude of values like the matrix's.
+    bounds: View
+    #: Holds zero, and gets the matrix's own largest magnitude.
+    observed: View
+
+
 def quantize(
     builder: Builder,
     parts: Sequence[Part],
@@ -86,28 +99,32 @@ def quantize(
     delay: Delay | None = None,
     reset: View | None = None,
     bounds: View | None = None,
+    sample: Sample | None = None,
     accumulate: bool = False,
-) -> None:
+) -> View | None:
     """Casts the parts, all in one scaling. Results that name the same row scales share them.
 
-    Adjacent parts that are different results of one activation take one pass together.
+    Adjacent parts that are different results of one activation take one pass together. With one
+    tensor scale and no delay it returns their ``bounds``, if those are left in memory.
 
     Args:
         apart: each part gets a tensor scale of its own.
         reset: with tensor scales it is zeroed first. The default is the delay's ``observed``; an
-            empty view lets that gather the amax of several calls.
+            empty view lets that gather the amax of several calls. Without a delay its last entry
+            may get their amax.
         bounds: a short FP32 column whose maximum is the parts' largest magnitude. With tensor
             scales it saves the measuring pass.
+        sample: with tensor scales it saves that pass too, and there is no ``reset``.
         accumulate: the parts' ``sums`` are added to, not overwritten.
     """
     parts = [part for part in parts if part.rowwise or part.columnwise or part.sums]
     if not parts:
-        return
+        return None
     source, rowwise, *others = parts[0]
-    is_plain = len(parts) == 1 and not (any(others) or delay or reset)
+    is_plain = len(parts) == 1 and not (any(others) or delay or reset or sample)
     if is_plain and rowwise and (small := _small(builder, source, rowwise)):
         builder.add(SmallCast(MAIN, small, rowwise, False, power_of_two))
-        return
+        return None
     jobs = [_job(builder, part) for part in parts]
     scaling = next((each.scaling for part in parts for each in part.fp8_results), None)
     chosen = [
@@ -118,14 +135,14 @@ def quantize(
     measured = [parts[index] for index in chosen]
     found: Sequence[_Bounds] = [(None, None)] * len(measured)
     headroom, observed = (2.0**delay.margin, delay.observed) if delay else (1.0, None)
-    guesses = scaling == "tensor" and power_of_two and not (delay or bounds)
-    samples = _samples(measured) if guesses and not (apart and len(measured) > 1) else None
-    if samples:
+    may_guess = power_of_two and not (delay or bounds or (apart and len(measured) > 1))
+    if measured and scaling == "tensor" and may_guess:
+        sample = sample or _sample(builder, measured, reset)
+    else:
+        sample = None
+    if sample:
         headroom = _GUESS_HEADROOM[measured[0].fp8_results[0].data.type]
-        observed = builder.matrix(1, 1, Type.FP32)
-        if reset and reset.num_bytes:
-            builder.add(Zero(MAIN, reset))
-        found = _measure_tensors(builder, samples, False, None, observed, None)
+        found, observed = [(sample.bounds, sample.bounds)] * len(measured), sample.observed
     elif measured and scaling == "tensor":
         history, reset = delay and delay.history, reset or (delay and delay.observed)
         found = _measure_tensors(builder, measured, apart, history, reset, bounds)
@@ -134,30 +151,31 @@ def quantize(
     for index, pair in zip(chosen, found, strict=True):
         jobs[index] = _bounded(jobs[index], *pair)._replace(headroom=headroom, observed=observed)
     builder.add(Cast(MAIN, tuple(jobs), power_of_two))
-    if samples and observed and (column := found[0][0]):
-        again = {
-            "sums": None,
-            "headroom": 1.0,
-            "observed": None,
-            "corrects": Guess(column, headroom),
-        }
-        corrections = (_bounded(jobs[i], observed, observed)._replace(**again) for i in chosen)
-        builder.add(Cast(MAIN, tuple(corrections), power_of_two))
+    if sample:
+        builder.add(Cast(MAIN, tuple(_correction(jobs[i], sample) for i in chosen), power_of_two))
     pairs = zip(jobs, parts, strict=True)
     if sums := tuple(Sum(job.sums, part.sums) for job, part in pairs if job.sums and part.sums):
         builder.add(SumRows(MAIN, sums, accumulate))
+    return observed or found[0][0] if measured and scaling == "tensor" and not delay else None
 
 
-def _samples(parts: Sequence[Part]) -> list[Part] | None:
-    """The rows from which the parts' tensor scale is guessed, if that pays."""
-    samples = [sample_of(part.source, _SAMPLE_STEP) for part in parts]
-    if not all(samples) or _bytes_read(parts) < _GUESSED_BYTES:
+def _sample(builder: Builder, parts: Sequence[Part], reset: View | None) -> Sample | None:
+    """Measures some of the parts' rows, if a guess pays."""
+    sources = [sample_of(part.source, _SAMPLE_STEP) for part in parts]
+    matrices = {matrix for part in parts for matrix in matrices_of(part.source)}
+    if not all(sources) or sum(each.num_bytes for each in matrices) < _GUESSED_BYTES:
         return None
-    return [part._replace(source=each) for part, each in zip(parts, samples, strict=True) if each]
+    if not (reset and reset.cols):
+        reset = builder.matrix(1, 1, Type.FP32)
+    rows = [Part(source, None) for source in sources if source]
+    (bounds, _), *_ = _measure_tensors(builder, rows, False, None, reset, None)
+    assert bounds
+    return Sample(bounds, reset.take_cols(reset.cols - 1, 1))
 
 
-def _bytes_read(parts: Sequence[Part]) -> int:
-    return sum(view.num_bytes for view in {v for part in parts for v in matrices_of(part.source)})
+def _correction(job: CastJob, sample: Sample) -> CastJob:
+    again = _bounded(job, sample.observed, sample.observed)
+    return CastJob(*again[:3], corrects=Guess(sample.bounds, job.headroom))
 
 
 def _job(builder: Builder, part: Part) -> CastJob:
@@ -226,7 +244,7 @@ def _measure_tensors(
     sources = [Operand(known)] if known else [part.source for part in parts]
     matrices = [matrix_of(source) for source in sources]
     tiles = [ceil_div(each.rows, BLOCK) * ceil_div(each.cols, BLOCK) for each in matrices]
-    counts = [max(1, min(count, _MAX_PARTIALS)) for count in tiles]
+    counts = [max(1, min(count, _MAX_PARTIALS // len(tiles))) for count in tiles]
     column = builder.matrix(sum(counts), 1, Type.FP32)
     partials = [column.take_rows(sum(counts[:i]), count) for i, count in enumerate(counts)]
     jobs: dict[View | None, list[AmaxJob]] = {}

@@ -172,7 +172,7 @@ def is_one_shot(topology: Topology, num_bytes: int) -> bool:
     return is_small(topology, num_bytes) and one_shot_us <= two_shot_us
 
 
-def sends_fit(problem: Problem, num_gemms: int) -> bool:
+def sends_fit(problem: Problem, num_gemms: float) -> bool:
     """Whether a collective's sends take less time than that many GEMMs of the problem's size."""
     world = problem.topology.world
     return (world - 1) * problem.send_us <= num_gemms * problem.gemm_us(world)

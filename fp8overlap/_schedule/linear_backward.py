@@ -10,7 +10,7 @@ from .all_reduce import gemm_all_reduce, share_for_sum
 from .builder import Builder
 from .gather import Gather
 from .gather_gemm import gather_gemm
-from .gemm_scatter import fill_scatter, scatter_problem
+from .gemm_scatter import SequentialScatter, fill_scatter, scatter_problem
 from .linear import GRADIENT, INPUT, WEIGHT, Layer, input_gather, plain_input
 from .memory import BLOCK, Operand, Segments, Type, View
 from .scatter import Scatter
@@ -160,10 +160,13 @@ class Backward:
             scatter = Scatter(
                 builder, layer.output_shards, self.k, layer.out_type, options.fp8_wire
             )
-            fill_scatter(scatter, x, product.weight, options)
-            # wgrad is as long as dgrad.
             problem = scatter_problem(scatter, x, product.weight, options)
-            is_hidden = costs.sends_fit(problem, num_gemms=1 + bool(self.wgrads))
+            # wgrad is as long as dgrad, and the filler at least half as long.
+            num_gemms = bool(self.wgrads)
+            if options.method == "auto" and _can_send_after(problem, num_gemms + bool(filler) / 2):
+                options = options._replace(method="sequential")
+            fill_scatter(scatter, x, product.weight, options)
+            is_hidden = costs.sends_fit(problem, num_gemms + (options.method != "sequential"))
             if filler and not (self.given.norm_grads and is_hidden):
                 filler()
                 filler = None
@@ -334,3 +337,10 @@ class Backward:
                 )  # fmt: skip
                 if not in_place:
                     builder.repack(MAIN, [Move(Segments(target), Segments(out))], accumulate)
+
+
+def _can_send_after(problem: costs.Problem, num_gemms: float) -> bool:
+    """Whether the GEMMs that follow dgrad hide all of its sends. It is fastest in one piece."""
+    # In one hardware queue the signals would hold those GEMMs up.
+    may_wait = problem.topology.one_queue or problem.topology.sends_need_sms or problem.is_small
+    return SequentialScatter.suits(problem) and not may_wait and costs.sends_fit(problem, num_gemms)

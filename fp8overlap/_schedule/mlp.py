@@ -97,6 +97,9 @@ class _Forward:
         (self.down,), type = self.second.operands, mlp.second.out_type
         self.bias = down.bias and staging.for_gemm(builder, down.bias, 1, self.first.k, type)
         self.activated, self._num_bands = mlp.activated(self.first), 0
+        num_numbers = NUM_STATS + num_band_scales("tensor", builder.topology.world)
+        self._numbers = mlp.second.saved_scales or builder.matrix(1, num_numbers, Type.FP32)
+        self._first_bounds: View | None = None
         #: The activation's result, as the second GEMM takes it.
         self.result = self._new_result(mlp.hidden.rows)
 
@@ -108,21 +111,26 @@ class _Forward:
 
     def activate(self, start: int, rows: int) -> Operand:
         """Casts a band of the activation, which gets scales of its own."""
-        layer, result, saved = self.mlp.second, self.result, self.mlp.second.saved_scales
+        builder, layer, result = self.builder, self.mlp.second, self.result
         source, data = self.activated.take_rows(start, rows), result.data.take_rows(start, rows)
         if layer.input_scales:
-            return casts.quantize_static(self.builder, source, data, layer.input_scales)
-        scales = result.scaling and self.builder.scales(result.scaling, rows, result.data.cols)
-        reset = None
-        if saved and (kept := self.mlp.band_scales):
-            scales = Scales("tensor", kept.take_rows(self._num_bands, 1))
-            # The first band clears the amax that all raise, and the others' scales.
-            reset = saved.take_cols(INPUT_AMAX, 0 if self._num_bands else saved.cols - INPUT_AMAX)
+            return casts.quantize_static(builder, source, data, layer.input_scales)
+        if result.scaling != "tensor":
+            scales = builder.scales(result.scaling, rows, data.cols) if result.scaling else None
+            casts.quantize(builder, [casts.Part(source, Operand(data, scales))])
+            return Operand(data, scales)
+        # The first band clears the amax that all raise, and every band's slot. A slot starts with
+        # the scale. The later bands guess theirs from the first, and have their amax beside it.
+        is_first, numbers = not self._num_bands, self._numbers
+        slot = numbers.take_cols(NUM_STATS + _SCALE_PITCH * self._num_bands, _SCALE_PITCH)
+        band = Operand(data, Scales("tensor", slot.take_cols(0, 1)))
+        bounds = casts.quantize(
+            builder, [casts.Part(source, band)], delay=layer.delay(INPUT),
+            reset=numbers.take_cols(INPUT_AMAX, (numbers.cols - INPUT_AMAX) * is_first),
+            sample=self._first_bounds and casts.Sample(self._first_bounds, slot.take_cols(1, 1)),
+        )  # fmt: skip
         self._num_bands += 1
-        band = Operand(data, scales or None)
-        casts.quantize(
-            self.builder, [casts.Part(source, band)], delay=layer.delay(INPUT), reset=reset
-        )
+        self._first_bounds = bounds if is_first else self._first_bounds
         return band
 
     def cast_weights(self) -> None:

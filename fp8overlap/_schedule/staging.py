@@ -90,7 +90,8 @@ def added_to(builder: Builder, addend: View | None, out: View, type: Type) -> It
 
     ``out`` must fit a GEMM, and without an addend it must have that type.
     """
-    result = out if out.type == type else builder.matrix(out.rows, out.cols, type)
+    # Not in place: copies to the peers may still be reading the block's result.
+    result = builder.matrix(out.rows, out.cols, type) if addend else out
     yield result
     if addend and out.num_bytes:
         parts = Operand(for_gemm(builder, addend, out.rows, out.cols, addend.type)), Operand(result)

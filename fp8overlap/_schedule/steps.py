@@ -384,7 +384,10 @@ class Guess(NamedTuple):
 
 
 class CastJob(NamedTuple):
-    """A matrix, and its results: as it lies, and transposed."""
+    """A matrix, and its results: as it lies, and transposed.
+
+    Two FP8 results have one type and one scaling, and a tensor scale has one value for both.
+    """
 
     source: Source
     rowwise: Target | None

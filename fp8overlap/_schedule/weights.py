@@ -7,12 +7,13 @@ layer ``joins`` them, they do so in forward too.
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from . import casts, staging
 from .builder import ALIGNMENT_BYTES, Builder
-from .memory import BLOCK, Operand, Scales, Segments, Type, View, round_up, scale_grid
+from .memory import BLOCK, SCRATCH, Operand, Scales, Segments, Type, View, round_up, scale_grid
 from .staging import PAD, padded
 from .steps import MAIN, Cast, CastJob, Move, Product, Target
 
@@ -121,6 +122,10 @@ class Weights:
             targets = (Segments(bias.take_cols(*span)) for span in self.spans)
             builder.repack(MAIN, map(Move, sources, targets))
         spans = [(s[0], w.data.rows) for s, w in zip(self.spans, self.operands, strict=False)]
+        if out.region != SCRATCH:  # Nothing reads the columns between two GEMMs', but hooks may.
+            gaps = (out.take_cols(sum(a), b[0] - sum(a)) for a, b in itertools.pairwise(spans))
+            nothing = Segments(out.take_cols(0, 0))
+            builder.repack(MAIN, [Move(nothing, Segments(gap)) for gap in gaps])
         return [
             Product(weight, bias and bias.take_cols(*span), out.take_cols(*span))
             for weight, span in zip(self.operands, spans, strict=True)

@@ -14,6 +14,7 @@ from torch.distributed.run import get_args_parser
 
 from fp8overlap._cli import check, main
 from fp8overlap._cli.check import sweep
+from fp8overlap._cli.check.layers import LAYERS, LayerSample
 from fp8overlap.testing import launch
 
 BRIEF = ["--shape", "5x24x144", "--iterations", "2", "--fast-accum", "off"]
@@ -33,6 +34,8 @@ def run_check(*flags):
 def assert_covers(text, world, transport_names):
     assert f"fp8overlap check: {world} rank" in text, text
     assert text.count("PASSED") == 1, text
+    for layer in LAYERS:
+        assert re.search(rf"^{layer} .*( +\d\.\de-0\d){{4}} +ok$", text, re.MULTILINE), text
     for operation in ("all_gather_gemm", "gemm_reduce_scatter", "gemm_all_reduce"):
         for transport in transport_names:
             for method in ("auto", "split", "sequential"):
@@ -103,7 +106,26 @@ def test_fails_if_one_rank_is_wrong(sabotage):
     assert status == 1
     assert re.search(r"^all_gather_gemm .* WRONG$", text, re.MULTILINE)
     assert re.search(r"WRONG: all_gather_gemm 5x24x144 row auto split: rank 1 has \S+; the", text)
-    assert text.endswith("FAILED: 1 of 5 cases are wrong.\n")
+    assert text.endswith("FAILED: 1 of 8 cases are wrong.\n")
+
+
+@pytest.mark.ranks(2, batch="operations")
+@pytest.mark.parametrize(
+    ("operation", "factor"),
+    [("ColumnParallelLinear", 1.01), ("RowParallelLinear", 1.01), ("MLP", 1.15)],
+)
+def test_fails_if_one_gradient_of_a_layer_is_wrong(operation, factor):
+    step = LayerSample.run
+
+    def spoilt(sample, **options):
+        *others, last = step(sample, **options)
+        return [*others, last * factor if dist.get_rank() else last]
+
+    with mock.patch.object(LayerSample, "run", spoilt):
+        flags = "--operation", operation, "--method", "split", "--scaling", "block"
+        status, text = run_check(*flags, *BRIEF)
+    assert status == 1
+    assert re.search(rf"WRONG: {operation} 5x24x144 block auto split: rank 1 has \S+; the", text)
 
 
 def test_fails_if_the_output_is_never_written():

@@ -29,7 +29,8 @@ def test_a_tiny_model_learns_alike_in_fp8_and_bf16(tmp_path):
 
 
 @pytest.mark.gpu
-def test_fp8_ends_within_2_percent_of_bf16(tmp_path):
-    fp8, bf16 = train(tmp_path)
+@pytest.mark.parametrize("recipe", ["tensor", "block"])
+def test_fp8_ends_within_2_percent_of_bf16(tmp_path, recipe):
+    fp8, bf16 = train(tmp_path, "--recipe", recipe)
     assert fp8 == pytest.approx(bf16, rel=0.02)
     assert bf16[1] < 2  # Far below what the byte frequencies alone give.

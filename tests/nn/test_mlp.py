@@ -1,4 +1,4 @@
-"""``MLP``, ``mlp`` and ``norm=``: as close to FP64 as the layers with torch's norm and activation."""
+"""``MLP``, ``mlp`` and ``norm=``: as close to FP64 as the layers with torch's own functions."""
 
 import copy
 import itertools
@@ -137,9 +137,9 @@ def test_types_and_autocast(device, scaling, sequence_parallel):
     options = {"residual": True, "sequence_parallel": sequence_parallel}
     for dtype in (torch.float16, torch.float32):
         BlockProblem(device, dtype=dtype, **options).check(fo.Recipe(scaling))
-    problem, results = BlockProblem(device, dtype=torch.float32, **options), []
-    for model in (problem.fused(fo.Recipe(scaling)), problem.separate(fo.Recipe(scaling))):
-        results.append(problem.run(model, torch.autocast(device.type, torch.bfloat16)(model)))
+    problem = BlockProblem(device, dtype=torch.float32, **options)
+    models = problem.fused(fo.Recipe(scaling)), problem.separate(fo.Recipe(scaling))
+    results = [problem.run(m, torch.autocast(device.type, torch.bfloat16)(m)) for m in models]
     problem.assert_as_close(*results)
     assert results[0]["y"].dtype == torch.float32  # The residual keeps its precision.
 

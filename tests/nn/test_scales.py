@@ -3,14 +3,26 @@
 import contextlib
 import copy
 import functools
+from unittest import mock
 
 import pytest
 import torch
-from support.layers import Problem, assert_identical, assert_matches, every_kind, on_two_ranks
-from support.operations import exact, randn
+from support.blocks import BlockProblem
+from support.layers import (
+    Problem,
+    assert_identical,
+    assert_matches,
+    every_kind,
+    on_two_ranks,
+    recorded_plans,
+    steps_of,
+)
+from support.operations import exact, randn, relative_error
 from torch.utils.checkpoint import checkpoint
 
 import fp8overlap as fo
+from fp8overlap._ops import prepared
+from fp8overlap._schedule import casts, steps
 
 
 @contextlib.contextmanager
@@ -138,3 +150,22 @@ def test_both_passes_of_a_reentrant_checkpoint_have_the_same_scales(device, weig
         call(leaf).float().square().sum().backward()
         grads.append(leaf.grad)
     assert_identical(*grads)
+
+
+@pytest.mark.parametrize("outlier", [1, 3, 1000, torch.inf])
+def test_a_guessed_tensor_scale_saturates_nothing(device, outlier):
+    """Large matrices' scales come from a sample of their rows, which misses row 5."""
+    problem = BlockProblem(device, tokens=(200,), norm=None, activation="relu")
+    for tensor in (problem.full_x, problem.full_grad, problem.full.down.weight.detach()):
+        tensor[5] *= outlier
+    block = problem.fused(fo.Recipe())
+    measured = problem.run(block)
+    prepared.cache.clear()
+    with mock.patch.object(casts, "_GUESSED_BYTES", 0), recorded_plans() as plans:
+        guessed = problem.run(block)
+    prepared.cache.clear()
+    corrections = [s for plan in plans for s in steps_of(plan, steps.Cast) if s.jobs[0].corrects]
+    assert len(corrections) == 6  # Two weights, two inputs and two gradients.
+    for name, result in guessed.items():
+        assert result.isfinite().all() == measured[name].isfinite().all() == (outlier < torch.inf)
+        assert outlier == torch.inf or relative_error(result, measured[name].double()) < 4e-3

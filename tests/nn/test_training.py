@@ -191,7 +191,7 @@ def test_the_history_keeps_its_type_and_shape(device):
         layer(shard(0, device))
 
 
-def graphed_and_eager_steps(device, scaling, **options):
+def graphed_and_eager_steps(device, scaling, build=Block, **options):
     """The parameters and losses after four steps of SGD: replayed, and run eagerly."""
 
     def trainer(model):
@@ -206,7 +206,7 @@ def graphed_and_eager_steps(device, scaling, **options):
 
         return step
 
-    model = torch.nn.Sequential(*(Block(device, fo.Recipe(scaling), **options) for _ in range(2)))
+    model = torch.nn.Sequential(*(build(device, fo.Recipe(scaling), **options) for _ in range(2)))
     twin = copy.deepcopy(model)
     graphed, eager, x = trainer(model), trainer(twin), shard(0, device, 128)
     side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()

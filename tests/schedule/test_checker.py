@@ -10,6 +10,7 @@ from support.schedules import (
     AllGather,
     AllReduce,
     Backward,
+    Block,
     Forward,
     Layer,
     ReduceScatter,
@@ -233,7 +234,7 @@ FAULTS = {
         SCATTER, "direct", change_both(Reduce, reverse_waits), Rule.ARRIVAL,
     ),
     "row maxima start as garbage": (
-        Forward(Layer(recipe=("row", 0))), "direct", remove(Zero), Rule.ARRIVAL,
+        Forward(Layer(recipe=("row", 0), rows=600)), "direct", remove(Zero), Rule.ARRIVAL,
     ),
     "garbage is sent, then summed": (
         ReduceScatter("sequential", fp8_wire=True), "collective", remove(Cast), Rule.ARRIVAL,
@@ -467,9 +468,18 @@ def test_the_checker_and_the_executor_agree_on_what_steps_touch():
         AllGather("sequential", ("1x128", "128x128"), 3, 192, (16,)),
         AllReduce("fused", ("row", "tensor"), rows=3, k=16, n=24, fp8_wire=True),
         Forward(Layer(recipe=("row", 0), **small)),
+        Backward(Layer(recipe=("row", 0), **small)),
         Backward(Layer(recipe=("tensor", 4), **small), wants_weights=("accumulate",)),
+        Block(Layer(recipe=("tensor", 0), **small | {"ns": (16, 16)})),
+        Block(
+            Layer(recipe=("tensor", 0), **small | {"ns": (16, 16)}),
+            wants=(True, True, "rrr", "rrr"),
+        ),
     ]
     steps = [step for case in cases for step in plan(case, 4)[1].schedule.steps]
+    without_row_scales = {"hopper": False, "cublas_scales": False}
+    forward = Forward(Layer(recipe=("row", 0), rows=40, k=64, ns=(16,)), save_input=False)
+    steps += plan(forward, 1, **without_row_scales)[0].schedule.steps
     steps += [Share(*step) for step in steps if isinstance(step, Begin)]
     local = [step for step in steps if isinstance(step, DataStep) and not is_attempt(step)]
     assert {type(step) for step in local} == set(typing.get_args(DataStep))

@@ -7,7 +7,17 @@ stated here from its shapes, not taken from its schedule.
 import contextlib
 import itertools
 from typing import NamedTuple
+from unittest import mock
 
+import torch
+
+import fp8overlap as fo
+from fp8overlap._nn import functional, mlp
+from fp8overlap._nn.calls import Forward as LinearForward
+from fp8overlap._nn.layers import Projection
+from fp8overlap._nn.mlp_calls import MlpForward
+from fp8overlap._nn.peers import Peers
+from fp8overlap._ops.arguments import Arguments
 from fp8overlap._schedule import all_reduce, checker, linear, linear_backward, operations, probe
 from fp8overlap._schedule.builder import Builder
 from fp8overlap._schedule.checker import Call
@@ -15,8 +25,9 @@ from fp8overlap._schedule.memory import HEAP, Operand, Scales, Segments, Type, V
 from fp8overlap._schedule.shards import Shards
 from fp8overlap._schedule.steps import MAIN, Flag, KernelWaitFlag, Move, Place, Product
 from fp8overlap._schedule.topology import Options, Topology
+from fp8overlap._schedule.weights import weight_scaling
 
-from .operations import PAIRINGS
+from .operations import E4M3, PAIRINGS
 
 ROUTES = ("direct", "staged", "collective")
 METHODS = ("auto", "fused", "split", "sequential", "per_shard")
@@ -217,6 +228,93 @@ class Backward(NamedTuple):
         updated = [grad.out for grad in wgrads if grad and grad.accumulate]
         updated += [layer.history] if layer.history else []
         return Call(builder.finish(outputs), outputs, updated=tuple(updated))
+
+
+class Block(NamedTuple):
+    """A pass of ``fo.mlp``, or with ``down=False`` of a column layer with a norm.
+
+    It is planned from the call that the function makes, on tensors whose memory is never touched.
+    """
+
+    layer: Layer = Layer(ns=(48, 48))
+    norm: str | None = "LayerNorm"
+    down: bool = True
+    residual: bool = True
+    #: For backward, what is wanted: a letter for x, for the norm, and for each weight; the biases.
+    wants: tuple | None = None
+    cached: bool = False
+
+    def forward(self, topology):
+        case, (scaling, history) = self.layer, self.layer.recipe
+        shards, ranks = shards_of(case, topology.world), Peers("", topology.rank, topology.world)
+        sizes = [rows // case.sequences for rows in shards.rows]
+        rows = sizes[topology.rank] if case.sequence_parallel else sum(sizes)
+        x = torch.empty(case.sequences, rows, case.k, dtype=torch.bfloat16)
+        wire = torch.float8_e4m3fn if case.fp8_wire else None
+        recipe = fo.Recipe("delayed" if history else scaling, wire_dtype=wire)
+
+        def projection(n, k):
+            weight = x.new_empty(n, k)
+            if case.prequantized:
+                kind = weight_scaling(scaling)
+                scale = torch.empty(scale_shape(kind, n, k))
+                weight = fo.QuantizedTensor(torch.empty(n, k, dtype=E4M3), scale, kind)
+            return Projection(weight, x.new_empty(n), recipe, torch.empty(3, history), True)
+
+        firsts, calls = [projection(n, case.k) for n in case.ns], []
+        norm = self.norm and getattr(torch.nn, self.norm)(case.k)
+
+        def record(layer, tensors, *ranks):
+            calls.append((layer, tensors))
+            raise StopIteration
+
+        with mock.patch.object(functional, "run", record), contextlib.suppress(StopIteration):
+            if self.down:
+                mlp._apply(
+                    "mlp", x, firsts, projection(case.k, case.ns[0]), False, "silu", norm, False,
+                    self.residual, ranks, case.sequence_parallel, 1, case.method, sizes, None,
+                )  # fmt: skip
+            functional.apply(
+                "layer", "column", x, *firsts[0][:2], ranks, case.sequence_parallel, 1, recipe,
+                case.method, token_counts=sizes, history=firsts[0].history, norm=norm,
+            )  # fmt: skip
+        ((layer, tensors),) = calls
+        for each in layer.layers if self.cached and scaling and not case.prequantized else ():
+            tensors[each.regions.cache] = torch.empty(each.cache(tensors).num_bytes, dtype=E4M3)
+        kind = MlpForward if self.down else LinearForward
+        return kind(layer, True, not case.prequantized), tensors
+
+    def plan(self, topology):
+        call, tensors = self.forward(topology)
+        if self.wants:
+            x, norm, weights, biases = self.wants
+            count = len(call.layer.weights)
+            weights = "-" * count if self.layer.prequantized else weights[-count:]
+            for name, result in call.results(tensors).items():
+                tensors["grad" if name == "out" else name] = result.like(tensors["x"])
+            for names, want in zip(call.layer.weights, weights, strict=True):
+                if want == "a":
+                    tensors[names.main_grad] = torch.empty(tensors[names.weight].shape)
+            norm = bool(norm and self.norm)
+            x = x or not (norm or (weights + biases[-count:]).strip("-"))
+            call = call.backward(tensors["x"].shape, x, weights, biases[-count:], norm)
+        results = call.results(tensors)
+        arguments = Arguments(call.name, topology, tensors, results)
+
+        def views(names, *starts):
+            return tuple(arguments.output(name) for name in names if name.startswith(starts))
+
+        outputs, updated = views(results, "out", "grad"), ()
+        saved = views(results, "saved")
+        if self.wants:
+            outputs += views(tensors, "main_grad")
+            updated = views(tensors, "main_grad", "amax_history")
+        if (
+            self.wants and not self.down
+        ):  # A column layer's bias gradient owes nothing to the peers.
+            saved = views(results, "grad_bias")
+            outputs = tuple(each for each in outputs if each not in saved)
+        return Call(call.plan(arguments), outputs, saved, updated)
 
 
 class Chain(NamedTuple):

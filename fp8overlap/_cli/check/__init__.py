@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from ..._buffer.connect import TRANSPORTS
 from ..._schedule.strategy import METHODS
 from . import report
+from .layers import LAYERS
 from .ranks import join
 from .samples import OPERATIONS, SCALINGS, Shape
 from .sweep import WIRE_DTYPES, Sweep
@@ -18,7 +19,7 @@ _ALL = "all"
 #: Neither is a multiple of a tile or of a scale block in any dimension.
 _SHAPES = (Shape(37, 144, 208), Shape(200, 272, 400))
 _AXES = {
-    "operation": OPERATIONS,
+    "operation": (*OPERATIONS, *LAYERS),
     "scaling": tuple(SCALINGS),
     "method": METHODS,
     "transport": tuple(name for name in TRANSPORTS if name != "auto"),
@@ -55,7 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )  # fmt: skip
     parser.add_argument(
         "--shape", nargs="+", type=_shape, default=_SHAPES, metavar="MxNxK",
-        help="each rank's weight is [N, K], and a shard has M rows; default: "
+        help="each rank's (first) weight is [N, K], and a shard has M rows; default: "
         + " ".join(map(str, _SHAPES)),
     )  # fmt: skip
     parser.add_argument(

@@ -45,7 +45,7 @@ def _fault(case: Case, findings: Sequence[Findings]) -> str | None:
     errors = [each.errors[case] for each in findings]
     wrong = [f"rank {r} has {error:.1e}" for r, error in enumerate(errors) if error > case.limit]
     if wrong:
-        return f"{', '.join(wrong)}; the limit is {case.limit:.0e}"
+        return f"{', '.join(wrong)}; the limit is {case.limit:.1e}"
     if len({each.checksums.get(case) for each in findings}) > 1:
         return "the ranks' results differ in their bits"
     return None

@@ -15,9 +15,11 @@ import torch
 
 from ..._buffer.user_buffer import UserBuffer
 from ..._errors import PeerError
+from ..._nn.recipe import Recipe
 from ..._ops.gather import all_gather_gemm
 from ..._ops.gemm import gemm
 from ..._ops.reduce import gemm_all_reduce, gemm_reduce_scatter
+from .layers import BF16_BLOCK_LIMIT, BLOCK, FP8_BLOCK_LIMIT, LAYERS, LayerSample, make_layer_sample
 from .ranks import Ranks
 from .samples import ALL_REDUCE, GATHER, GEMM, SCATTER, Sample, Shape, make_sample
 
@@ -26,6 +28,8 @@ WIRE_DTYPES = {"bf16": None, "e4m3": torch.float8_e4m3fn}
 NO_CHOICE = "-"
 #: Iterations that are queued back to back, and so are in memory together.
 _BURST = 4
+
+Samples = Sequence[Sample | LayerSample]
 
 
 class Case(NamedTuple):
@@ -40,6 +44,8 @@ class Case(NamedTuple):
     @property
     def limit(self) -> float:
         """The relative error allowed, against FP64 on the dequantised operands."""
+        if self.operation == BLOCK:
+            return BF16_BLOCK_LIMIT if self.scaling == "bf16" else FP8_BLOCK_LIMIT
         if self.wire == "e4m3":
             return 0.03
         return 8e-3 if self.fast_accum and self.scaling in ("tensor", "row") else 4e-3
@@ -113,25 +119,38 @@ class Sweep:
                 buffers[name] = stack.enter_context(buffer)
         return buffers, obstacles
 
-    def _bursts(self, ranks: Ranks) -> Iterator[tuple[Case, list[Sample]]]:
+    def _bursts(self, ranks: Ranks) -> Iterator[tuple[Case, Samples]]:
         for data in itertools.product(self.operations, self.shapes, self.scalings):
             for first in range(0, self.iterations, _BURST):
                 iterations = range(first, min(first + _BURST, self.iterations))
-                samples = [make_sample(*data, iteration, ranks) for iteration in iterations]
-                yield from ((case, samples) for case in self._cases(*data))
+                samples = [
+                    make_layer_sample(*data[:2], iteration, ranks)
+                    if data[0] in LAYERS
+                    else make_sample(*data, iteration, ranks)
+                    for iteration in iterations
+                ]
+                yield from ((case, samples) for case in self._cases(*data, ranks.world))
 
-    def _cases(self, operation: str, shape: Shape, scaling: str) -> list[Case]:
-        if operation == GEMM:
+    def _cases(self, operation: str, shape: Shape, scaling: str, world: int) -> list[Case]:
+        if operation == GEMM or (operation in LAYERS and world == 1):
             return [Case(operation, shape, scaling, fast) for fast in self.fast_accums]
         wires = self.wires if operation == SCATTER else [NO_CHOICE]
         choices = itertools.product(self.transports, self.methods, wires, self.fast_accums)
         return [Case(operation, shape, scaling, fast, *others) for *others, fast in choices]
 
 
-def _call(case: Case, sample: Sample, buffer: UserBuffer | None) -> torch.Tensor:
+def _call(
+    case: Case, sample: Sample | LayerSample, buffer: UserBuffer | None
+) -> list[torch.Tensor]:
+    """A result for each of the sample's expected ones."""
+    options: dict[str, Any]
+    if isinstance(sample, LayerSample):
+        scaling = None if case.scaling == "bf16" else case.scaling
+        options = {"group": buffer, "method": case.method} if buffer else {}
+        return sample.run(recipe=Recipe(scaling, fast_accum=case.fast_accum), **options)
     x, weight, bias, expected = sample
     out = torch.full_like(expected, torch.nan, dtype=torch.bfloat16)
-    options: dict[str, Any] = {"bias": bias, "out": out, "fast_accum": case.fast_accum}
+    options = {"bias": bias, "out": out, "fast_accum": case.fast_accum}
     if buffer is None:
         gemm(x, weight, **options)
     elif case.operation == GATHER:
@@ -141,27 +160,32 @@ def _call(case: Case, sample: Sample, buffer: UserBuffer | None) -> torch.Tensor
         gemm_reduce_scatter(x, weight, buffer, method=case.method, wire_dtype=wire_dtype, **options)
     else:
         gemm_all_reduce(x, weight, buffer, method=case.method, **options)
-    return out
+    return [out]
 
 
-def _measure(
-    case: Case, samples: list[Sample], buffer: UserBuffer | None, findings: Findings
-) -> None:
+def _measure(case: Case, samples: Samples, buffer: UserBuffer | None, findings: Findings) -> None:
     try:
-        results = torch.stack([_call(case, sample, buffer) for sample in samples])
+        results = [result for sample in samples for result in _call(case, sample, buffer)]
     except ValueError as error:
         if f'method="{case.method}" cannot serve' not in str(error):
             raise
         findings.left_out[case] = str(error)
         return
-    expected = torch.stack([sample.expected for sample in samples])
-    errors = (results.double() - expected).norm(dim=(1, 2)) / expected.norm(dim=(1, 2))
+    expected = [
+        each
+        for sample in samples
+        for each in (sample.expected if isinstance(sample, LayerSample) else [sample.expected])
+    ]
+    pairs = zip(results, expected, strict=True)
+    errors = torch.stack(
+        [(result.double() - exact).norm() / exact.norm() for result, exact in pairs]
+    )
     if buffer is not None:
         buffer.synchronize()
     worst = errors.nan_to_num(nan=math.inf, posinf=math.inf).max().item()
     findings.errors[case] = max(worst, findings.errors.get(case, 0.0))
     if case.operation == ALL_REDUCE:
-        findings.checksums[case] = _checksum(results, findings.checksums.get(case, 0))
+        findings.checksums[case] = _checksum(torch.stack(results), findings.checksums.get(case, 0))
 
 
 def _checksum(results: torch.Tensor, previous: int) -> int:

@@ -55,7 +55,7 @@ def effects(step: steps.DataStep | steps.Begin) -> list[Effect]:
             return [Effect(writes=[step.target])]
         case steps.SmallCast():
             target = steps.Target(step.target, given=step.given)
-            return [_cast(steps.CastJob(Operand(step.source), target), None)]
+            return [_cast(steps.CastJob(Operand(step.source), target))]
         case steps.Amax():
             return [Effect(reads=[step.history], writes=[step.reset]), *map(_amax, step.jobs)]
         case steps.Cast():
