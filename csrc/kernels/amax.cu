@@ -11,11 +11,14 @@ namespace {
 struct AmaxParams {
   Batch<steps::AmaxJob> batch;
   Matrix history, reset;
-  uint32_t num_blocks[Batch<steps::AmaxJob>::kMaxJobs];  // By source.
+  // By source.
+  Tiles tiles[Batch<steps::AmaxJob>::kMaxJobs];
+  uint32_t num_blocks[Batch<steps::AmaxJob>::kMaxJobs];
 };
 
-FO_ANYWHERE uint32_t num_tiles_of(const Matrix& matrix) {
-  return ceil_div(matrix.rows, kBlock) * ceil_div(matrix.cols, kBlock);
+Tiles tiles_of(const Matrix& matrix) {
+  const uint32_t rows = ceil_div(matrix.rows, kBlock), cols = ceil_div(matrix.cols, kBlock);
+  return {cols, rows * cols};
 }
 
 template <Type kType>
@@ -24,7 +27,7 @@ __device__ __forceinline__ void raise_lines(const Patch<kType>& patch, const ste
   patch.measure(maxima);
   __syncthreads();
   const int line = threadIdx.x % kBlock;
-  const int64_t row = corner.top + line, col = corner.left + line;
+  const int64_t row = corner.top() + line, col = corner.left() + line;
   if (threadIdx.x < kBlock) {
     if (row < job.by_row.rows) raise_to(job.by_row.at<float>(row), maxima.rows[line]);
   } else if (col < job.by_col.rows) {
@@ -46,13 +49,14 @@ __global__ void __launch_bounds__(kTileThreads, Tile::kBlocksPerSm)
   if (blockIdx.x >= num_blocks) return;
   if (blockIdx.x == 0 && threadIdx.x < params.reset.cols)
     *params.reset.at<float>(0, threadIdx.x) = 0;
+  const Matrix& history = params.history;
   const float remembered =
-      params.history.rows ? largest_of_block(largest_entry(params.history), warps[0]) : 0;
-  const Matrix& matrix = matrix_of(jobs->source);
-  const uint32_t num_tiles = remembered == 0 ? num_tiles_of(matrix) : 0;
+      history.rows ? largest_of_block(Entries(history).largest(history), warps[0]) : 0;
+  const Tiles& tiles = params.tiles[blockIdx.y];
+  const uint32_t num_tiles = remembered == 0 ? tiles.count : 0;
   float largest[Tile::kResults] = {};
   for (uint32_t index = blockIdx.x; index < num_tiles; index += num_blocks) {
-    const Corner corner(index, ceil_div(matrix.cols, kBlock));
+    const Corner corner(index, tiles);
     Tile tile(jobs->source, corner);
     tile.compute(jobs->source, corner);
 #pragma unroll
@@ -63,12 +67,16 @@ __global__ void __launch_bounds__(kTileThreads, Tile::kBlocksPerSm)
         raise_lines(tile.patches[i], jobs[i], corner, maxima);
       }
     }
+    __syncthreads();
   }
 #pragma unroll
   for (int i = 0; i < Tile::kResults; ++i) {
     if (!jobs[i].partials) continue;
     const float partial = larger(remembered, largest_of_block(largest[i], warps[1 + i]));
-    if (threadIdx.x == 0) *jobs[i].partials.at<float>(blockIdx.x) = partial;
+    for (int64_t row = blockIdx.x; threadIdx.x == 0 && row < jobs[i].partials.rows;
+         row += num_blocks) {
+      *jobs[i].partials.at<float>(row) = partial;
+    }
   }
 }
 
@@ -102,11 +110,14 @@ void steps::Amax::queue(const Context& context) const {
     AmaxParams params{batch, history, reset};
     dim3 blocks(0, batch.num_sources);
     for (unsigned i = 0; i < batch.num_sources; ++i) {
-      params.num_blocks[i] = num_tiles_of(matrix_of(batch.jobs[i].source));
+      params.tiles[i] = tiles_of(matrix_of(batch.jobs[i].source));
+      // No more blocks than any result has room for.
+      int64_t room = INT64_MAX;
       for (int result = 0; result < Tile::kResults; ++result) {
         const Matrix& partials = batch.jobs[i + result].partials;
-        if (partials) params.num_blocks[i] = partials.rows;
+        if (partials) room = std::min(room, partials.rows);
       }
+      params.num_blocks[i] = room < INT64_MAX ? room : params.tiles[i].count;
       blocks.x = std::max(blocks.x, params.num_blocks[i]);
     }
     if (!blocks.x) return;

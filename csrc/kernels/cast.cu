@@ -1,19 +1,19 @@
-// Casts a matrix to FP8, rowwise and columnwise in one pass, in any scaling. A block takes one
-// tile. Its first 128 threads each find the scale of one row, the others that of one column.
+// Casts matrices to FP8, rowwise and columnwise in one pass, in any scaling. A block takes one
+// tile.
+//
+// While memory is busy every load takes microseconds, even from L2. So a block starts all its loads
+// before it waits for any.
 #include <algorithm>
 
 #include "cuda/context.h"
 #include "kernels/launch.cuh"
 #include "kernels/sources.cuh"
+#include "kernels/tile_stores.cuh"
 
 namespace fp8overlap {
 namespace {
 
 using steps::CastJob;
-
-struct Tiles {
-  uint32_t cols, count;
-};
 
 struct CastParams {
   Batch<CastJob> batch;
@@ -23,139 +23,153 @@ struct CastParams {
 
 // The reciprocals of the scales of a tile's rows, and of its columns.
 struct alignas(16) Inverses {
-  float of[2][kBlock];
+  float of_rows[kBlock], of_cols[kBlock];
 };
 
-template <int kResults>
+// What each warp has found of the largest magnitudes of a result.
+struct WarpMaxima {
+  float of_bounds[kTileWarps], of_tile[kTileWarps];
+};
+
 struct Shared {
   union {
     LineMaxima maxima;
-    alignas(16) uint2 transposed[kBlock][kBlock / 8];  // Swizzled against bank conflicts.
+    Transposed transposed;
   };
   WarpRows sums;
-  Inverses inverses[kResults];
-  float warps[kTileWarps];
+  Inverses inverses;
 };
 
+// A job's two results have one FP8 type and one scaling, and share a tensor scale.
 FO_ANYWHERE const steps::Target& either_target(const CastJob& job) {
   return job.rowwise.operand.data ? job.rowwise : job.columnwise;
 }
 
-// The scaling of the scales that a job has to find.
-__device__ __forceinline__ Scaling scaling_to_find(const CastJob& job) {
+__device__ __forceinline__ float scale_of(float amax, const CastJob& job, bool power_of_two) {
+  amax *= job.headroom;
+  return either_target(job).operand.data.type == Type::kE4M3
+             ? scale_for<Type::kE4M3>(amax, power_of_two)
+             : scale_for<Type::kE5M2>(amax, power_of_two);
+}
+
+// Whether the cast that this job repeats had a large enough scale.
+__device__ __forceinline__ bool guessed_right(const CastJob& job, WarpMaxima& warps) {
+  const Matrix &bounds = either_target(job).bounds, &sample = job.corrects.bounds;
+  const Entries of_bounds(bounds), of_sample(sample);
+  const float amax = largest_of_block(of_bounds.largest(bounds), warps.of_bounds);
+  const float guess = largest_of_block(of_sample.largest(sample), warps.of_tile);
+  const float covered = guess * job.corrects.headroom;
+  __syncthreads();
+  return amax <= covered && isfinite(covered);
+}
+
+// The values are converted once, and their bytes transposed.
+template <Type kSource>
+__device__ __forceinline__ void cast_with_tensor_scale(Patch<kSource>& patch, const CastJob& job,
+                                                       bool power_of_two, Corner corner,
+                                                       const WarpMaxima& warps, Shared& shared) {
+  const Operand &rowwise = job.rowwise.operand, &columnwise = job.columnwise.operand;
   const steps::Target& target = either_target(job);
-  return target.given ? Scaling::kNone : target.operand.scales.scaling;
-}
-
-// The largest entry of a short column. Each warp reads all of it, which needs no barrier.
-__device__ __forceinline__ float largest_bound(const Matrix& bounds) {
-  const float* entries = reinterpret_cast<const float*>(bounds.data);
-  const int count = bounds.rows, stride = bounds.row_stride;
-  float largest = 0;
-#pragma unroll 4
-  for (int i = threadIdx.x % 32; i < count; i += 32) {
-    largest = larger(largest, __ldcg(entries + i * stride));
+  float scale;
+  if (target.given) {
+    scale = *target.operand.scales.data;
+  } else {
+    __syncthreads();
+    scale = scale_of(largest_of_warp(warps.of_bounds[threadIdx.x % kTileWarps]), job, power_of_two);
+    if ((corner.tile_row | corner.tile_col | threadIdx.x) == 0) {
+      if (rowwise.data) *rowwise.scales.data = scale;
+      if (columnwise.data) *columnwise.scales.data = scale;
+    }
   }
-  return largest_of_lanes<32>(largest);
-}
-
-// Whether the cast that these jobs repeat had large enough scales.
-template <int kResults>
-__device__ __forceinline__ bool guessed_right(const CastJob* jobs) {
-  bool any = false;
-#pragma unroll 1
-  for (int i = 0; i < kResults; ++i) {
-    if (!either_target(jobs[i]).operand.data) continue;
-    const steps::Guess& guess = jobs[i].corrects;
-    if (!guess.bounds) return false;
-    const float covered = largest_bound(guess.bounds) * guess.headroom;
-    any = largest_bound(either_target(jobs[i]).bounds) <= covered && isfinite(covered);
-    if (!any) return false;
+  const float inverse = __frcp_rn(scale);
+  Bytes bytes[8];
+  with_fp8_type(target.operand.data.type, [&](auto type) {
+    patch.forget_values();
+#pragma unroll
+    for (int row = 0; row < 8; ++row) {
+      bytes[row] = bytes_of<type()>([&](int i) { return scaled(patch(row, i), inverse); });
+    }
+  });
+  if (rowwise.data) store_rowwise(bytes, rowwise.data, corner);
+  if (columnwise.data) {
+    shared.transposed.put_rows(bytes);
+    shared.transposed.store(columnwise.data, corner);
   }
-  return any;
 }
 
-// Reads or writes the scale of this thread's row of a target, and notes its reciprocal. `amax` is
-// that of the values which share the scale; row scales find theirs in the bounds.
-__device__ __forceinline__ void settle_scale(const CastJob& job, bool power_of_two, float amax,
-                                             Corner corner, Inverses& inverses) {
+// The first 128 threads each read or write the scale of one row, the others that of one column.
+// `amax` is that of the values which share a block scale.
+__device__ __forceinline__ void settle_scales(const CastJob& job, bool power_of_two, float amax,
+                                              Corner corner, Inverses& inverses) {
   const int side = threadIdx.x / kBlock, line = threadIdx.x % kBlock;
   const steps::Target& target = side ? job.columnwise : job.rowwise;
   const Matrix& matrix = target.operand.data;
   const Scales& scales = target.operand.scales;
-  const int64_t row = (side ? corner.left : corner.top) + line;
-  const int64_t block = (side ? corner.top : corner.left) / kBlock;
-  const bool inside = row < matrix.rows && (!scales.blockwise() || block * kBlock < matrix.cols);
-  float& inverse = inverses.of[side][line] = 0;
-  if (scales.scaling == Scaling::kNone || !(inside || scales.scaling == Scaling::kTensor)) return;
-  float* at = scales.at(row, block);
-  float scale;
-  if (target.given) {
-    scale = *at;
-  } else {
-    bool writes = true;
-    if (scales.scaling == Scaling::kTensor) {
-      writes = block == 0 && row == 0;
-    } else if (scales.scaling == Scaling::kRow) {
-      amax = __ldcg(target.bounds.at<float>(row)), writes = block == 0;
-    } else if (scales.scaling == Scaling::k128x128) {
-      writes = line == 0;
-    }
-    with_fp8_type(matrix.type,
-                  [&](auto type) { scale = scale_for<type()>(amax * job.headroom, power_of_two); });
-    if (writes) *at = scale;
-  }
-  inverse = __frcp_rn(scale);
-}
-
-template <Type kTarget, Type kSource>
-__device__ __forceinline__ void store_rowwise(Patch<kSource>& patch, const Inverses& inverses,
-                                              const Matrix& out, Corner corner) {
-  patch.forget_values();
-  const int64_t col = corner.col();
-  const int count = corner.rows_in(out);
-  const bool whole = in_vectors<kTarget>(out, col);
-  char* at = vector_at<kTarget>(out, corner.row(), col);
-#pragma unroll
-  for (int row = 0; row < 8; ++row, at += out.row_stride * size_of(kTarget)) {
-    if (row >= count) break;
-    const float inverse = inverses.of[0][patch_row() + row];
-    const auto octet = Octet<kTarget>::from(
-        [&](int i) { return is_fp8(kTarget) ? scaled(patch(row, i), inverse) : patch(row, i); });
-    if (whole) {
-      octet.store(at);
+  const int64_t row = (side ? corner.left() : corner.top()) + line;
+  const int64_t block = side ? corner.tile_row : corner.tile_col;
+  float inverse = 0;
+  if (row < matrix.rows && (!scales.blockwise() || block * kBlock < matrix.cols)) {
+    float* at = scales.at(row, block);
+    float scale;
+    if (target.given) {
+      scale = __ldcg(at);
     } else {
-      scatter_octet(octet, out, corner.row() + row, col);
+      bool writes = scales.scaling == Scaling::k1x128 || line == 0;
+      if (scales.scaling == Scaling::kRow) {
+        amax = __ldcg(target.bounds.at<float>(row)), writes = block == 0;
+      }
+      scale = scale_of(amax, job, power_of_two);
+      if (writes) *at = scale;
     }
+    inverse = __frcp_rn(scale);
   }
+  (side ? inverses.of_cols : inverses.of_rows)[line] = inverse;
+  __syncthreads();
 }
 
-template <Type kTarget, Type kSource>
-__device__ __forceinline__ void transpose(Patch<kSource>& patch, const Inverses& inverses,
-                                          uint2 (&transposed)[kBlock][kBlock / 8]) {
-  patch.forget_values();
-#pragma unroll
-  for (int col = 0; col < 8; ++col) {
-    const float inverse = inverses.of[1][patch_col() + col];
-    const auto octet = Octet<kTarget>::from([&](int i) { return scaled(patch(i, col), inverse); });
-    transposed[patch_col() + col][(patch_row() ^ patch_col()) / 8] = {octet.words[0],
-                                                                      octet.words[1]};
+// Row and block scales: the rows and the columns are converted apart.
+template <Type kSource>
+__device__ __forceinline__ void cast_with_line_scales(Patch<kSource>& patch, const CastJob& job,
+                                                      bool power_of_two, Corner corner,
+                                                      const WarpMaxima& warps, Shared& shared) {
+  const steps::Target& target = either_target(job);
+  const Scaling measured = target.given ? Scaling::kNone : target.operand.scales.scaling;
+  float amax = 0;
+  if (measured == Scaling::k128x128) {
+    __syncthreads();
+    amax = largest_of_warp(warps.of_tile[threadIdx.x % kTileWarps]);
+  } else if (measured == Scaling::k1x128) {
+    patch.forget_values();
+    patch.measure(shared.maxima);
+    __syncthreads();
+    const int line = threadIdx.x % kBlock;
+    amax = threadIdx.x < kBlock ? shared.maxima.rows[line] : shared.maxima.of_col(line);
   }
-}
-
-// The rows of a columnwise target are whole 16-byte vectors.
-__device__ __forceinline__ void store_columnwise(const uint2 (&transposed)[kBlock][kBlock / 8],
-                                                 const Matrix& out, Corner corner) {
-  const int vector = threadIdx.x % 8;
+  settle_scales(job, power_of_two, amax, corner, shared.inverses);
+  if (const Matrix& out = job.rowwise.operand.data) {
+    Bytes bytes[8];
+    const float* inverses = &shared.inverses.of_rows[patch_row()];
+    with_fp8_type(out.type, [&](auto type) {
+      patch.forget_values();
 #pragma unroll
-  for (int i = 0; i < kBlock; i += kTileThreads / 8) {
-    const int line = i + threadIdx.x / 8, swizzle = line / 8;
-    uint4 bytes = reinterpret_cast<const uint4*>(transposed[line])[vector ^ swizzle / 2];
-    if (swizzle % 2) bytes = {bytes.z, bytes.w, bytes.x, bytes.y};
-    const int64_t row = corner.left + line, col = corner.top + 16 * vector;
-    if (row < out.rows && col < out.cols) {
-      *reinterpret_cast<uint4*>(out.data + row * out.row_stride + col) = bytes;
-    }
+      for (int row = 0; row < 8; ++row) {
+        bytes[row] = bytes_of<type()>([&](int i) { return scaled(patch(row, i), inverses[row]); });
+      }
+    });
+    store_rowwise(bytes, out, corner);
+  }
+  if (const Matrix& out = job.columnwise.operand.data) {
+    const float* inverses = &shared.inverses.of_cols[patch_col()];
+    with_fp8_type(out.type, [&](auto type) {
+      patch.forget_values();
+#pragma unroll
+      for (int col = 0; col < 8; ++col) {
+        const float inverse = inverses[col];
+        shared.transposed.put_col(
+            col, bytes_of<type()>([&](int i) { return scaled(patch(i, col), inverse); }));
+      }
+    });
+    shared.transposed.store(out, corner);
   }
 }
 
@@ -168,96 +182,84 @@ __device__ __forceinline__ void store_sums(Patch<kSource>& patch, WarpRows& shar
   for (int i = 0; i < 64; ++i) of_cols[i % 8] += patch(i / 8, i % 8);
   shared.put(of_cols, plus);
   __syncthreads();
-  const int64_t row = corner.top / kBlock, col = corner.left + threadIdx.x;
+  const int64_t row = corner.tile_row, col = corner.left() + threadIdx.x;
   if (threadIdx.x < kBlock && row < out.rows && col < out.cols) {
     *out.at<float>(row, col) = shared.get(threadIdx.x, plus);
   }
 }
 
-// Does a job on one result of a tile. Only block scales are still to be settled.
-template <Type kSource, int kResults>
+// Does a job on one result of a tile.
+template <Type kSource>
 __device__ __forceinline__ void cast_result(Patch<kSource>& patch, const CastJob& job,
-                                            bool power_of_two, Corner corner,
-                                            Shared<kResults>& shared, Inverses& inverses) {
+                                            bool power_of_two, Corner corner, WarpMaxima& warps,
+                                            Shared& shared) {
+  const Scaling scaling = either_target(job).operand.scales.scaling;
+  if (job.observed || scaling == Scaling::k128x128) {
+    patch.forget_values();
+    put_largest_of_warp(patch.largest(), warps.of_tile);
+  }
   if (job.sums) store_sums(patch, shared.sums, job.sums, corner);
-  const Scaling scaling = scaling_to_find(job);
-  float amax = 0;
-  if (scaling == Scaling::k128x128 || job.observed) {
-    patch.forget_values();
-    amax = largest_of_block(patch.largest(), shared.warps);
-    if (job.observed && threadIdx.x == 0) raise_to(job.observed.at<float>(0), amax);
+  if (scaling == Scaling::kTensor) {
+    cast_with_tensor_scale(patch, job, power_of_two, corner, warps, shared);
+  } else if (scaling != Scaling::kNone) {
+    cast_with_line_scales(patch, job, power_of_two, corner, warps, shared);
+  } else if (job.rowwise.operand.data) {
+    store_wide(patch, job.rowwise.operand.data, corner);
   }
-  if (scaling == Scaling::k1x128) {
-    patch.forget_values();
-    patch.measure(shared.maxima);
-    __syncthreads();
-    const int line = threadIdx.x % kBlock;
-    amax = threadIdx.x < kBlock ? shared.maxima.rows[line] : shared.maxima.of_col(line);
-  }
-  if (scaling >= Scaling::k1x128) {
-    settle_scale(job, power_of_two, amax, corner, inverses);
-    __syncthreads();
-  }
-  if (const Matrix& out = job.rowwise.operand.data) {
-    const auto store = [&](auto type) { store_rowwise<type()>(patch, inverses, out, corner); };
-    if (is_fp8(out.type)) {
-      with_fp8_type(out.type, store);
-    } else {
-      with_wide_type(out.type, store);
-    }
-  }
-  if (const Matrix& out = job.columnwise.operand.data) {
-    with_fp8_type(out.type,
-                  [&](auto type) { transpose<type()>(patch, inverses, shared.transposed); });
-    __syncthreads();
-    store_columnwise(shared.transposed, out, corner);
+  __syncthreads();
+  if (job.observed && threadIdx.x < 32) {
+    const float amax = largest_of_warp(warps.of_tile[threadIdx.x % kTileWarps]);
+    if (threadIdx.x == 0) raise_to(job.observed.at<float>(0), amax);
   }
 }
 
-template <typename Tile>
-__device__ __forceinline__ void cast_tile(const CastJob* jobs, bool power_of_two, Corner corner,
-                                          Shared<Tile::kResults>& shared) {
-  Tile tile(jobs->source, corner);
-  // While the loads are under way: the scales that do not depend on them.
-#pragma unroll 1
-  for (int i = 0; i < Tile::kResults; ++i) {
-    const Scaling scaling = scaling_to_find(jobs[i]);
-    if (scaling >= Scaling::k1x128) continue;
-    float amax = 0;
-    if (scaling == Scaling::kTensor) {
-      amax = largest_of_block(largest_entry(either_target(jobs[i]).bounds), shared.warps);
-    }
-    settle_scale(jobs[i], power_of_two, amax, corner, shared.inverses[i]);
-    __syncthreads();
-  }
-  tile.compute(jobs->source, corner);
-  // The results take turns in the first patch, so that the code is there only once.
-#pragma unroll 1
-  for (int i = 0; i < Tile::kResults; ++i) {
-    cast_result(tile.patches[0], jobs[i], power_of_two, corner, shared, shared.inverses[i]);
-#pragma unroll
-    for (int later = 1; later < Tile::kResults; ++later) {
-      tile.patches[later - 1] = tile.patches[later];
-    }
-    __syncthreads();
-  }
+// The list whose largest entry gives a job's tensor scale. Others get an empty one.
+__device__ __forceinline__ Matrix tensor_bounds(const CastJob& job) {
+  const steps::Target& target = either_target(job);
+  Matrix bounds = target.bounds;
+  if (target.operand.scales.scaling != Scaling::kTensor) bounds.rows = 0;
+  return bounds;
 }
 
 template <typename Tile>
 __global__ void __launch_bounds__(kTileThreads, Tile::kBlocksPerSm)
     cast(const __grid_constant__ CastParams params) {
-  __shared__ Shared<Tile::kResults> shared;
+  constexpr int kResults = Tile::kResults;
+  __shared__ Shared shared;
+  __shared__ WarpMaxima warps[kResults];
   wait_for_prerequisites();
   launch_dependents();
-  const auto jobs = [&] {
-    return &params.batch.jobs[Tile::kResults == 1 ? opaque(blockIdx.y) : 0];
-  };
-  if (guessed_right<Tile::kResults>(jobs())) return;
-  const Tiles& tiles = params.tiles[blockIdx.y];
-  for (uint32_t index = blockIdx.x; index < tiles.count; index += gridDim.x) {
+  const CastJob* jobs = &params.batch.jobs[kResults == 1 ? blockIdx.y : 0];
+  const Tiles& tiles = params.tiles[kResults == 1 ? blockIdx.y : 0];
+  unsigned wanted = 0;  // A bit for each result.
+#pragma unroll
+  for (int i = 0; i < kResults; ++i) {
+    const CastJob& job = jobs[i];
+    if (!(either_target(job).operand.data || job.sums || job.observed)) continue;
+    if (!(job.corrects.bounds && guessed_right(job, warps[i]))) wanted |= 1 << i;
+  }
+  for (uint32_t index = blockIdx.x; wanted && index < tiles.count; index += gridDim.x) {
     // Backwards: the pass before this one has left the last tiles in L2.
-    const Corner corner(tiles.count - 1 - index, tiles.cols);
-    cast_tile<Tile>(jobs(), params.power_of_two, corner, shared);
+    const Corner corner(tiles.count - 1 - index, tiles);
+    Tile tile(jobs->source, corner);
+    Entries bounds[kResults];
+#pragma unroll
+    for (int i = 0; i < kResults; ++i) bounds[i] = Entries(tensor_bounds(jobs[i]));
+#pragma unroll
+    for (int i = 0; i < kResults; ++i) {
+      put_largest_of_warp(bounds[i].largest(tensor_bounds(jobs[i])), warps[i].of_bounds);
+    }
+    tile.compute(jobs->source, corner);
+    // The results take turns in the first patch, so that the code is there only once.
+#pragma unroll 1
+    for (int i = 0; i < kResults; ++i) {
+      if (kResults == 1 || wanted >> i & 1) {
+        cast_result(tile.patches[0], jobs[i], params.power_of_two, corner, warps[i], shared);
+      }
+#pragma unroll
+      for (int later = 1; later < kResults; ++later) tile.patches[later - 1] = tile.patches[later];
+    }
+    __syncthreads();
   }
 }
 

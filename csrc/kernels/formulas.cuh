@@ -6,26 +6,15 @@
 
 namespace fp8overlap {
 
-// Eight of a norm's effective weights, from the stored ones. They are zero beyond the last column.
-__device__ __forceinline__ Floats effective_weights(const steps::Normalized& norm, int64_t col,
-                                                    const Floats& stored) {
-  const float offset = norm.zero_centered || !norm.weight ? 1.f : 0.f;
-  const int count = min(norm.x.cols - col, int64_t{8});
-  return Floats::from([&](int i) { return i < count ? stored[i] + offset : 0.f; });
-}
-
-__device__ __forceinline__ Floats load_weights(const steps::Normalized& norm, int64_t col) {
-  return effective_weights(norm, col, load_floats(norm.weight, 0, col));
+// What a norm adds to its stored weights. An absent weight reads as zero.
+__device__ __forceinline__ float weight_offset(const steps::Normalized& norm) {
+  return norm.zero_centered || !norm.weight ? 1.f : 0.f;
 }
 
 // A row's statistics. An RMSNorm's mean is zero.
-struct Moments {
-  float mean = 0, rstd = 0;
+struct alignas(8) Moments {
+  float mean, rstd;
 
-  __device__ __forceinline__ static Moments load(const steps::Normalized& norm, int64_t row) {
-    if (row >= norm.x.rows) return {};
-    return {norm.mean ? __ldcg(norm.mean.at<float>(row)) : 0.f, __ldcg(norm.rstd.at<float>(row))};
-  }
   __device__ __forceinline__ float unit(float x) const { return (x - mean) * rstd; }
   __device__ __forceinline__ float output(float x, float weight, float bias) const {
     return fmaf(unit(x), weight, bias);

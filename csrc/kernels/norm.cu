@@ -21,6 +21,31 @@ constexpr int kMaxWarps = kMaxThreads / 32;
 // The first column of this thread's n-th octet of a row.
 __device__ __forceinline__ int octet_col(int n) { return (n * blockDim.x + threadIdx.x) * 8; }
 
+// Eight of a norm's effective weights, from their stored bits. They are zero beyond the last
+// column.
+__device__ __forceinline__ Floats weights_from(const Floats& bits, const steps::Normalized& norm,
+                                               int col) {
+  const Floats stored = widen(bits, norm.weight.type);
+  const int count = static_cast<int>(norm.x.cols) - col;
+  return Floats::from([&](int i) { return i < count ? stored[i] + weight_offset(norm) : 0.f; });
+}
+
+__device__ __forceinline__ Floats load_weights(const steps::Normalized& norm, int col) {
+  return weights_from(load_bits(norm.weight, 0, col), norm, col);
+}
+
+// Has L2 fetch a row, which takes no registers. It is only a hint, so odd rows go without.
+__device__ __forceinline__ void prefetch_row([[maybe_unused]] const Matrix& matrix,
+                                             [[maybe_unused]] int64_t row) {
+#if __CUDA_ARCH__ >= 900
+  const char* at = matrix.at<char>(row);
+  const int num_bytes = matrix.line_bytes() / 16 * 16;
+  if (num_bytes && !matrix.column_major() && reinterpret_cast<uintptr_t>(at) % 16 == 0) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(at), "r"(num_bytes));
+  }
+#endif
+}
+
 // Combines a value of every thread in a fixed order, for all of them.
 template <int kValues>
 class BlockReduction {
@@ -98,8 +123,13 @@ __global__ void __launch_bounds__(kMaxThreads)
   load_next(blockIdx.x);
 #pragma unroll
   for (int n = 0; n < kOctets; ++n) {
-    weights[n] = load_weights(norm, octet_col(n));
-    biases[n] = load_floats(norm.bias, 0, octet_col(n));
+    weights[n] = load_bits(norm.weight, 0, octet_col(n));
+    biases[n] = load_bits(norm.bias, 0, octet_col(n));
+  }
+#pragma unroll
+  for (int n = 0; n < kOctets; ++n) {
+    weights[n] = weights_from(weights[n], norm, octet_col(n));
+    biases[n] = widen(biases[n], norm.bias.type);
   }
   float largest[1] = {};
   for (int64_t row = blockIdx.x; row < norm.x.rows; row += gridDim.x) {
@@ -128,7 +158,7 @@ __global__ void __launch_bounds__(kMaxThreads)
       reduce(sum, plus);
       return sum[0] * share;
     };
-    Moments moments;
+    Moments moments{};
     float variance;
     if (norm.mean) {
       moments.mean = mean_of([](float x, bool) { return x; });
@@ -152,8 +182,10 @@ __global__ void __launch_bounds__(kMaxThreads)
     });
   }
   reduce(largest, larger);
-  const float rounded = Octet<kType>::from([&](int) { return largest[0]; })[0];
-  if (threadIdx.x == 0) *step.partials.at<float>(blockIdx.x) = rounded;
+  with_wide_type(norm.x.type, [&](auto type) {
+    const float rounded = Octet<type()>::from([&](int) { return largest[0]; })[0];
+    if (threadIdx.x == 0) *step.partials.at<float>(blockIdx.x) = rounded;
+  });
 }
 
 template <Type kType>
@@ -198,12 +230,12 @@ __global__ void __launch_bounds__(kMaxThreads)
   const float share = 1.f / static_cast<int>(norm.x.cols);
   const auto own_col = [](int n) { return octet_col(blockIdx.y * kOctets + n); };
   Inputs held[kOctets], next[kOctets];
-  Moments next_moments;
+  Moments next_moments{};
   const auto load_next = [&](int64_t row) {
     if (row < 0) return;
 #pragma unroll
     for (int n = 0; n < kOctets; ++n) next[n] = Inputs::load(step, row, own_col(n));
-    next_moments = Moments::load(norm, row);
+    next_moments = {norm.mean ? *norm.mean.at<float>(row) : 0.f, *norm.rstd.at<float>(row)};
   };
   // Backwards: the gradient's last rows are the likeliest to be in L2.
   int64_t row = norm.x.rows - 1 - blockIdx.x;
@@ -227,6 +259,10 @@ __global__ void __launch_bounds__(kMaxThreads)
 #pragma unroll
     for (int n = 0; n < kOctets; ++n) residuals[n] = fetch<kType>(step.residual, row, own_col(n));
     load_next(row - gridDim.x);
+    if (const int64_t later = row - 2 * gridDim.x; later >= 0 && threadIdx.x == blockDim.x - 1) {
+      prefetch_row(norm.x, later);
+      prefetch_row(step.grad, later);
+    }
 #pragma unroll
     for (int n = 0; n < kOctets; ++n) {
       held[n].add_to(sums, moments, weights[n]);

@@ -10,6 +10,11 @@ template <Type kType>
 using BitsOf = std::conditional_t<is_fp8(kType), uint8_t,
                                   std::conditional_t<kType == Type::kFP32, uint32_t, uint16_t>>;
 
+// A count, brought between 0 and `most`.
+__device__ __forceinline__ int clamped(int64_t count, int most) {
+  return count < 0 ? 0 : count > most ? most : static_cast<int>(count);
+}
+
 // Whether the octets that start in this column, a multiple of 8, are whole and aligned.
 template <Type kType>
 FO_ANYWHERE bool in_vectors(const Matrix& matrix, int64_t col) {
@@ -24,28 +29,42 @@ __device__ __forceinline__ char* vector_at(const Matrix& matrix, int64_t row, in
 }
 
 template <Type kType>
-__device__ __noinline__ Octet<kType> gather_octet(const Matrix& matrix, int64_t row, int64_t col) {
+__device__ __forceinline__ Octet<kType> load_singly(const Matrix& matrix, int64_t row,
+                                                    int64_t col) {
   constexpr int kPerWord = 4 / size_of(kType);
+  const int count = row < matrix.rows ? clamped(matrix.cols - col, 8) : 0;
+  const auto* at = matrix.at<BitsOf<kType>>(row, col);
   Octet<kType> octet{};
 #pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    if (row >= matrix.rows || col + i >= matrix.cols) break;
-    const uint32_t bits = *matrix.at<BitsOf<kType>>(row, col + i);
+  for (int i = 0; i < 8; ++i, at += matrix.col_stride) {
+    const uint32_t bits = i < count ? *at : 0;
     octet.words[i / kPerWord] |= bits << (i % kPerWord * 8 * size_of(kType));
   }
   return octet;
 }
 
 template <Type kType>
+__device__ __forceinline__ void store_singly(const Octet<kType>& octet, const Matrix& matrix,
+                                             int64_t row, int64_t col) {
+  constexpr int kPerWord = 4 / size_of(kType);
+  const int count = row < matrix.rows ? clamped(matrix.cols - col, 8) : 0;
+  auto* at = matrix.at<BitsOf<kType>>(row, col);
+#pragma unroll
+  for (int i = 0; i < 8; ++i, at += matrix.col_stride) {
+    if (i < count) *at = octet.words[i / kPerWord] >> (i % kPerWord * 8 * size_of(kType));
+  }
+}
+
+// The same as calls, for code that would otherwise hold many copies.
+template <Type kType>
+__device__ __noinline__ Octet<kType> gather_octet(const Matrix& matrix, int64_t row, int64_t col) {
+  return load_singly<kType>(matrix, row, col);
+}
+
+template <Type kType>
 __device__ __noinline__ void scatter_octet(Octet<kType> octet, const Matrix& matrix, int64_t row,
                                            int64_t col) {
-  constexpr int kPerWord = 4 / size_of(kType);
-#pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    if (col + i >= matrix.cols) break;
-    *matrix.at<BitsOf<kType>>(row, col + i) =
-        octet.words[i / kPerWord] >> (i % kPerWord * 8 * size_of(kType));
-  }
+  store_singly(octet, matrix, row, col);
 }
 
 template <Type kType>
@@ -84,6 +103,18 @@ __device__ __forceinline__ Floats widen(Floats bits, Type type) {
     }
   });
   return bits;
+}
+
+// The same for one value.
+__device__ __forceinline__ uint32_t load_element(const Matrix& matrix, int64_t row, int64_t col) {
+  if (row >= matrix.rows || col >= matrix.cols) return 0;
+  if (matrix.type == Type::kFP32) return *matrix.at<uint32_t>(row, col);
+  return *matrix.at<uint16_t>(row, col);
+}
+
+__device__ __forceinline__ float widen(uint32_t bits, Type type) {
+  if (type == Type::kFP16) return unpack_pair<Type::kFP16>(bits).x;
+  return __uint_as_float(type == Type::kBF16 ? bits << 16 : bits);
 }
 
 __device__ __forceinline__ Floats load_floats(const Matrix& matrix, int64_t row, int64_t col) {

@@ -2,7 +2,8 @@
 // is read. _schedule/sources.py explains the sources.
 //
 // A tile's constructor starts its loads, and `compute` then leaves its results in `patches`, in the
-// registers that held the inputs. Results are zero outside the source.
+// registers that held the inputs. Results are zero outside the source. A block needs a
+// barrier between one tile and the next.
 #pragma once
 
 #include <stdexcept>
@@ -26,33 +27,53 @@ struct StoredTile {
   __device__ __forceinline__ void compute(const steps::Source&, Corner) {}
 };
 
+// The first 128 threads each fetch one column's weight and bias, the others one row's statistics.
 template <Type kType>
 struct NormTile {
-  static constexpr int kResults = 1, kBlocksPerSm = kType == Type::kFP32 ? 2 : 3;
+  static constexpr int kResults = 1, kBlocksPerSm = kType == Type::kFP32 ? 2 : 4;
   Patch<kType> patches[1];
-  Floats weight_bits, bias_bits;
-  Moments moments;  // Of one of the thread's rows. Its neighbours have the others.
+  uint32_t fetched[2];
 
   __device__ __forceinline__ NormTile(const steps::Source& source, Corner corner) {
     const steps::Normalized& norm = source.normalized;
     patches[0].load(norm.x, corner);
-    moments = Moments::load(norm, corner.row() + threadIdx.x % 8);
-    weight_bits = load_bits(norm.weight, 0, corner.col());
-    bias_bits = load_bits(norm.bias, 0, corner.col());
+    const int line = threadIdx.x % kBlock;
+    if (threadIdx.x < kBlock) {
+      fetched[0] = load_element(norm.weight, 0, corner.left() + line);
+      fetched[1] = load_element(norm.bias, 0, corner.left() + line);
+    } else {
+      fetched[0] = load_element(norm.mean, corner.top() + line, 0);
+      fetched[1] = load_element(norm.rstd, corner.top() + line, 0);
+    }
   }
 
   __device__ __forceinline__ void compute(const steps::Source& source, Corner corner) {
+    __shared__ __align__(16) float weights[kBlock], biases[kBlock];
+    __shared__ Moments moments[kBlock];
     const steps::Normalized& norm = source.normalized;
-    const Floats weights =
-        effective_weights(norm, corner.col(), widen(weight_bits, norm.weight.type));
-    const Floats biases = widen(bias_bits, norm.bias.type);
+    const int line = threadIdx.x % kBlock;
+    if (threadIdx.x < kBlock) {
+      weights[line] = widen(fetched[0], norm.weight.type) + weight_offset(norm);
+      biases[line] = widen(fetched[1], norm.bias.type);
+    } else {
+      moments[line] = {__uint_as_float(fetched[0]), __uint_as_float(fetched[1])};
+    }
+    __syncthreads();
+    // In two halves, so that fewer weights are in registers at once.
 #pragma unroll
-    for (int row = 0; row < 8; ++row) {
-      const Moments of_row{__shfl_sync(~0u, moments.mean, row, 8),
-                           __shfl_sync(~0u, moments.rstd, row, 8)};
-      Octet<kType>& line = patches[0].lines[row];
-      line =
-          Octet<kType>::from([&](int i) { return of_row.output(line[i], weights[i], biases[i]); });
+    for (int half = 0; half < 8; half += 4) {
+      const float4 weight = *reinterpret_cast<float4*>(&weights[patch_col() + half]);
+      const float4 bias = *reinterpret_cast<float4*>(&biases[patch_col() + half]);
+#pragma unroll
+      for (int row = 0; row < 8; ++row) {
+        const Moments of_row = moments[patch_row() + row];
+        Octet<kType>& x = patches[0].lines[row];
+        x.set_pair(half, of_row.output(x[half], weight.x, bias.x),
+                   of_row.output(x[half + 1], weight.y, bias.y));
+        x.set_pair(half + 2, of_row.output(x[half + 2], weight.z, bias.z),
+                   of_row.output(x[half + 3], weight.w, bias.w));
+      }
+      __syncwarp();
     }
     patches[0].clear_outside(norm.x, corner);
   }

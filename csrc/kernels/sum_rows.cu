@@ -9,40 +9,45 @@ namespace fp8overlap {
 namespace {
 
 constexpr int kMaxSums = 4;
-constexpr int kWarps = 16;
+constexpr int kWarps = 32;
+// Loads that a thread starts before it waits for any.
+constexpr int kInFlight = 12;
 
 struct SumParams {
   steps::Store sums[kMaxSums];  // By blockIdx.y.
   bool accumulate;
 };
 
-// A block takes 32 columns, and each of its warps every 16th row.
-__global__ void __launch_bounds__(32 * kWarps) sum_rows(const __grid_constant__ SumParams params) {
-  __shared__ float partials[kWarps][32];
+// A block takes 32 columns, and each of its warps every 32nd row. With so few registers, two blocks
+// fit on an SM that has the threads.
+__global__ void __maxnreg__(32) sum_rows(const __grid_constant__ SumParams params) {
+  __shared__ float partials[kWarps][32 + 1];  // Padded against bank conflicts.
   wait_for_prerequisites();
   launch_dependents();
   const Matrix &source = params.sums[blockIdx.y].source, &target = params.sums[blockIdx.y].target;
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const int64_t left = int64_t{blockIdx.x} * 32;
+  // In the end each warp adds up one column.
+  const uint32_t before = params.accumulate ? load_element(target, 0, left + warp) : 0;
+  const int num_rows = left + lane < source.cols ? source.rows : 0;
+  const float* at = source.at<float>(warp, left + lane);
   float sum = 0;
-  if (left + lane < source.cols) {
-#pragma unroll 8
-    for (int64_t row = warp; row < source.rows; row += kWarps) {
-      sum += __ldcg(source.at<float>(row, left + lane));
+  for (int first = warp; first < num_rows; first += kInFlight * kWarps) {
+    float terms[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i, at += kWarps * source.row_stride) {
+      terms[i] = first + i * kWarps < num_rows ? __ldcg(at) : 0.f;
     }
+    for (float term : terms) sum += term;
   }
   partials[warp][lane] = sum;
   __syncthreads();
-  if (threadIdx.x >= 32 / 8) return;
-  const int first = 8 * threadIdx.x;
-  const Floats before = params.accumulate ? load_floats(target, 0, left + first) : Floats{};
-  const auto total = [&](int i) {
-    float sum = 0;
-#pragma unroll
-    for (int each = 0; each < kWarps; ++each) sum += partials[each][first + i];
-    return sum + before[i];
-  };
-  store_floats(Floats::from(total), target, 0, left + first);
+  sum = combine_lanes<32>(partials[lane][warp], plus) + widen(before, target.type);
+  if (lane || left + warp >= target.cols) return;
+  with_wide_type(target.type, [&](auto type) {
+    const auto rounded = Octet<type()>::from([&](int) { return sum; });
+    *target.at<BitsOf<type()>>(0, left + warp) = rounded.words[0];
+  });
 }
 
 }  // namespace
