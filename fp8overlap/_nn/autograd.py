@@ -22,7 +22,8 @@ from .calls import ACCUMULATED, GATE_HISTORY, NOTHING, RETURNED, Backward, Forwa
 from .mlp_calls import Mlp, MlpBackward, MlpForward
 from .padding import drop_stale
 
-AnyForward, AnyBackward = Forward | MlpForward, Backward | MlpBackward
+AnyForward = Forward | MlpForward
+AnyBackward = Backward | MlpBackward
 #: What a forward pass may compute for its backward pass.
 _SAVED_RESULTS = ("saved", "saved_down", "saved_hidden", norms.SAVED)
 
@@ -224,13 +225,17 @@ def _add_changing(
 
 def _weight_grads(call: AnyBackward, changing: Tensors, tensors: Tensors) -> list[Any]:
     grads: list[Any] = []
-    for part in call.parts:
-        wants, joined = part.wants_weights, tensors.get(part.layer.regions.grad_weights)
+    for layer in call.layer.layers:
+        regions = layer.regions
+        wants = call.wants_weights[len(grads) : len(grads) + layer.num_weights]
+        joined = tensors.get(regions.grad_weights)
         if wants == RETURNED:
             grads.append(joined)
             continue
-        pieces = () if joined is None else joined.split_with_sizes(part.returned_rows(tensors))
-        for index, (names, want) in enumerate(zip(part.layer.weights, wants, strict=True)):
+        pieces = (
+            () if joined is None else joined.split_with_sizes(layer.returned_rows(tensors, wants))
+        )
+        for index, (names, want) in enumerate(zip(regions.weights, wants, strict=True)):
             if want == RETURNED:
                 grads.append(pieces[index])
             else:

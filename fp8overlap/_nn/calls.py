@@ -105,7 +105,7 @@ class Linear(NamedTuple):
 
     @property
     def weights(self) -> tuple[Names, ...]:
-        return self.regions.weights
+        return _REGIONS[self.role][self.num_weights].weights
 
     @property
     def has_fp8_weights(self) -> bool:
@@ -133,6 +133,11 @@ class Linear(NamedTuple):
         """Those of ``operands``."""
         rows = [tensors[names.weight].shape[0] for names in self.weights]
         return [rows[0] // 2] * 2 if self.role == "gate_up" else rows
+
+    def returned_rows(self, tensors: Tensors, wants: str) -> list[int]:
+        """How many rows each weight has in the returned weight gradients."""
+        pairs = zip(self.weights, wants, strict=True)
+        return [tensors[n.weight].shape[0] if want == RETURNED else 0 for n, want in pairs]
 
     def vectors(self, given: Sequence[View | None]) -> list[View | None]:
         """A row for each of ``operands``, from one for each weight."""
@@ -351,10 +356,6 @@ class Backward(NamedTuple):
             return layer.sequence_parallel
         return self.multiplies if layer.sequence_parallel else self.wants_input or self.wants_norm
 
-    def returned_rows(self, tensors: Tensors) -> list[int]:
-        pairs = zip(self.layer.weights, self.wants_weights, strict=True)
-        return [tensors[n.weight].shape[0] if want == RETURNED else 0 for n, want in pairs]
-
     def results(self, tensors: Tensors) -> dict[str, Result]:
         layer, shapes = self.layer, {"x": tuple(self.x_shape)}
         leading = layer.out_shape(self.x_shape)
@@ -371,7 +372,7 @@ class Backward(NamedTuple):
     def parameter_results(self, tensors: Tensors) -> dict[str, Result]:
         layer, results = self.layer, {}
         if RETURNED in self.wants_weights:
-            shape = (sum(self.returned_rows(tensors)), self.x_shape[-1])
+            shape = (sum(layer.returned_rows(tensors, self.wants_weights)), self.x_shape[-1])
             dtype = wide(tensors[layer.weights[0].weight].dtype)
             results[layer.regions.grad_weights] = Result(shape, dtype)
         for names, want in zip(layer.weights, self.wants_biases, strict=True):
@@ -415,7 +416,7 @@ class Backward(NamedTuple):
 
     def gradients(self, arguments: Arguments) -> Gradients:
         """All but the outputs' gradients and the input's."""
-        layer, rows = self.layer, self.returned_rows(arguments.tensors)
+        layer, rows = self.layer, self.layer.returned_rows(arguments.tensors, self.wants_weights)
 
         def wgrad(index: int, want: str) -> WeightGrad | None:
             if want == RETURNED:

@@ -91,12 +91,16 @@ class _Layer(LayerState):
     def _adopt(
         self, norm: NormModule | None, device: Device = None, dtype: torch.dtype | None = None
     ) -> NormModule | None:
-        if norm is not None and self._kind == "row":
+        if norm is not None:
+            self._check_takes_norm()
+        return adopt_norm(type(self).__name__, norm, self.in_features, device, dtype)
+
+    def _check_takes_norm(self) -> None:
+        if self._kind == "row":
             raise TypeError(
                 f"{type(self).__name__}: a row layer takes no norm, since it has only this rank's "
                 "features. Give it to the column layer."
             )
-        return adopt_norm(type(self).__name__, norm, self.in_features, device, dtype)
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -130,11 +134,13 @@ class _Layer(LayerState):
     def forward(self, x: torch.Tensor, token_counts: Sequence[int] | None = None) -> torch.Tensor:
         """``token_counts`` is each rank's size along ``sequence_dim``, if they differ."""
         weight, bias, recipe, history, training, stored = self._projection()
+        if (norm := self.norm) is not None:
+            self._check_takes_norm()
         y: torch.Tensor = functional.apply(
             type(self).__name__, self._kind, x, weight, bias, self._peers,
             self.sequence_parallel, self.sequence_dim, recipe, self.method,
             token_counts=token_counts, history=history, training=training, serial=self._serial,
-            norm=self.norm if self._kind == "column" else None, stored=stored,
+            norm=norm, stored=stored,
         )  # fmt: skip
         return y
 
@@ -143,20 +149,21 @@ class _Layer(LayerState):
             self._check_place()
         # Module.__getattr__ is slow, but FSDP and parametrisations take tensors out of the table.
         own: dict[str, Any] = self._parameters
-        weight: Input = own["weight"] if "weight" in own else self.weight  # noqa: SIM401
+        weight = own["weight"] if "weight" in own else self.weight  # noqa: SIM401
         bias = own["bias"] if "bias" in own else self.bias  # noqa: SIM401
-        history = self._buffers["amax_history"]
+        buffers, stored = self._buffers, None
+        history = buffers["amax_history"]
         training = history is None or (self.training and self._has_trained_weight())
-        stored = None
-        if self._weight_scaling and self.weight_scale is not None:
-            stored = functional.Stored(self._buffers["input_scale"], self._padded_weight)
+        if self._weight_scaling and (scale := buffers["weight_scale"]) is not None:
+            if buffers["input_scale"] is not None or self._padded_weight is not None:
+                stored = functional.Stored(buffers["input_scale"], self._padded_weight)
             try:
-                weight = QuantizedTensor(self.weight, self.weight_scale, self._weight_scaling)
+                weight = QuantizedTensor(weight, scale, self._weight_scaling)
             except (TypeError, ValueError) as error:
                 raise type(error)(
                     f"{type(self).__name__}: the layer was quantised, but its weight is now "
-                    f"{self.weight.dtype} {list(self.weight.shape)} on {self.weight.device}, and "
-                    f"weight_scale {list(self.weight_scale.shape)} on {self.weight_scale.device}. "
+                    f"{weight.dtype} {list(weight.shape)} on {weight.device}, and "
+                    f"weight_scale {list(scale.shape)} on {scale.device}. "
                     "Assign an FP8 weight with its scales, and keep both out of FSDP's casts; "
                     "for any other weight, build a new layer."
                 ) from error

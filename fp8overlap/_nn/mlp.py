@@ -299,7 +299,7 @@ class MLP(nn.Module):
 
     def forward(self, x: torch.Tensor, token_counts: Sequence[int] | None = None) -> torch.Tensor:
         """``token_counts`` is each rank's size along ``sequence_dim``, if they differ."""
-        modules: dict[str, Any] = self._modules  # Module.__getattr__ is slow.
+        modules: Any = self._modules  # Module.__getattr__ is slow.
         gate, up, down = modules.get("gate"), modules.get("up"), modules.get("down")
         _check_part(self, "up", up, ColumnParallelLinear, up)
         _check_part(self, "down", down, RowParallelLinear, up)

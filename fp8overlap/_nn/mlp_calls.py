@@ -194,7 +194,10 @@ class MlpBackward(NamedTuple):
 
     @property
     def communicates(self) -> bool:
-        return any(part.communicates for part in self.parts)
+        first = self.layer.first
+        if first.tokens.world == 1 or first.sequence_parallel:
+            return first.tokens.world > 1
+        return self.wants_input or self.wants_norm
 
     def _shaped_parts(self, tensors: Tensors) -> tuple[Backward, Backward]:
         first, second = self.parts
@@ -205,7 +208,7 @@ class MlpBackward(NamedTuple):
         layer.check_shapes(tensors, x_shape[-1])
         shapes = {names.weight: tuple(tensors[names.weight].shape) for names in layer.weights}
         shapes |= {"x": x_shape, "grad": x_shape, _HIDDEN: layer.hidden(tensors, x_shape).shape}
-        results = {}
+        results: dict[str, Result] = {}
         for part in self._shaped_parts(tensors):
             part.check(tensors, shapes)
             results |= part.parameter_results(tensors)

@@ -82,7 +82,8 @@ class Norm(NamedTuple):
         return f", {self.kind}({', '.join(words)})"
 
 
-NO_NORM = Norm("", 0, 0.0, False)
+#: torch.compile would make a float symbolic, and then have to trace again.
+NO_NORM = Norm("", 0, 0, False)
 
 
 def kind_of(name: str, norm: object) -> str:

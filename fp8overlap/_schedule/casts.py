@@ -6,7 +6,7 @@ memory, as in generation, a single step does both.
 
 A large matrix's tensor scale is guessed from a sample of its rows, with headroom. The cast measures
 the whole as it goes, and a second cast, which usually ends at once, corrects a scale that was too
-small. So nothing saturates. Scales are powers of two, so headroom only moves where values underflow.
+small. So nothing saturates. Scales are powers of two, so headroom changes only what underflows.
 """
 
 from __future__ import annotations
@@ -197,21 +197,28 @@ def _bounded(job: CastJob, by_row: View | None, by_col: View | None) -> CastJob:
     )
 
 
-def quantize_static(
+def quantize_static(builder: Builder, source: Source, result: Operand) -> None:
+    """Casts a matrix with the scales that ``result`` already has."""
+    if small := _small(builder, source, result, given=True):
+        builder.add(SmallCast(MAIN, small, result, given=True, power_of_two=False))
+    else:
+        job = CastJob(source, Target(result, given=True))
+        builder.add(Cast(MAIN, (job,), power_of_two=False))
+
+
+def quantize_by_largest(
     builder: Builder, source: Source, data: View, scales: Sequence[View]
 ) -> Operand:
     """Casts a matrix into ``data`` with the largest of some tensor scales."""
-    result = Operand(data, Scales("tensor", scales[0]))
-    job = CastJob(source, Target(result, given=True))
-    if len(scales) > 1:
-        column = builder.matrix(len(scales), 1, Type.FP32)
-        entries = (Segments(column.take_rows(index, 1)) for index in range(column.rows))
-        builder.repack(MAIN, map(Move, map(Segments, scales), entries))
-        result = Operand(data, builder.scales("tensor", data.rows, data.cols))
-        job = CastJob(source, Target(result, column), headroom=data.type.largest)
-    elif small := _small(builder, source, result, given=True):
-        builder.add(SmallCast(MAIN, small, result, given=True, power_of_two=False))
+    if len(scales) == 1:
+        result = Operand(data, Scales("tensor", scales[0]))
+        quantize_static(builder, source, result)
         return result
+    column = builder.matrix(len(scales), 1, Type.FP32)
+    entries = (Segments(column.take_rows(index, 1)) for index in range(column.rows))
+    builder.repack(MAIN, map(Move, map(Segments, scales), entries))
+    result = Operand(data, builder.scales("tensor", data.rows, data.cols))
+    job = CastJob(source, Target(result, column), headroom=data.type.largest)
     builder.add(Cast(MAIN, (job,), power_of_two=False))
     return result
 

@@ -183,7 +183,7 @@ def input_operand(builder: Builder, layer: Layer, x: View) -> Operand:
     if layer.input_scales:
         data = builder.matrix(x.rows, padded(x.cols), Type.E4M3)
         source = _input_source(builder, layer, x)
-        return casts.quantize_static(builder, source, data, layer.input_scales)
+        return casts.quantize_by_largest(builder, source, data, layer.input_scales)
     if saved and layer.output_shards:
         rowwise, columnwise = saved, None
     else:

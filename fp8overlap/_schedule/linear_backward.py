@@ -270,7 +270,7 @@ class Backward:
     # From the gradient of this rank's tokens, in a row layer.
 
     def gather_gradient(self, dgrad: View | None, filler: Filler = lambda: None) -> Gather:
-        """Gathers the output's gradient beside ``dgrad``, which fits a GEMM, and sums the bias's."""
+        """Gathers the output's gradient beside ``dgrad``, which fits a GEMM; sums the bias's."""
         builder, layer, output = self.builder, self.layer, matrix_of(self.given.outputs[0])
         assert layer.shards
         scaling, (total,) = layer.scaling and layer.activation_scaling, self.given.bias_grads

@@ -48,10 +48,8 @@ class Mlp(NamedTuple):
 
     def activated(self, weights: Weights) -> Activated:
         """Its width is padded. The padding is zero, as every activation is at zero."""
-        width = weights.ns[-1]
-        return Activated(
-            self.activation, *(self.hidden.take_cols(s, width) for s, _ in weights.spans)
-        )
+        x, *factor = (self.hidden.take_cols(start, weights.ns[-1]) for start, _ in weights.spans)
+        return Activated(self.activation, x, factor[0] if factor else None)
 
     @property
     def band_scales(self) -> View | None:
@@ -114,7 +112,7 @@ class _Forward:
         builder, layer, result = self.builder, self.mlp.second, self.result
         source, data = self.activated.take_rows(start, rows), result.data.take_rows(start, rows)
         if layer.input_scales:
-            return casts.quantize_static(builder, source, data, layer.input_scales)
+            return casts.quantize_by_largest(builder, source, data, layer.input_scales)
         if result.scaling != "tensor":
             scales = builder.scales(result.scaling, rows, data.cols) if result.scaling else None
             casts.quantize(builder, [casts.Part(source, Operand(data, scales))])
@@ -187,7 +185,8 @@ def backward(builder: Builder, mlp: Mlp, first: Gradients, second: Gradients) ->
     up = Backward(builder, mlp.first, first._replace(outputs=outputs, bias_grads=sums))
     down = Backward(builder, mlp.second, second._replace(dgrad=between if reaches_first else None))
 
-    gather, transposed = None, []
+    gather = None
+    transposed: list[Operand] = []
     if mlp.second.shards:
         gather = down.gather_gradient(
             down.given.dgrad, lambda: up.has_dgrad and up.weights.transposed

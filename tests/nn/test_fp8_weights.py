@@ -168,7 +168,7 @@ def test_whatever_is_written_to_a_padded_weight_reaches_the_gemm(device):
     weights = [fp8_weight(device, 141, 251, "row", seed) for seed in range(4)]
     layer, x = fo.Linear.from_quantized(weights[0]), randn(0, 3, 251, device=device)
     ways = [
-        lambda data: layer.weight.copy_(data),
+        layer.weight.copy_,
         lambda data: setattr(layer.weight, "data", data),
         lambda data: setattr(layer, "weight", nn.Parameter(data, requires_grad=False)),
     ]

@@ -98,7 +98,7 @@ def test_the_bias_alone_needs_no_gemm(device):
     with recorded_plans() as plans:
         (grad,) = torch.autograd.grad(y, layer.bias, problem.local(problem.full_grads[0], "y"))
     assert_matches({"b": grad}, {"b": problem.expected()["bias0.grad"]})
-    assert not plans
+    assert not any(gemms_of(plans))
 
 
 @on_ranks(2, batch="layers-compiled")

@@ -6,7 +6,7 @@ import random
 import pytest
 from support.schedules import RECIPES, ROUTES, Block, Layer, plan
 
-from fp8overlap._schedule import checker, steps
+from fp8overlap._schedule import casts, steps
 from fp8overlap._schedule.memory import OWN
 
 from .test_schedules import any_machine, methods_of, planned, prove
@@ -45,11 +45,12 @@ def any_block(rng, recipe, wants, down=True):
 
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("world", [1, 2, 3, 4, 8])
-def test_blocks_follow_the_protocol(world, route):
+def test_blocks_follow_the_protocol(world, route, monkeypatch):
     rng, proved = random.Random(f"{world}{route}"), 0
     kinds = list(itertools.product(RECIPES, [None, None, *WANTS], [True, True, False]))
     kinds = rng.sample(kinds, 120 // max(world, 2))
     for kind in kinds:
+        monkeypatch.setattr(casts, "_GUESSED_BYTES", rng.choice([0, 1 << 30]))
         case, machine = any_block(rng, *kind), any_machine(rng, world, route, rng.random() < 0.8)
         if call := planned(case, *machine):
             prove(case, [call], *machine)
@@ -60,8 +61,7 @@ def test_blocks_follow_the_protocol(world, route):
 @pytest.mark.parametrize("shape", [(8192, 3584), (4096, 1792)])
 def test_on_nvlink_partial_sums_leave_before_the_last_shards_are_multiplied(shape):
     layer = Layer(method="auto", rows=1024, k=shape[0], ns=(shape[1],) * 2)
-    forward, backward = (plan(Block(layer, wants=wants), 8) for wants in WANTS[:2])
-    checker.check([forward, backward, forward], "direct")
+    forward = plan(Block(layer), 8)
     assert set(map(methods_of, forward)) == {("mlp: band by band",)}
     for part in forward:
         events = [
@@ -75,3 +75,12 @@ def test_on_nvlink_partial_sums_leave_before_the_last_shards_are_multiplied(shap
             )
         ]
         assert "up" in events[events.index("sum") :]
+
+
+def test_dgrad_is_one_gemm_where_the_wgrads_hide_its_sends():
+    case = Block(Layer(method="auto", rows=1024, k=2048, ns=(8192, 8192)), wants=WANTS[1])
+    call = plan(case, 2)
+    prove(case, [call, call], 2, "direct")
+    assert "reduce-scatter: sequential" in methods_of(call[0])
+    for other in (plan(case, 2, one_queue=True), plan(case._replace(wants=WANTS[2]), 2)):
+        assert "reduce-scatter: sequential" not in methods_of(other[0])

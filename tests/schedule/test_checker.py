@@ -457,6 +457,10 @@ class Recorder(Machine):
         ctypes.memset(MEMORY, 0, view.span_bytes)
         return super().tensor(view)
 
+    def _was_guessed_right(self, job):
+        super()._was_guessed_right(job)
+        return False
+
 
 MEMORY = ctypes.create_string_buffer(1 << 20)
 

@@ -69,7 +69,7 @@ class _Steps:
         # TransformerEngine's userbuffers want a batch dimension.
         self.x = normal(tokens, hidden)[:, None].requires_grad_()
         self.grad = normal(tokens, hidden)[:, None]
-        self.variants = {name: self.of(module) for name, module in modules.items()}
+        self.variants: dict[str, Any] = {name: self.of(each) for name, each in modules.items()}
         self._modules = modules
 
     def of(self, module: nn.Module) -> Callable[[], tuple[torch.Tensor, torch.Tensor]]:

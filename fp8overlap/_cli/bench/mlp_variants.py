@@ -53,9 +53,10 @@ class Separate(Plain):
 
     def __init__(self, plain: Plain, scaling: str | None, buffer: UserBuffer) -> None:
         super().__init__(plain.hidden, plain.ffn)
-        ffn, options = plain.ffn * buffer.world_size, {"group": buffer, "recipe": Recipe(scaling)}
-        self.up = ColumnParallelLinear(plain.hidden, 2 * ffn, False, **_PLACE | options)
-        self.down = RowParallelLinear(ffn, plain.hidden, False, **_PLACE | options)
+        options: dict[str, Any] = {"group": buffer, "recipe": Recipe(scaling), **_PLACE}
+        ffn = plain.ffn * buffer.world_size
+        self.up = ColumnParallelLinear(plain.hidden, 2 * ffn, False, **options)
+        self.down = RowParallelLinear(ffn, plain.hidden, False, **options)
         self.load_state_dict(plain.state_dict())
 
 

@@ -1,0 +1,56 @@
+"""The benchmark's ``mlp`` suite: its report anywhere, its rows on a GPU."""
+
+import json
+
+import pytest
+
+from fp8overlap._cli import main
+from fp8overlap.testing import launch
+
+SMALL = ["--suite", "mlp", "--shape", "1024x512x256", "--rounds", "1"]
+
+
+def test_each_recipe_is_compared_with_its_like(tmp_path, capsys):
+    figures = {  # For two shapes: the time, the host's time and the saved bytes.
+        ("none", "tensor"): [(100, 10, 1), (100, 10, 1)],
+        ("none", "te_tensor"): [(100, 40, 2), (400, 40, 2)],
+        ("none", "block"): [(200, 10, 1), (200, 10, 1)],
+        ("none", "te_block"): [(100, 10, 1), (100, 10, 1)],
+        ("model", "gemm"): [(50, 1, 0), (50, 1, 0)],
+        ("model", "link"): [(10, 1, 0), (80, 1, 0)],
+        ("model", "separate"): [(150, 30, 5), (150, 30, 5)],
+        ("model", "fused"): [(125, 15, 4), (125, 15, 4)],
+    }
+    rows = [
+        {"suite": "mlp", "shape": [8, 16, ffn], "link": link, "variant": name}
+        | dict(zip(("us", "host_us", "saved_bytes"), each, strict=True))
+        for (link, name), by_shape in figures.items()
+        for ffn, each in zip((16, 32), by_shape, strict=True)
+    ]
+    path = tmp_path / "run.json"
+    path.write_text(json.dumps({"device": "some GPU", "rows": rows}))
+    assert main(["bench", "--from-json", str(path)]) == 0
+    lines = {" ".join(line.split()) for line in capsys.readouterr().out.splitlines()}
+    assert lines >= {
+        "tensor against te_tensor 2.000 0.250 0.500",
+        "block against te_block 0.500 1.000 1.000",
+        "fused against separate 1.200 0.500 0.800",
+        "score, geometric mean 1.265 0.422 0.506",  # The limits are 50 and 80.
+    }
+
+
+@pytest.mark.gpu
+def test_it_writes_its_rows(tmp_path):
+    path = tmp_path / "run.json"
+    assert main(["bench", *SMALL, "--json", str(path)]) == 0
+    rows = {(r["link"], r["variant"]): r for r in json.loads(path.read_text())["rows"]}
+    assert rows.keys() >= {("none", name) for name in ("bf16", "tensor", "delayed", "block")}
+    assert rows.keys() >= {("model", name) for name in ("gemm", "link", "separate", "fused")}
+    fused, separate = (rows["model", name]["saved_bytes"] for name in ("fused", "separate"))
+    assert 0 < fused <= 0.8 * separate
+
+
+@pytest.mark.gpu
+def test_under_torchrun_it_times_real_ranks():
+    output = launch(2, "-m", "fp8overlap", "bench", *SMALL, timeout=120).stdout
+    assert "mlp, link: 2 ranks" in output and "fused against separate" in output, output
