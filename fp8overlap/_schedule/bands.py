@@ -22,7 +22,8 @@ from .steps import MAIN, Choice, Product
 from .strategy import Strategy
 from .topology import Options
 
-_BIAS = 1.0
+#: Fitted to measurements: beside bands, the GEMMs in turn take this much longer than modelled.
+_IN_TURN_FACTOR = 1.04
 
 
 class Work(NamedTuple):
@@ -104,7 +105,7 @@ def emit_if_faster(work: Work, cast_bytes: int) -> bool:
         return False
     if method == "auto" and (
         not gemm_scatter.SplitScatter.suits(down)
-        or _BIAS * model.in_turn_us() <= model.cut(up.typical_wrap)[0]
+        or _IN_TURN_FACTOR * model.in_turn_us() <= model.cut(up.typical_wrap)[0]
     ):
         return False
     bands = model.cut(topology.world - topology.rank)[1]

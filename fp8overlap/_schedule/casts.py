@@ -40,7 +40,7 @@ _SMALL_VALUES, _SMALL_ROWS, _SMALL_COLS = 1 << 21, 512, 1 << 16
 #: The most values for which it measures a tensor scale: with clusters of blocks, and without.
 _CLUSTER_VALUES, _BLOCK_VALUES = 1 << 19, 1 << 16
 #: A tensor scale is guessed if measuring it would read this many bytes; from one row in so many.
-_GUESSED_BYTES, _SAMPLE_STEP = 40 << 20, 31
+_GUESSED_BYTES, _SAMPLE_STEP = 24 << 20, 31
 #: By FP8 type: how far the largest magnitude may exceed the sample's before a guess is wrong.
 _GUESS_HEADROOM = {Type.E4M3: 4.0, Type.E5M2: 16.0}
 
@@ -114,7 +114,7 @@ def quantize(
             may get their amax.
         bounds: a short FP32 column whose maximum is the parts' largest magnitude. With tensor
             scales it saves the measuring pass.
-        sample: with tensor scales it saves that pass too, and there is no ``reset``.
+        sample: with tensor scales it saves that pass for small parts too. ``reset`` is empty then.
         accumulate: the parts' ``sums`` are added to, not overwritten.
     """
     parts = [part for part in parts if part.rowwise or part.columnwise or part.sums]
@@ -137,7 +137,7 @@ def quantize(
     headroom, observed = (2.0**delay.margin, delay.observed) if delay else (1.0, None)
     may_guess = power_of_two and not (delay or bounds or (apart and len(measured) > 1))
     if measured and scaling == "tensor" and may_guess:
-        sample = sample or _sample(builder, measured, reset)
+        sample = _sample(builder, measured, reset) or sample
     else:
         sample = None
     if sample:

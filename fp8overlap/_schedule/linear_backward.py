@@ -17,7 +17,7 @@ from .scatter import Scatter
 from .senders import new_sender
 from .sources import Source, matrix_of
 from .staging import padded
-from .steps import MAIN, Move, Product, Reduce, UpdateAmaxHistory
+from .steps import MAIN, Move, Product, Reduce, Sum, SumRows, UpdateAmaxHistory
 from .weights import Weights
 
 #: Queues steps that are independent of those around them.
@@ -204,13 +204,15 @@ class Backward:
         if not (total and sums and self.layer.output_shards):
             return
         sender = new_sender(builder)
-        share = staging.for_gemm(builder, sums, sums.rows, self.k, Type.FP32)
-        parts = share_for_sum(sender, share, builder.topology.world)
+        slots = sender.slots(sums.num_bytes)
+        sender.share(sums, [sums._replace(offset=0)] * slots.rows, slots)
         sender.open("kernel", announce=True)
         if filler:
             filler()
-        with staging.written_padded(builder, [total], [self.k]) as (out,):
-            sender.add_up(dict(enumerate(parts)), None, out)
+        sender.wait(MAIN, range(1, slots.rows))
+        columns = (slots.take_cols(row * sums.cols, sums.cols) for row in range(sums.rows))
+        targets = (total.take_rows(row, 1) for row in range(sums.rows))
+        builder.add(SumRows(MAIN, tuple(map(Sum, columns, targets))))
 
     def output_gradients(
         self, extra: Sequence[casts.Part] = ()

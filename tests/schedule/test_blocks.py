@@ -78,7 +78,7 @@ def test_on_nvlink_partial_sums_leave_before_the_last_shards_are_multiplied(shap
 
 
 def test_dgrad_is_one_gemm_where_the_wgrads_hide_its_sends():
-    case = Block(Layer(method="auto", rows=1024, k=2048, ns=(8192, 8192)), wants=WANTS[1])
+    case = Block(Layer(method="auto", rows=1280, k=2048, ns=(4096, 4096)), wants=WANTS[1])
     call = plan(case, 2)
     prove(case, [call, call], 2, "direct")
     assert "reduce-scatter: sequential" in methods_of(call[0])
