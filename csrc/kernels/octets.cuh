@@ -105,17 +105,24 @@ __device__ __forceinline__ Floats widen(Floats bits, Type type) {
   return bits;
 }
 
-// The same for one value.
-__device__ __forceinline__ uint32_t load_element(const Matrix& matrix, int64_t row, int64_t col) {
-  if (row >= matrix.rows || col >= matrix.cols) return 0;
-  if (matrix.type == Type::kFP32) return *matrix.at<uint32_t>(row, col);
-  return *matrix.at<uint16_t>(row, col);
-}
+// The same for one value. Its halves have registers of their own: a load into a register that
+// another load has named waits for that one.
+struct Element {
+  uint32_t low = 0, high = 0;
 
-__device__ __forceinline__ float widen(uint32_t bits, Type type) {
-  if (type == Type::kFP16) return unpack_pair<Type::kFP16>(bits).x;
-  return __uint_as_float(type == Type::kBF16 ? bits << 16 : bits);
-}
+  Element() = default;
+  __device__ __forceinline__ Element(const Matrix& matrix, int64_t row, int64_t col) {
+    const bool inside = row < matrix.rows && col < matrix.cols;
+    const uint16_t* at = matrix.at<uint16_t>(row, col);
+    if (inside) low = at[0];
+    if (inside && matrix.type == Type::kFP32) high = at[1];
+  }
+
+  __device__ __forceinline__ float value(Type type) const {
+    if (type == Type::kFP16) return unpack_pair<Type::kFP16>(low).x;
+    return __uint_as_float(type == Type::kBF16 ? low << 16 : high << 16 | low);
+  }
+};
 
 __device__ __forceinline__ Floats load_floats(const Matrix& matrix, int64_t row, int64_t col) {
   return widen(load_bits(matrix, row, col), matrix.type);

@@ -32,19 +32,16 @@ template <Type kType>
 struct NormTile {
   static constexpr int kResults = 1, kBlocksPerSm = kType == Type::kFP32 ? 2 : 4;
   Patch<kType> patches[1];
-  uint32_t fetched[2];
+  Element first, second;
 
   __device__ __forceinline__ NormTile(const steps::Source& source, Corner corner) {
     const steps::Normalized& norm = source.normalized;
     patches[0].load(norm.x, corner);
     const int line = threadIdx.x % kBlock;
-    if (threadIdx.x < kBlock) {
-      fetched[0] = load_element(norm.weight, 0, corner.left() + line);
-      fetched[1] = load_element(norm.bias, 0, corner.left() + line);
-    } else {
-      fetched[0] = load_element(norm.mean, corner.top() + line, 0);
-      fetched[1] = load_element(norm.rstd, corner.top() + line, 0);
-    }
+    const bool of_col = threadIdx.x < kBlock;
+    const int64_t row = of_col ? 0 : corner.top() + line, col = of_col ? corner.left() + line : 0;
+    first = Element(of_col ? norm.weight : norm.mean, row, col);
+    second = Element(of_col ? norm.bias : norm.rstd, row, col);
   }
 
   __device__ __forceinline__ void compute(const steps::Source& source, Corner corner) {
@@ -53,10 +50,10 @@ struct NormTile {
     const steps::Normalized& norm = source.normalized;
     const int line = threadIdx.x % kBlock;
     if (threadIdx.x < kBlock) {
-      weights[line] = widen(fetched[0], norm.weight.type) + weight_offset(norm);
-      biases[line] = widen(fetched[1], norm.bias.type);
+      weights[line] = first.value(norm.weight.type) + weight_offset(norm);
+      biases[line] = second.value(norm.bias.type);
     } else {
-      moments[line] = {__uint_as_float(fetched[0]), __uint_as_float(fetched[1])};
+      moments[line] = {first.value(Type::kFP32), second.value(Type::kFP32)};
     }
     __syncthreads();
     // In two halves, so that fewer weights are in registers at once.

@@ -28,7 +28,7 @@ __global__ void __maxnreg__(32) sum_rows(const __grid_constant__ SumParams param
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const int64_t left = int64_t{blockIdx.x} * 32;
   // In the end each warp adds up one column.
-  const uint32_t before = params.accumulate ? load_element(target, 0, left + warp) : 0;
+  const Element before = params.accumulate ? Element(target, 0, left + warp) : Element();
   const int num_rows = left + lane < source.cols ? source.rows : 0;
   const float* at = source.at<float>(warp, left + lane);
   float sum = 0;
@@ -42,7 +42,7 @@ __global__ void __maxnreg__(32) sum_rows(const __grid_constant__ SumParams param
   }
   partials[warp][lane] = sum;
   __syncthreads();
-  sum = combine_lanes<32>(partials[lane][warp], plus) + widen(before, target.type);
+  sum = combine_lanes<32>(partials[lane][warp], plus) + before.value(target.type);
   if (lane || left + warp >= target.cols) return;
   with_wide_type(target.type, [&](auto type) {
     const auto rounded = Octet<type()>::from([&](int) { return sum; });
