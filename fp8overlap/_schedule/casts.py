@@ -100,7 +100,6 @@ def quantize(
     reset: View | None = None,
     bounds: View | None = None,
     sample: Sample | None = None,
-    accumulate: bool = False,
 ) -> View | None:
     """Casts the parts, all in one scaling. Results that name the same row scales share them.
 
@@ -115,7 +114,6 @@ def quantize(
         bounds: a short FP32 column whose maximum is the parts' largest magnitude. With tensor
             scales it saves the measuring pass.
         sample: with tensor scales it saves that pass for small parts too. ``reset`` is empty then.
-        accumulate: the parts' ``sums`` are added to, not overwritten.
     """
     parts = [part for part in parts if part.rowwise or part.columnwise or part.sums]
     if not parts:
@@ -155,7 +153,7 @@ def quantize(
         builder.add(Cast(MAIN, tuple(_correction(jobs[i], sample) for i in chosen), power_of_two))
     pairs = zip(jobs, parts, strict=True)
     if sums := tuple(Sum(job.sums, part.sums) for job, part in pairs if job.sums and part.sums):
-        builder.add(SumRows(MAIN, sums, accumulate))
+        builder.add(SumRows(MAIN, sums))
     return observed or found[0][0] if measured and scaling == "tensor" and not delay else None
 
 

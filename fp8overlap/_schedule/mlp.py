@@ -119,7 +119,7 @@ class _Forward:
             casts.quantize(builder, [casts.Part(source, Operand(data, scales))])
             return Operand(data, scales)
         # The first band clears the amax that all raise, and every band's slot. A slot starts with
-        # the scale. The later bands guess theirs from the one before, and have their amax beside it.
+        # the scale. A later band guesses that from the one before, and has its amax beside it.
         is_first, numbers = not self._num_bands, self._numbers
         slot = numbers.take_cols(NUM_STATS + _SCALE_PITCH * self._num_bands, _SCALE_PITCH)
         band = Operand(data, Scales("tensor", slot.take_cols(0, 1)))

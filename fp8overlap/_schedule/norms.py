@@ -32,13 +32,11 @@ def backward(
     residual: View | None = None,
     weight_grad: View | None = None,
     bias_grad: View | None = None,
-    accumulate: bool = False,
 ) -> None:
     """The gradients of a norm whose output has the gradient ``grad``, in one pass.
 
     ``dx`` gets the input's gradient plus ``residual``, and overlaps no input. The parameters'
-    gradients are rows; with ``accumulate`` they are added to. Each matrix may have any 16- or
-    32-bit type and any strides.
+    gradients are rows. Each matrix may have any 16- or 32-bit type and any strides.
     """
     if not (dx or weight_grad or bias_grad):
         return
@@ -47,7 +45,7 @@ def backward(
     sums = [each and builder.matrix(*shape, Type.FP32) for each in wanted]
     builder.add(NormGradient(MAIN, norm, grad, residual if dx else None, dx, *sums))
     if pairs := tuple(Sum(a, b) for a, b in zip(sums, wanted, strict=True) if a and b):
-        builder.add(SumRows(MAIN, pairs, accumulate))
+        builder.add(SumRows(MAIN, pairs))
 
 
 def _num_blocks(builder: Builder, x: View, cols_of_sm: int) -> int:

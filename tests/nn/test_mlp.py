@@ -186,6 +186,19 @@ def test_a_zero_centred_norm_adds_one_to_its_weight(device, kind):
     assert_identical(problem.run(block, centred), expected)
 
 
+@on_two_ranks
+@both_modes
+@pytest.mark.parametrize(
+    "scalings", [("delayed", None), (None, "block"), ("row", "tensor")], ids=str
+)
+def test_down_may_have_a_recipe_of_its_own(device, scalings, sequence_parallel):
+    problem = BlockProblem(device, sequence_parallel=sequence_parallel)
+    block = problem.fused(fo.Recipe(scalings[0]), method="split")
+    block.down.recipe = fo.Recipe(scalings[1])
+    separate = problem.layers_of(copy.deepcopy(block))
+    problem.assert_as_close(problem.run(block), problem.run(separate))
+
+
 def test_norms_without_parameters(device):
     for norm in (nn.RMSNorm(64, elementwise_affine=False), nn.LayerNorm(64, bias=False)):
         problem = BlockProblem(device)

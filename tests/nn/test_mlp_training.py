@@ -173,6 +173,10 @@ def test_compiled(device, scaling):
     assert_compiles_to_the_same(new_block(device, fo.Recipe(scaling)), device)
 
 
+def test_inductor(device):
+    assert_compiles_to_the_same(new_block(device, fo.Recipe("delayed")), device, backend="inductor")
+
+
 def test_a_compiled_layer_with_a_norm(device):
     assert_compiles_to_the_same(new_layer(device, fo.Recipe()), device)
 

@@ -117,7 +117,7 @@ class BlockProblem:
         """One forward and backward pass from cleared gradients; the results by name."""
         x = self.local(self.full_x).requires_grad_() if x is None else x
         model.zero_grad()
-        y = (call or model)(x, **self.counts)
+        y = (model if call is None else call)(x, **self.counts)
         y.backward(self.local(self.full_grad).to(y.dtype))
         results = results_of(model, x, y)
         if isinstance(model, Unfused) and self.span and dist.is_initialized():
