@@ -271,10 +271,16 @@ __device__ __forceinline__ void with_fp8_types(Type a, Type b, Action action) {
   }
 }
 
-// The scale of a lane's i-th sum, from those of its two rows and those of every column.
-__device__ __forceinline__ float factor_of(int i, float2 rows, const float* col_scales) {
-  const float2 cols = reinterpret_cast<const float2*>(col_scales)[i / 4 * 4 + threadIdx.x % 4];
-  return (i & 2 ? rows.y : rows.x) * (i & 1 ? cols.y : cols.x);
+// Adds a WGMMA's result to the sums, with scales for the lane's two rows and for every column.
+template <int kCount>
+__device__ __forceinline__ void add_scaled(float* sums, const float (&part)[kCount], float2 rows,
+                                           const float* col_scales) {
+#pragma unroll
+  for (int i = 0; i < kCount; i += 4) {
+    const float2 cols = reinterpret_cast<const float2*>(col_scales)[i + threadIdx.x % 4];
+    sums[i] += part[i] * (rows.x * cols.x), sums[i + 1] += part[i + 1] * (rows.x * cols.y);
+    sums[i + 2] += part[i + 2] * (rows.y * cols.x), sums[i + 3] += part[i + 3] * (rows.y * cols.y);
+  }
 }
 
 }  // namespace fp8overlap::sm90

@@ -45,10 +45,6 @@ class Mainloop {
   static constexpr bool kPingPong = Config::kPingPong;
   static constexpr int kPartN = Config::kPartN;
   using Part = float[kPartN / 2];
-  // With 1x128 scales of the weight each sum has a factor of its own. As many as the registers
-  // hold are found while the product runs.
-  static constexpr int kNumEarly = std::min(kPartN / 2, 208 - kTileN / 2 - kPartN / 2);
-  using Early = float[kNumEarly];
   using Factors = float2[kMode == Mode::kBlock ? kTileN / Config::kScaleRun : 1];
 
   __device__ __forceinline__ static int lane() { return threadIdx.x % 32; }
@@ -224,28 +220,15 @@ class Mainloop {
         factors[run] = {factors[0].x * scales.cols[run], factors[0].y * scales.cols[run]};
       }
     }
-    Early early;
-    find_early<0>(early, factors[0], stage);
     if constexpr (kStartsNext) continue_stores();
     if constexpr (kPartN < 2 * kCount) {
-      add_part<0>(sums, part, factors, early, stage);
+      add_part<0>(sums, part, factors, stage);
       start_part<kX, kWeight>(part, kPartN);
-      find_early<kPartN>(early, factors[0], stage);
     }
     stage_.advance(Config::kStages);
     if constexpr (kStartsNext) await_stage();
-    add_part<2 * kCount - kPartN>(sums, part, factors, early, stage);
+    add_part<2 * kCount - kPartN>(sums, part, factors, stage);
     if constexpr (kStartsNext) start_part<kX, kWeight>(part, 0);
-  }
-
-  template <int kFirst>
-  __device__ __forceinline__ void find_early(Early& early, float2 rows, int stage) const {
-    if constexpr (kMode == Mode::kBlockRows) {
-#pragma unroll
-      for (int i = 0; i < kNumEarly; ++i)
-        early[i] = factor_of(i, rows, &shared_.scales[stage].cols[kFirst]);
-      pin(early);
-    }
   }
 
   template <Type kX, Type kWeight>
@@ -261,8 +244,7 @@ class Mainloop {
   // it hands the stage back.
   template <int kFirst, int kCount>
   __device__ __forceinline__ void add_part(float (&sums)[kCount], Part& part,
-                                           const Factors& factors, const Early& early,
-                                           int stage) const {
+                                           const Factors& factors, int stage) const {
     constexpr int kRun = Config::kScaleRun;
     const auto release = [&] {
       if (kFirst + kPartN < 2 * kCount) return;
@@ -274,12 +256,7 @@ class Mainloop {
     if (kMode != Mode::kBlockRows) release();
     float* to = &sums[kFirst / 2];
     if constexpr (kMode == Mode::kBlockRows) {
-#pragma unroll
-      for (int i = 0; i < kPartN / 2; ++i) {
-        to[i] += part[i] * (i < kNumEarly
-                                ? early[i]
-                                : factor_of(i, factors[0], &shared_.scales[stage].cols[kFirst]));
-      }
+      add_scaled(to, part, factors[0], &shared_.scales[stage].cols[kFirst]);
     } else {
 #pragma unroll
       for (int i = 0; i < kPartN / 2; ++i) {

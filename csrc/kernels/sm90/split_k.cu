@@ -163,9 +163,7 @@ class Block {
     float part[kTokens / 2];
     const auto add_scaled_part = [&](int index) {
       const auto& scales = header_.scales[index];
-      const float2 rows{scales.weight[row], scales.weight[row + 8]};
-#pragma unroll
-      for (int i = 0; i < kTokens / 2; ++i) sums[i] += part[i] * factor_of(i, rows, scales.x);
+      add_scaled(sums, part, {scales.weight[row], scales.weight[row + 8]}, scales.x);
     };
     StageCursor stage;
     const auto start = [&] {
