@@ -4,6 +4,7 @@
 #include <atomic>
 #include <map>
 
+#include "cuda/matmul.h"
 #include "cuda/runtime.h"
 
 namespace fp8overlap {

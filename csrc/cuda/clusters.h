@@ -10,9 +10,9 @@
 // shares are hit is not known, so each process under MPS tries its own.
 #pragma once
 
-#include "cuda/matmul.h"
-
 namespace fp8overlap {
+
+struct Algorithm;
 
 // Runs a few GEMMs on the current device, if it is under MPS. Call it before any other.
 void check_clusters_under_mps(int device);
