@@ -1,4 +1,4 @@
-"""Turns an ``nn.Linear`` into a tensor-parallel FP8 layer with DTensor parameters, in place."""
+"""Turns a linear layer into a tensor-parallel FP8 layer with DTensor parameters, in place."""
 
 from __future__ import annotations
 
@@ -16,8 +16,13 @@ from .._executor.types import WIDE_DTYPES
 from .._nn import functional, membership, peers
 from .._nn.recipe import Recipe, new_history
 from .._nn.serial import Serial
-from .._ops.operands import MAX_WEIGHTS
-from .._schedule.steps import MAX_FUSED_WEIGHTS
+from ._classes import extend, qualified_name
+from ._collectives import Exchange, as_shard, chunk_sizes
+
+#: The dimension that sequence parallelism shards in a model's [batch, sequence, features].
+SEQUENCE = 1
+#: 16-bit GEMMs.
+WIDE = Recipe(None)
 
 _StridedShard = _torch.strided_shard()
 #: For each kind of layer, what it accepts as input and what it can return.
@@ -40,6 +45,14 @@ class Sharding:
     use_local_output: bool
     recipe: Recipe
     method: str
+    #: Whether a row layer scatters sequences that are long enough, and returns them as DTensors.
+    #: Ranks may then hold different numbers of tokens.
+    sequence_parallel: bool = False
+    #: Whether a decoding step multiplies 16-bit weights as they are: for so few tokens, casting
+    #: them takes several times as long as the GEMM.
+    decodes_wide: bool = False
+    #: For a column layer whose ranks need other output features than they own.
+    exchange: Exchange | None = None
 
     def check_layouts(self) -> None:
         """Refuses what is wrong whatever the number of dimensions."""
@@ -73,15 +86,22 @@ class Sharding:
         )
 
 
-class ShardedLinear(nn.Linear):
-    """What ``convert`` makes of an ``nn.Linear``. Its state dict keeps its keys and full shapes."""
+class Sharded(nn.Module):
+    """What ``convert`` adds to a layer. Its state dict keeps its keys and full shapes."""
 
+    #: DTensors. The bias may be None.
+    weight: Any
+    bias: Any
+    in_features: int
+    out_features: int
     sharding: Sharding
     mesh: DeviceMesh
     ranks: peers.Peers
     #: Delayed scaling's state. No buffer: each rank has its own, and checkpoints hold none.
     amax_history: torch.Tensor | None
     siblings: Siblings | None
+    #: Whether the weight is [in_features, out_features], as in transformers' Conv1D.
+    transposed = False
     #: The global ranks of the mesh. Pickles of 0.1.0 lack them.
     _members: list[int] | None = None
     #: Pickles of 0.1.0 lack this too.
@@ -89,12 +109,27 @@ class ShardedLinear(nn.Linear):
     #: Set if the layer was unpickled outside its group. Its tensors can still be read.
     _misplaced = False
 
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
+    def forward(self, input: torch.Tensor, *, shared: SharedOutputs | None = None) -> torch.Tensor:
+        """``shared`` comes from the parent of siblings."""
         if self._misplaced:
             membership.check(self.sharding.name, self.ranks, self._members)
-        if self.siblings is not None:
-            return self.siblings.output_of(self, input)
+        if shared is not None:
+            return shared.output_of(self, input)
         return _run([self], input, self.amax_history)[0]
+
+    def operands(self, exchanged: bool) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """The weight, [N, K], and the bias: the slices that this rank owns, or that it needs."""
+        weight, bias = _local(self.weight), self.bias
+        weight, bias = (
+            weight.t() if self.transposed else weight,
+            bias if bias is None else _local(bias),
+        )
+        exchange = self.sharding.exchange
+        if exchange is None or not exchanged:
+            return weight, bias
+        return exchange(weight, 0, self.mesh), bias if bias is None else exchange(
+            bias, 0, self.mesh
+        )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
@@ -102,7 +137,7 @@ class ShardedLinear(nn.Linear):
 
     def reset_parameters(self) -> None:
         self._clear_histories()
-        super().reset_parameters()
+        super().reset_parameters()  # type: ignore[misc]
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         """Assignments come here."""
@@ -128,57 +163,48 @@ class ShardedLinear(nn.Linear):
         )
 
 
+class ShardedLinear(Sharded, nn.Linear):
+    """What ``convert`` makes of an ``nn.Linear``."""
+
+
 class Siblings:
-    """Column layers that their parent calls on one input.
+    """Column layers that one operation computes."""
 
-    The first that is called computes all, in one operation. The others' outputs wait here until
-    they are asked for, or until the parent returns.
-    """
-
-    def __init__(self, parent: nn.Module, layers: Sequence[ShardedLinear]) -> None:
+    def __init__(self, layers: Sequence[Sharded]) -> None:
         self.layers = list(layers)
         self.amax_history = new_history(layers[0].sharding.recipe, layers[0].mesh.device_type)
-        self._inside_parent = False
+        for layer in layers:
+            layer.siblings = self
+
+    def _enter(self, *_: object) -> None:
+        """Pickles of 0.1.0 have this and ``_leave`` as hooks. Their layers run one by one."""
+
+    def _leave(self, *_: object) -> None:
+        pass
+
+
+class SharedOutputs:
+    """The siblings' outputs during one call of their parent.
+
+    The first layer that is called computes all. The others' outputs wait here.
+    """
+
+    def __init__(self, siblings: Siblings) -> None:
+        self._siblings = siblings
         self._input: torch.Tensor | None = None
         self._state = (0, False)
         self._waiting: list[torch.Tensor | None] = []
-        for layer in layers:
-            layer.siblings = self
-        parent.register_forward_pre_hook(self._enter)
-        parent.register_forward_hook(self._leave, always_call=True)
 
-    def output_of(self, layer: ShardedLinear, x: torch.Tensor) -> torch.Tensor:
-        index = self.layers.index(layer)
-        if not any(output is not None for output in self._waiting) and self._can_share():
-            self._waiting = list(_run(self.layers, x, self.amax_history))
+    def output_of(self, layer: Sharded, x: torch.Tensor) -> torch.Tensor:
+        layers = self._siblings.layers
+        if not any(output is not None for output in self._waiting):
+            self._waiting = list(_run(layers, x, self._siblings.amax_history))
             self._input, self._state = x, _state_of(x)
-        output = None
-        if self._waiting:
-            output, self._waiting[index] = self._waiting[index], None
+        index = layers.index(layer)
+        output, self._waiting[index] = self._waiting[index], None
         if output is None or x is not self._input or _state_of(x) != self._state:
             return _run([layer], x, layer.amax_history)[0]
         return output
-
-    def _can_share(self) -> bool:
-        # fully_shard changes a module's class, and its weight is then whole only in its own call.
-        return self._inside_parent and all(type(layer) is ShardedLinear for layer in self.layers)
-
-    def _enter(self, *_: object) -> None:
-        self._inside_parent = True
-
-    def _leave(self, *_: object) -> None:
-        self._inside_parent, self._input, self._waiting = False, None, []
-
-
-def join(parent: nn.Module, layers: Sequence[ShardedLinear]) -> None:
-    """Makes siblings of the layers, in as few sets as one operation's limit on weights allows."""
-    sharding = layers[0].sharding
-    limit = MAX_FUSED_WEIGHTS if sharding.method == "fused" else MAX_WEIGHTS
-    if sharding.recipe.scaling == "delayed":
-        limit = len(layers)  # They become one weight.
-    for start in range(0, len(layers), limit):
-        if len(members := layers[start : start + limit]) > 1:
-            Siblings(parent, members)
 
 
 def _state_of(x: torch.Tensor) -> tuple[int, bool]:
@@ -195,29 +221,46 @@ def check_mesh(name: str, mesh: DeviceMesh) -> None:
         )
 
 
+def _is_conv1d(module: nn.Module) -> bool:
+    """transformers' Conv1D is a linear layer with a transposed weight."""
+    forward = type(module).forward
+    return forward.__qualname__ == "Conv1D.forward" and "transformers" in forward.__module__
+
+
+def features_of(module: nn.Module) -> tuple[int, int] | None:
+    """The input's and the output's width, if the module computes just what ``nn.Linear`` does."""
+    if isinstance(module, nn.Linear) and type(module).forward is nn.Linear.forward:
+        return module.in_features, module.out_features
+    if _is_conv1d(module):
+        return cast(tuple[int, int], tuple(cast(torch.Tensor, module.weight).shape))
+    return None
+
+
 def check_layer(module: nn.Module, sharding: Sharding, world: int) -> None:
     """Raises unless ``convert`` can take the module."""
-    name = sharding.name
+    name, features = sharding.name, features_of(module)
     if any(isinstance(parameter, DTensor) for parameter in module.parameters()):
         raise ValueError(
             f"{name}: the {type(module).__name__} has DTensor parameters already. "
             "Parallelise a layer once, and before fully_shard."
         )
-    if type(module) is not nn.Linear:
+    weight = module._parameters.get("weight")
+    if features is None or weight is None:
         raise TypeError(
-            f"{name}: the module is a {type(module).__name__}; it must be an nn.Linear, and no "
-            "subclass. Leave it out of the plan, or give it one of PyTorch's own styles."
+            f"{name}: the module is a {type(module).__name__}; it must be an nn.Linear, or a "
+            f"subclass that keeps its forward and its weight, which {qualified_name(module)} is "
+            "not. Leave it out of the plan, or give it one of PyTorch's own styles."
         )
-    if module.weight.dtype not in WIDE_DTYPES:
+    if weight.dtype not in WIDE_DTYPES:
         raise TypeError(
-            f"{name}: the weight is {module.weight.dtype}; cast the model to bfloat16, float16 or "
+            f"{name}: the weight is {weight.dtype}; cast the model to bfloat16, float16 or "
             "float32 first."
         )
-    features = "out_features" if sharding.kind == "column" else "in_features"
-    if getattr(module, features) % world:
+    column = sharding.kind == "column"
+    if features[column] % world:
         raise ValueError(
-            f"{name}: {features} is {getattr(module, features)}; it must be a multiple of the "
-            f"{world} ranks. Pad it, or use another number of ranks."
+            f"{name}: {('in', 'out')[column]}_features is {features[column]}; it must be a "
+            f"multiple of the {world} ranks. Pad it, or use another number of ranks."
         )
 
 
@@ -229,53 +272,80 @@ def distribute(
     return nn.Parameter(values, parameter.requires_grad)
 
 
-def convert(
-    module: nn.Module, sharding: Sharding, mesh: DeviceMesh, source: int | None
-) -> ShardedLinear:
+def convert(module: nn.Module, sharding: Sharding, mesh: DeviceMesh, source: int | None) -> Sharded:
     """Converts a module that has passed ``check_layer``."""
-    column = sharding.kind == "column"
-    module.__class__ = ShardedLinear
-    layer = cast(ShardedLinear, module)
+    column, features = sharding.kind == "column", features_of(module)
+    transposed, layer = _is_conv1d(module), cast(Sharded, module)
+    assert features is not None
+    if type(module) is nn.Linear:
+        module.__class__ = ShardedLinear
+    else:
+        extend(module, Sharded, type(module))
+    (layer.in_features, layer.out_features), layer.transposed = features, transposed
     layer.amax_history, layer.siblings = new_history(sharding.recipe, mesh.device_type), None
-    layer.weight = distribute(layer.weight, mesh, Shard(0 if column else 1), source)
+    layer.weight = distribute(layer.weight, mesh, Shard(int(column == transposed)), source)
     if layer.bias is not None:
         layer.bias = distribute(layer.bias, mesh, Shard(0) if column else Replicate(), source)
     layer.sharding, layer.mesh, layer.ranks = sharding, mesh, peers.identify(mesh)
     layer._members = membership.global_ranks(layer.ranks)
-    layer._serial = Serial(layer.ranks.name, sharding.kind, layer.in_features, layer.out_features)
+    layer._serial = Serial(layer.ranks.name, sharding.kind, *features)
     return layer
 
 
+def is_worth_sharding(x: torch.Tensor, world: int) -> bool:
+    """Whether sequence parallelism shards these hidden states. It leaves decoding steps whole."""
+    return x.dim() == 3 and 1 < world <= x.shape[SEQUENCE]
+
+
 def _run(
-    layers: Sequence[ShardedLinear], x: torch.Tensor, history: torch.Tensor | None
+    layers: Sequence[Sharded], x: torch.Tensor, history: torch.Tensor | None
 ) -> list[torch.Tensor]:
     """The outputs of layers that have one sharding and one input."""
     first = layers[0]
-    sharding = first.sharding
+    sharding, world = first.sharding, first.ranks.world
     local, input_dim = _local_input(first, x)
     output_dim = sharding.output_dim(x.dim())
-    weights = [_local(layer.weight) for layer in layers]
-    biases: list[torch.Tensor | None] = [
-        None if layer.bias is None else _local(layer.bias) for layer in layers
-    ]
+    scatters = sharding.sequence_parallel and sharding.kind == "row" and is_worth_sharding(x, world)
+    dim = input_dim if sharding.kind == "column" else SEQUENCE if scatters else output_dim
+    is_uneven = sharding.sequence_parallel and dim == SEQUENCE and x.shape[SEQUENCE] % world
+    recipe = sharding.recipe
+    if sharding.decodes_wide and _is_decoding(first, x):
+        recipe, history = WIDE, None
+    # The smaller of the weight and the output travels. An amax history needs the same rows always.
+    exchanges_weights = history is not None or x.numel() >= first.in_features**2
+    pairs = [layer.operands(exchanges_weights) for layer in layers]
+    weights, biases = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
     widths = [weight.shape[0] for weight in weights]
     # An amax history describes one weight, so siblings that need one become one.
     joins = history is not None and len(layers) > 1
     if joins:
         weights, biases = [torch.cat(weights)], [_joined_bias(weights, biases)]
-    dim, listed = input_dim if sharding.kind == "column" else output_dim, len(weights) > 1
+    listed = len(weights) > 1
     result = functional.apply(
         f"{sharding.kind}_parallel_linear", sharding.kind, local,
         weights if listed else weights[0], biases if listed else biases[0], first.ranks,
-        dim is not None, dim or 0, sharding.recipe, sharding.method,
+        dim is not None, dim or 0, recipe, sharding.method,
+        token_counts=chunk_sizes(x.shape[SEQUENCE], world) if is_uneven else None,
         history=history, serial=first._serial,
         training=first.training and any(layer.weight.requires_grad for layer in layers),
     )  # fmt: skip
+    if scatters:
+        return [as_shard(result, first.mesh, SEQUENCE, x.shape[SEQUENCE])]
     outputs = result if listed else [result]
     if joins:
         pieces = result.split(widths, dim=-1)
         outputs = [piece.clone(memory_format=torch.contiguous_format) for piece in pieces]
+    for index, layer in enumerate(layers):
+        if layer.sharding.exchange is not None and not exchanges_weights:
+            outputs[index] = layer.sharding.exchange(outputs[index], -1, layer.mesh)
     return [_final_output(first, output, output_dim) for output in outputs]
+
+
+def _is_decoding(layer: Sharded, x: torch.Tensor) -> bool:
+    """A reentrant checkpoint's first pass has no gradients either, but it is in training mode."""
+    return (
+        x.dim() == 3 and x.shape[SEQUENCE] == 1 and not (layer.training or torch.is_grad_enabled())
+    )
 
 
 def _local(parameter: torch.Tensor) -> torch.Tensor:
@@ -291,7 +361,7 @@ def _joined_bias(
     return torch.cat([w.new_zeros(w.shape[0]) if bias is None else bias for w, bias in pairs])
 
 
-def _local_input(layer: ShardedLinear, x: torch.Tensor) -> tuple[torch.Tensor, int | None]:
+def _local_input(layer: Sharded, x: torch.Tensor) -> tuple[torch.Tensor, int | None]:
     """This rank's part of the input, and the dimension that came sharded.
 
     A DTensor's own placement counts; ``input_layouts`` describes plain tensors.
@@ -304,7 +374,8 @@ def _local_input(layer: ShardedLinear, x: torch.Tensor) -> tuple[torch.Tensor, i
                 f"layer's {mesh}. Pass its to_local(), and describe that with input_layouts."
             )
         dim = sharding.input_dim(x.placements[0], x.dim())
-        if dim is not None and x.shape[dim] % world:
+        may_be_uneven = sharding.sequence_parallel and dim == SEQUENCE
+        if dim is not None and x.shape[dim] % world and not may_be_uneven:
             raise ValueError(
                 f"{sharding.name}: the input of shape {list(x.shape)} is sharded unevenly; its "
                 f"dimension {dim} must be a multiple of the {world} ranks. Pad it."
@@ -318,7 +389,7 @@ def _local_input(layer: ShardedLinear, x: torch.Tensor) -> tuple[torch.Tensor, i
     return x.to_local() if isinstance(x, DTensor) else x, dim
 
 
-def _final_output(layer: ShardedLinear, local: torch.Tensor, dim: int | None) -> torch.Tensor:
+def _final_output(layer: Sharded, local: torch.Tensor, dim: int | None) -> torch.Tensor:
     sharding = layer.sharding
     gathers = sharding.kind == "column" and dim is None
     if sharding.use_local_output and not gathers:

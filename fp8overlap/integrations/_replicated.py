@@ -2,75 +2,81 @@
 
 ``clip_grad_norm_`` and the optimisers refuse a mix of DTensors and plain tensors, and a module's
 forward refuses a DTensor weight beside a plain input. So the parameter is a replicated DTensor,
-and its local tensor takes its place while the module runs.
+and the module's stand-in gets its local tensor.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from typing import cast
+from collections.abc import Callable, Iterable
+from typing import Any, cast
 
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor, Partial, Replicate
+from torch.distributed.tensor import DTensor, Replicate
 
-from ._linear import ShardedLinear, distribute
+from ._collectives import sum_gradients
+from ._linear import Sharded, distribute
+from ._stand_in import redirected, wrap_forward
 
 
-def replicate_the_rest(model: nn.Module, mesh: DeviceMesh, summed: Collection[nn.Module]) -> None:
-    """Gives all ranks rank 0's values of every parameter that is not sharded; ties survive.
+def replicate_the_rest(model: nn.Module, mesh: DeviceMesh, summed: Iterable[nn.Module]) -> None:
+    """Gives all ranks rank 0's values of every parameter that is still plain; ties survive.
 
     The ``summed`` modules see only this rank's heads or features, so their gradients are added up.
     """
     replicas: dict[nn.Parameter, nn.Parameter] = {}
-    owners = [module for module in model.modules() if not isinstance(module, ShardedLinear)]
-    for module in owners:
+    owners = set()
+    for module in model.modules():
         for name, parameter in module._parameters.items():
-            if parameter is not None:
+            if parameter is not None and not isinstance(parameter, DTensor):
                 if parameter not in replicas:
                     replicas[parameter] = distribute(parameter, mesh, Replicate(), source=0)
                 module._parameters[name] = replicas[parameter]
+                owners.add(module)
         for name, buffer in module._buffers.items():
             if buffer is not None and not buffer.is_meta:
                 module._buffers[name] = buffer.to(mesh.device_type)
-    for module in owners:
-        # Some modules read a child's weight without calling the child.
-        lenders = [
-            (each, each in summed)
-            for each in (module, *module.children())
-            if each._parameters and not isinstance(each, ShardedLinear)
-        ]
-        if lenders:
-            loan = _Loan(lenders)
-            module.register_forward_pre_hook(loan.begin)
-            module.register_forward_hook(loan.end, always_call=True)
+    for module in summed:
+        module.__dict__["_sums_gradients"] = True
+    for module in model.modules():
+        is_callable = type(module).forward is not nn.Module.forward
+        if is_callable and owners.intersection((module, *module.children())):
+            wrap_forward(module, _with_local_parameters)
+
+
+def _with_local_parameters(
+    module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    localize(module)
+    # Some modules read a child's weight without calling the child.
+    for name, child in list(module._modules.items()):
+        if child is not None and child._parameters and not isinstance(child, Sharded):
+            module._modules[name] = localize(redirected(child, child))
+    return forward(*args, **kwargs)
+
+
+def localize(stand_in: nn.Module, summed: bool = False) -> nn.Module:
+    """Puts local tensors in place of a stand-in's replicated parameters."""
+    summed = summed or "_sums_gradients" in stand_in.__dict__
+    for name, parameter in list(stand_in._parameters.items()):
+        # Between its own calls, a module that fully_shard wraps has parameters on a 2-D mesh.
+        if isinstance(parameter, DTensor) and parameter.placements == (Replicate(),):
+            local = parameter.to_local()
+            local = sum_gradients(local, parameter.device_mesh) if summed else local
+            stand_in._parameters[name] = cast(nn.Parameter, local)
+    return stand_in
 
 
 class _Loan:
-    """Puts local tensors in place of some modules' parameters for the length of one call."""
+    """Only for pickles of 0.1.0, whose hooks put local tensors into the modules themselves."""
 
-    def __init__(self, lenders: list[tuple[nn.Module, bool]]) -> None:
-        self._lenders = lenders
-        self._lent: list[tuple[nn.Module, str, nn.Parameter]] = []
+    _lenders: list[tuple[nn.Module, bool]]
 
-    def begin(self, caller: nn.Module, _: object) -> None:
+    def begin(self, *_: object) -> None:
+        self._kept = [dict(module._parameters) for module, _ in self._lenders]
         for module, summed in self._lenders:
-            if module is not caller and isinstance(module, FSDPModule):
-                continue  # Its parameters are whole only in its own call.
-            for name, parameter in list(module._parameters.items()):
-                if not isinstance(parameter, DTensor):
-                    continue
-                if summed:
-                    # Backward, this redistribution turns the partial gradient into the sum.
-                    whole = parameter.redistribute(placements=[Replicate()])
-                    local = whole.to_local(grad_placements=[Partial()])
-                else:
-                    local = parameter.to_local()
-                self._lent.append((module, name, parameter))
-                module._parameters[name] = cast(nn.Parameter, local)
+            localize(module, summed)
 
     def end(self, *_: object) -> None:
-        for module, name, parameter in self._lent:
-            module._parameters[name] = parameter
-        self._lent = []
+        for (module, _summed), parameters in zip(self._lenders, self._kept, strict=True):
+            module._parameters.update(parameters)

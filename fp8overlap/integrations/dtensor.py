@@ -16,7 +16,8 @@ from torch.distributed.tensor.parallel import ParallelStyle
 
 from .._nn.recipe import DEFAULT_RECIPE, Recipe, check_recipe
 from .._ops.overlap import check_method
-from ._linear import Sharding, check_layer, check_mesh, convert, join
+from ._linear import Sharding, check_layer, check_mesh, convert, features_of
+from ._siblings import join
 
 __all__ = ["ColwiseParallel", "RowwiseParallel"]
 
@@ -35,14 +36,16 @@ class _Style(ParallelStyle):
         modules = [self._child(module, path) for path in self._layers] or [module]
         for each in modules:
             check_layer(each, sharding, device_mesh.size())
-        widths = [each.in_features for each in modules]
+        widths = [features[0] for each in modules if (features := features_of(each))]
         if widths.count(widths[0]) != len(widths):
             raise ValueError(
                 f"{sharding.name}: {', '.join(self._layers)} have in_features {widths}; layers "
                 "that share an input must agree. Give each input a style of its own."
             )
-        layers = [convert(each, sharding, device_mesh, self.src_data_rank) for each in modules]
-        join(module, layers)
+        for each in modules:
+            convert(each, sharding, device_mesh, self.src_data_rank)
+        if self._layers:
+            join(module, self._layers)
         return module
 
     def _child(self, parent: nn.Module, path: str) -> nn.Module:

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from support import ROOT
 from support.operations import randn, relative_error, shared_folder
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -232,11 +233,36 @@ def test_activation_checkpointing_changes_nothing(device, reentrant):
 
 
 @pytest.mark.ranks(2)
-def test_a_block_compiles_as_one_graph(device):
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_a_block_compiles_as_one_graph(device, checkpointed):
     mesh, plain = line(device), Block()
     model = sharded(plain, mesh, block_plan(BF16))
-    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    wrapped = checkpoint_wrapper(model) if checkpointed else model
+    compiled = torch.compile(wrapped, backend="aot_eager", fullgraph=True)
     assert_matches(model, plain, mesh, (Shard(1), Shard(1)), BF16_ERROR, compiled)
+    x = randn(3, BATCH, SEQUENCE // 2, WIDTH, device=device).requires_grad_()
+    assert column_calls(lambda: compiled(x)) == 1
+
+
+class Initialised(nn.Linear):
+    def reset_parameters(self):
+        nn.init.normal_(self.weight, std=0.1)
+        nn.init.ones_(self.bias)
+
+
+class Doubling(nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+@pytest.mark.ranks(2)
+def test_a_subclass_of_linear_is_taken_if_it_keeps_forward(device):
+    mesh, plain = line(device), Initialised(WIDTH, HIDDEN)
+    layer = copy.deepcopy(sharded(plain, mesh, ColwiseParallel(recipe=BF16)))
+    assert isinstance(layer, Initialised)
+    assert_matches(layer, plain, mesh, (Replicate(), Shard(-1)), BF16_ERROR)
+    with pytest.raises(TypeError, match=r"which integrations\.test_dtensor\.Doubling is not"):
+        sharded(Doubling(WIDTH, HIDDEN), mesh, ColwiseParallel())
 
 
 @pytest.mark.ranks(2)

@@ -36,6 +36,16 @@ def tiny(family="llama", seed=0, **changes):
         "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2,
         "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None,
     }  # fmt: skip
+    if family == "gpt2":
+        sizes = {
+            "vocab_size": VOCABULARY,
+            "n_embd": 64,
+            "n_layer": 2,
+            "n_head": 4,
+            "n_positions": 64,
+        }
+        sizes |= {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0, "bos_token_id": 1}
+        sizes |= {"eos_token_id": None, "pad_token_id": 0}
     torch.manual_seed(seed)
     return AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes | changes))
 
@@ -207,10 +217,6 @@ def test_fsdp_shards_the_converted_model(device, world):
 
 
 REFUSALS = {
-    "kv heads": (
-        {"hidden_size": 96, "num_attention_heads": 6, "num_key_value_heads": 3}, None,
-        r"k_proj has 3 heads of 16 features.* 2 ranks.*num_key_value_heads=3",
-    ),
     "heads": ({"num_attention_heads": 1, "num_key_value_heads": 1}, None, "q_proj has 1 heads"),
     "width": ({"intermediate_size": 33}, None, "gate_proj: out_features is 33.* 2 ranks"),
     "packed": ({"family": "phi3"}, {"*.gate_up_proj": "colwise"}, "gate_up_proj.* packed"),

@@ -1,0 +1,12 @@
+"""Tensor parallelism in FP8 for Hugging Face models.
+
+Importing this imports no transformers: with a ``plan``, ``parallelize`` takes any ``nn.Module``.
+"""
+
+# Pickles of 0.1.0 look for these two here.
+from .methods import generate as _generate  # noqa: F401
+from .methods import save_pretrained as _save_pretrained  # noqa: F401
+from .report import Report
+from .sharding import parallelize
+
+__all__ = ["Report", "parallelize"]

@@ -1,0 +1,150 @@
+"""``parallelize``: first decides everything, and only then changes the model."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Mapping
+
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from ..._nn import peers
+from ..._nn.recipe import DEFAULT_RECIPE, Recipe, check_recipe
+from ..._ops.overlap import check_method
+from .._collectives import Exchange
+from .._linear import Sharded, check_mesh, convert, features_of
+from .._replicated import replicate_the_rest
+from .._siblings import join
+from .._stand_in import wrap_forward
+from . import batches, methods, regions, sequence, vocabulary
+from .plan import Resolved, parent_of, resolve, sharding_of
+from .report import Report, whole_shares
+
+#: Layers that transformers' decoders call on one input. A wrong guess costs time, but no more.
+_SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+
+
+def parallelize(
+    model: nn.Module,
+    group: dist.ProcessGroup | DeviceMesh | None = None,
+    *,
+    plan: Mapping[str, str] | None = None,
+    recipe: Recipe = DEFAULT_RECIPE,
+    method: str = "auto",
+    sequence_parallel: bool = False,
+    shard_vocab: bool = False,
+) -> Report:
+    """Shards a model's linear layers over the ranks, in place, and returns what it did.
+
+    All ranks call it, and then feed the model the same inputs. Every parameter becomes a DTensor
+    of rank 0's values, so build the optimiser afterwards. ``model.generate`` then samples the same
+    tokens on all ranks, and ``model.save_pretrained``, called on all, writes a whole checkpoint.
+
+    Args:
+        model: a transformers model, or with a ``plan`` any module. A refusal leaves it unchanged.
+        group: a ProcessGroup, a 1-D DeviceMesh, or None for the world. A mesh also names the
+            device, to which each rank moves only its share.
+        plan: {pattern: "colwise" | "rowwise"}, in place of the model's ``tp_plan``.
+        recipe: how to quantise.
+        method: "fused", "split", "sequential", or "auto".
+        sequence_parallel: shards the tokens between the layers. Inputs and outputs stay whole.
+        shard_vocab: shards the embedding and the output head. With ``labels`` the logits are then
+            never gathered, and come back as a DTensor.
+    """
+    check_recipe("parallelize", recipe)
+    check_method("parallelize", method)
+    _check_parameters(model)
+    mesh = mesh_of("parallelize", group, any(each.is_cuda for each in model.parameters()))
+    world = mesh.size()
+    resolved = resolve(model, plan, world)
+    layout = sequence.lay_out(model, resolved) if sequence_parallel else sequence.NO_LAYOUT
+    words = vocabulary.find(model, world) if shard_vocab else None
+
+    layers = _convert_layers(model, resolved, mesh, recipe, method, layout)
+    if not getattr(getattr(model, "config", None), "is_encoder_decoder", False):
+        _join_siblings(model, layers, resolved.layers)
+    if words:
+        vocabulary.shard(model, words, mesh)
+    summed = [module for name in resolved.summed for module in model.get_submodule(name).modules()]
+    replicate_the_rest(model, mesh, summed)
+    if world > 1:
+        sequence.install(model, layout, mesh)
+        # A model that starts with a row layer takes each rank's own features.
+        if next(iter(resolved.layers.values()), None) != "rowwise" or hasattr(model, "config"):
+            wrap_forward(model, functools.partial(batches.compare_inputs, peers.identify(mesh)))
+    parents = [model.get_submodule(name) for name in resolved.regions]
+    methods.install(model, mesh, world > 1 and any(map(regions.head_size, parents)))
+    converted = resolved.layers | {name: "vocabulary" for name in words or () if name}
+    left_alone = {name: why for name, why in resolved.left_alone.items() if name not in converted}
+    return Report(converted, resolved.summed, left_alone, whole_shares(model))
+
+
+def _check_parameters(model: nn.Module) -> None:
+    for name, parameter in model.named_parameters():
+        if isinstance(parameter, DTensor):
+            raise ValueError(
+                f"parallelize: {name} is a DTensor already. Load the model without tp_plan or "
+                "distributed_config, and call parallelize once, before fully_shard."
+            )
+
+
+def mesh_of(name: str, group: object, prefers_gpu: bool) -> DeviceMesh:
+    if isinstance(group, DeviceMesh):
+        check_mesh(name, group)
+        return group
+    if group is None:
+        if not dist.is_initialized():
+            raise RuntimeError(
+                f"{name}: torch.distributed is not initialised. Start the program with "
+                "torchrun, and call init_process_group first."
+            )
+        group = dist.group.WORLD
+    if not isinstance(group, dist.ProcessGroup):
+        raise TypeError(
+            f"{name}: group is a {type(group).__name__}; DTensors need a ProcessGroup of "
+            "which this rank is a member, a 1-D DeviceMesh, or None for the world."
+        )
+    serves_cpu = "cpu:" in dist.get_backend_config(group)
+    return DeviceMesh.from_group(group, "cuda" if prefers_gpu or not serves_cpu else "cpu")
+
+
+def _convert_layers(
+    model: nn.Module,
+    resolved: Resolved,
+    mesh: DeviceMesh,
+    recipe: Recipe,
+    method: str,
+    layout: sequence.Layout,
+) -> dict[str, Sharded]:
+    layers = {}
+    for name, style in resolved.layers.items():
+        module, exchange = model.get_submodule(name), None
+        features, needs = features_of(module), resolved.needs_of(name)
+        if features and needs and mesh.size() > 1:
+            exchange = Exchange.plan(needs, features[1], mesh.get_local_rank())
+        sharding = dataclasses.replace(
+            sharding_of(name, style, recipe, method), sequence_parallel=name in layout.layers,
+            decodes_wide=hasattr(model, "generate"), exchange=exchange,
+        )  # fmt: skip
+        layers[name] = convert(module, sharding, mesh, 0)
+    for name, region in resolved.regions.items():
+        vars(model.get_submodule(name)).update(region.attributes)
+    return layers
+
+
+def _join_siblings(
+    model: nn.Module, layers: Mapping[str, Sharded], styles: Mapping[str, str]
+) -> None:
+    families = collections.defaultdict(list)
+    for name, layer in layers.items():
+        last = name.rpartition(".")[2]
+        for names in _SIBLINGS:
+            if last in names and layer.sharding.kind == "column":
+                traits = names, styles[name], layer.in_features, layer.weight.dtype
+                families[parent_of(name), traits].append(last)
+    for (parent, _), members in families.items():
+        join(model.get_submodule(parent), members)

@@ -1,0 +1,173 @@
+"""Shards the input embedding and the output head by token id, and the loss with them."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple, cast
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard
+
+from .._classes import extend, qualified_name
+from .._collectives import as_shard, chunk_sizes, sum_gradients, sum_values
+from .._linear import distribute
+from .._stand_in import redirected, wrap_forward
+
+
+class Vocabulary(NamedTuple):
+    """Module names. A model may have no head."""
+
+    embedding: str
+    head: str | None
+
+
+class _ShardedEmbedding(nn.Embedding):
+    """It comes after a subclass in the order of bases, so Gemma's still scales the result."""
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        weight = cast(DTensor, self.weight)
+        rows, mesh = weight.to_local(), weight.device_mesh
+        index, is_foreign = _local_ids(input, self.num_embeddings, mesh)
+        padding = None
+        if self.padding_idx is not None:
+            padding = self.padding_idx - _first_id(self.num_embeddings, mesh)
+            padding = padding if 0 <= padding < rows.shape[0] else None
+        found = F.embedding(index, rows, padding).masked_fill(is_foreign.unsqueeze(-1), 0)
+        return sum_values(found, mesh)
+
+
+class _ShardedHead(nn.Linear):
+    """Its GEMM is not in FP8: the logits are what a model's accuracy is most sensitive to."""
+
+    def forward(self, input: torch.Tensor, *, gathers: bool = True) -> torch.Tensor:
+        weight, bias = cast(DTensor, self.weight), cast(DTensor | None, self.bias)
+        mesh = weight.device_mesh
+        local = F.linear(
+            sum_gradients(input, mesh), weight.to_local(), None if bias is None else bias.to_local()
+        )
+        logits = as_shard(local, mesh, local.dim() - 1, self.out_features)
+        return logits.full_tensor().contiguous() if gathers else logits
+
+
+def _first_id(size: int, mesh: DeviceMesh) -> int:
+    return sum(chunk_sizes(size, mesh.size())[: mesh.get_local_rank()])
+
+
+def _local_ids(ids: torch.Tensor, size: int, mesh: DeviceMesh) -> tuple[torch.Tensor, torch.Tensor]:
+    """Indices into this rank's rows, with 0 for other ranks' ids; and which those are.
+
+    An id outside the vocabulary stays out of range on every rank, so that all raise.
+    """
+    index = ids - _first_id(size, mesh)
+    count = chunk_sizes(size, mesh.size())[mesh.get_local_rank()]
+    is_foreign = ((index < 0) | (index >= count)) & (ids >= 0) & (ids < size)
+    return index.masked_fill(is_foreign, 0), is_foreign
+
+
+def find(model: nn.Module, world: int) -> Vocabulary:
+    """Changes nothing."""
+    names = {module: name for name, module in model.named_modules()}
+    embedding = getattr(model, "get_input_embeddings", lambda: None)()
+    head = getattr(model, "get_output_embeddings", lambda: None)()
+    if flaw := _why_not_shardable(model, embedding, head, world):
+        raise ValueError(f"parallelize: shard_vocab is set, but {flaw}. Leave the option out.")
+    return Vocabulary(names[embedding], None if head is None else names[head])
+
+
+def _why_not_shardable(model: nn.Module, embedding: Any, head: Any, world: int) -> str:
+    if not isinstance(embedding, nn.Embedding):
+        found = "nothing" if embedding is None else f"a {qualified_name(embedding)}"
+        return f"get_input_embeddings() gives {found}, and not an nn.Embedding"
+    if embedding.max_norm is not None or embedding.sparse or embedding.scale_grad_by_freq:
+        return "the embedding has max_norm, sparse or scale_grad_by_freq"
+    if head is not None and type(head).forward is not nn.Linear.forward:
+        return f"get_output_embeddings() gives a {qualified_name(head)}, and not an nn.Linear"
+    ours = [module for module in (embedding, head) if module is not None]
+    for module in ours:
+        if not chunk_sizes(len(module.weight), world)[-1]:
+            return f"{len(module.weight)} tokens leave the last of {world} ranks without any"
+    sharded = {parameter for module in ours for parameter in module.parameters(recurse=False)}
+    for name, module in model.named_modules():
+        if module not in ours and sharded.intersection(module.parameters(recurse=False)):
+            return f"{name} shares a parameter with the embedding or the head"
+    return ""
+
+
+def shard(model: nn.Module, vocabulary: Vocabulary, mesh: DeviceMesh) -> None:
+    shards = functools.cache(lambda parameter: distribute(parameter, mesh, Shard(0), source=0))
+    for name, mixin in zip(vocabulary, (_ShardedEmbedding, _ShardedHead), strict=True):
+        if name is None:
+            continue
+        module = model.get_submodule(name)
+        if type(module) in mixin.__bases__:
+            module.__class__ = mixin
+        else:
+            extend(module, type(module), mixin)
+        for key in ("weight", "bias"):
+            if (parameter := module._parameters.get(key)) is not None:
+                module._parameters[key] = shards(parameter)
+    code = inspect.unwrap(type(model).forward).__code__
+    # A model that computes its loss in another way gets whole logits.
+    if vocabulary.head in model._modules and "loss_function" in code.co_names:
+        labels = [*inspect.signature(model.forward).parameters, "labels"].index("labels")
+        wrap_forward(model, functools.partial(_with_sharded_loss, vocabulary.head, labels))
+
+
+def _with_sharded_loss(
+    head: str, position: int, model: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    labels = args[position] if position < len(args) else kwargs.get("labels")
+    layer = model._modules[head]
+    if labels is not None and isinstance(layer, _ShardedHead):
+        loss = model.__dict__.get("_loss_function") or model.loss_function
+        if getattr(loss, "__name__", "") == "ForCausalLMLoss":
+            model.__dict__["_loss_function"] = _causal_loss
+            model._modules[head] = redirected(layer, functools.partial(layer, gathers=False))
+    result = forward(*args, **kwargs)
+    return _without_dtensors(result) if torch.compiler.is_compiling() else result
+
+
+def _without_dtensors(result: Any) -> Any:
+    """A compiled graph cannot return a DTensor that then gets no gradient, as the logits do."""
+    if isinstance(result, tuple):
+        return tuple(None if isinstance(each, DTensor) else each for each in result)
+    return type(result)(**{k: v for k, v in result.items() if not isinstance(v, DTensor)})
+
+
+def _causal_loss(
+    logits: DTensor,
+    labels: torch.Tensor,
+    vocab_size: int,
+    num_items_in_batch: torch.Tensor | int | None = None,
+    ignore_index: int = -100,
+    shift_labels: torch.Tensor | None = None,
+    **_: Any,
+) -> torch.Tensor:
+    """transformers' ``ForCausalLMLoss`` on sharded logits. Only a few numbers a token travel."""
+    mesh, size = logits.device_mesh, logits.shape[-1]
+    local = logits.redistribute(placements=[Shard(logits.dim() - 1)]).to_local()
+    local = local.flatten(0, -2).float()
+    if shift_labels is None:
+        shift_labels = F.pad(labels[..., 1:], (0, 1), value=ignore_index)
+    targets = shift_labels.flatten().to(local.device)
+    if targets.shape[0] != local.shape[0]:
+        raise ValueError(
+            f"The labels have shape {list(shift_labels.shape)} and the logits "
+            f"{list(logits.shape)}; there must be one label for each position."
+        )
+    is_ignored = targets == ignore_index
+    index, is_foreign = _local_ids(targets.masked_fill(is_ignored, 0), size, mesh)
+    chosen = local.gather(1, index.unsqueeze(1)).masked_fill(is_foreign.unsqueeze(1), 0)
+    # A column for each rank's logsumexp, and one for the target's logit.
+    rank, world = mesh.get_local_rank(), mesh.size()
+    own = F.pad(local.logsumexp(1, keepdim=True), (rank, world - 1 - rank))
+    table = sum_values(torch.cat([own, chosen], 1), mesh)
+    total = (table[:, :-1].logsumexp(1) - table[:, -1]).masked_fill(is_ignored, 0).sum()
+    if isinstance(num_items_in_batch, torch.Tensor):
+        num_items_in_batch = num_items_in_batch.to(total.device)
+    return total / ((~is_ignored).sum() if num_items_in_batch is None else num_items_in_batch)
