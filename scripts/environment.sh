@@ -14,7 +14,8 @@ gpus() {
 # Whether the interpreter $1 has all that the extra $2 needs. Prints what it lacks.
 has_all() {
   local modules=(torch numpy tqdm setuptools pybind11)
-  [[ -z $2 ]] || modules+=(build hypothesis matplotlib mpi4py pytest transformers)
+  [[ -z $2 ]] || modules+=(build hypothesis matplotlib mpi4py pytest)
+  [[ -z $2 ]] || modules+=(accelerate compressed_tensors peft safetensors transformers)
   [[ $2 != dev ]] || modules+=(clang_format mypy ruff)
   "$1" - "${modules[@]}" <<'PYTHON'
 import sys

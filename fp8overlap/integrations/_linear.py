@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any, cast
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import nn
@@ -16,6 +16,8 @@ from .._executor.types import WIDE_DTYPES
 from .._nn import functional, membership, peers
 from .._nn.recipe import Recipe, new_history
 from .._nn.serial import Serial
+from .._ops.operands import Input
+from .._ops.quantized import QuantizedTensor
 from ._classes import extend, qualified_name
 from ._collectives import Exchange, as_shard, chunk_sizes
 
@@ -38,7 +40,7 @@ class Sharding:
 
     #: Whom errors name.
     name: str
-    #: "column" or "row".
+    #: "column" or "row"; or "whole" for a layer that is converted only to use its FP8 weight.
     kind: str
     input_layout: Placement
     output_layout: Placement
@@ -86,6 +88,18 @@ class Sharding:
         )
 
 
+class Fp8Weight(NamedTuple):
+    """How a layer holds a weight that is FP8 already. Its scales are buffers."""
+
+    dtype: torch.dtype
+    scaling: str
+    #: The names and full shapes that the checkpoint gives the weight's and the input's scales.
+    scale: str
+    scale_shape: tuple[int, ...]
+    input_scale: str | None
+    input_scale_shape: tuple[int, ...]
+
+
 class Sharded(nn.Module):
     """What ``convert`` adds to a layer. Its state dict keeps its keys and full shapes."""
 
@@ -102,6 +116,7 @@ class Sharded(nn.Module):
     siblings: Siblings | None
     #: Whether the weight is [in_features, out_features], as in transformers' Conv1D.
     transposed = False
+    fp8: Fp8Weight | None = None
     #: The global ranks of the mesh. Pickles of 0.1.0 lack them.
     _members: list[int] | None = None
     #: Pickles of 0.1.0 lack this too.
@@ -117,19 +132,39 @@ class Sharded(nn.Module):
             return shared.output_of(self, input)
         return _run([self], input, self.amax_history)[0]
 
-    def operands(self, exchanged: bool) -> tuple[torch.Tensor, torch.Tensor | None]:
+    def operands(self, exchanged: bool) -> tuple[Input, torch.Tensor | None]:
         """The weight, [N, K], and the bias: the slices that this rank owns, or that it needs."""
-        weight, bias = _local(self.weight), self.bias
-        weight, bias = (
-            weight.t() if self.transposed else weight,
-            bias if bias is None else _local(bias),
-        )
+        weight, bias = self.weight.to_local(), self.bias
+        if bias is not None:
+            bias = bias.to_local()
+        if self.transposed:
+            weight = weight.t()
+        if self.fp8 is not None:
+            scale = _local(self._buffers[self.fp8.scale])
+            scale = scale.view(-1, 1) if self.fp8.scaling == "row" else scale
+            return QuantizedTensor(weight, scale, self.fp8.scaling), bias
         exchange = self.sharding.exchange
         if exchange is None or not exchanged:
             return weight, bias
         return exchange(weight, 0, self.mesh), bias if bias is None else exchange(
             bias, 0, self.mesh
         )
+
+    def static_scale(self) -> torch.Tensor | None:
+        """The input's, if the checkpoint has one."""
+        name = None if self.fp8 is None else self.fp8.input_scale
+        return None if name is None else _local(self._buffers[name]).view(())
+
+    def _apply(self, fn: Callable[[torch.Tensor], Any], recurse: bool = True) -> Any:
+        """``.to(dtype)`` and its kin move an FP8 weight and its scales, but do not cast them."""
+        kept = [] if self.fp8 is None else [self.weight, *self._buffers.values()]
+
+        def convert(tensor: torch.Tensor) -> Any:
+            if any(tensor is each for each in kept):
+                return tensor.to(fn(torch.empty(0, device=tensor.device)).device)
+            return fn(tensor)
+
+        return super()._apply(convert, recurse)  # type: ignore[no-untyped-call]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
@@ -146,9 +181,20 @@ class Sharded(nn.Module):
         if name == "weight" and old is not None and param is not old:
             self._clear_histories()
 
-    def _load_from_state_dict(self, *arguments: Any) -> None:
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """``rest[-1]`` lists the errors. torch would cast a weight, and so lose its scales."""
+        weight, own = state.get(f"{prefix}weight"), self.weight.dtype
+        if isinstance(weight, torch.Tensor):
+            is_cast = weight.dtype != own and 1 in (weight.dtype.itemsize, own.itemsize)
+            if is_cast or (self.fp8 and prefix + self.fp8.scale not in state):
+                rest[-1].append(
+                    f"{prefix}weight is {weight.dtype} in the checkpoint and {own} in the layer. "
+                    "An FP8 weight loads only into another, and together with its scales. Use "
+                    "fp8overlap.from_pretrained."
+                )
+                return
         self._clear_histories()
-        super()._load_from_state_dict(*arguments)
+        super()._load_from_state_dict(state, prefix, *rest)
 
     def _clear_histories(self) -> None:
         """New weights make the amaxes stale, so the next step measures its scales."""
@@ -257,7 +303,7 @@ def check_layer(module: nn.Module, sharding: Sharding, world: int) -> None:
             "float32 first."
         )
     column = sharding.kind == "column"
-    if features[column] % world:
+    if sharding.kind != "whole" and features[column] % world:
         raise ValueError(
             f"{name}: {('in', 'out')[column]}_features is {features[column]}; it must be a "
             f"multiple of the {world} ranks. Pad it, or use another number of ranks."
@@ -283,13 +329,36 @@ def convert(module: nn.Module, sharding: Sharding, mesh: DeviceMesh, source: int
         extend(module, Sharded, type(module))
     (layer.in_features, layer.out_features), layer.transposed = features, transposed
     layer.amax_history, layer.siblings = new_history(sharding.recipe, mesh.device_type), None
-    layer.weight = distribute(layer.weight, mesh, Shard(int(column == transposed)), source)
+    is_whole = sharding.kind == "whole"
+    placement = Replicate() if is_whole else Shard(int(column == transposed))
+    layer.weight = distribute(layer.weight, mesh, placement, source)
     if layer.bias is not None:
         layer.bias = distribute(layer.bias, mesh, Shard(0) if column else Replicate(), source)
-    layer.sharding, layer.mesh, layer.ranks = sharding, mesh, peers.identify(mesh)
+    layer.sharding, layer.mesh = sharding, mesh
+    layer.ranks = peers.ALONE if is_whole else peers.identify(mesh)
     layer._members = membership.global_ranks(layer.ranks)
     layer._serial = Serial(layer.ranks.name, sharding.kind, *features)
     return layer
+
+
+def expect_fp8(layer: Sharded, fp8: Fp8Weight) -> None:
+    """Gives a converted layer on "meta" an FP8 weight and its scales, for a checkpoint to fill."""
+
+    def empty(shape: Sequence[int], dtype: torch.dtype, placement: Placement) -> DTensor:
+        values = torch.empty(shape, dtype=dtype, device="meta")
+        return distribute_tensor(values, layer.mesh, [placement], src_data_rank=None)
+
+    # PEFT gives its adapters this type, and otherwise the weight's.
+    vars(layer)["compute_dtype"] = layer.weight.dtype
+    (placement,) = layer.weight.placements
+    layer.weight = nn.Parameter(empty(layer.weight.shape, fp8.dtype, placement), False)
+    is_sliced = isinstance(placement, Shard) and (*fp8.scale_shape, 1, 1)[placement.dim] > 1
+    scale = empty(fp8.scale_shape, torch.float32, placement if is_sliced else Replicate())
+    layer.register_buffer(fp8.scale, scale)
+    if fp8.input_scale is not None:
+        scale = empty(fp8.input_scale_shape, torch.float32, Replicate())
+        layer.register_buffer(fp8.input_scale, scale)
+    layer.fp8, layer.amax_history = fp8, None
 
 
 def is_worth_sharding(x: torch.Tensor, world: int) -> bool:
@@ -303,22 +372,26 @@ def _run(
     """The outputs of layers that have one sharding and one input."""
     first = layers[0]
     sharding, world = first.sharding, first.ranks.world
+    if sharding.kind == "whole":
+        return [_run_whole(first, x)]
     local, input_dim = _local_input(first, x)
     output_dim = sharding.output_dim(x.dim())
     scatters = sharding.sequence_parallel and sharding.kind == "row" and is_worth_sharding(x, world)
     dim = input_dim if sharding.kind == "column" else SEQUENCE if scatters else output_dim
     is_uneven = sharding.sequence_parallel and dim == SEQUENCE and x.shape[SEQUENCE] % world
     recipe = sharding.recipe
-    if sharding.decodes_wide and _is_decoding(first, x):
+    if sharding.decodes_wide and first.fp8 is None and _is_decoding(first, x):
         recipe, history = WIDE, None
     # The smaller of the weight and the output travels. An amax history needs the same rows always.
-    exchanges_weights = history is not None or x.numel() >= first.in_features**2
+    has_many_tokens = x.numel() >= first.in_features**2
+    exchanges_weights = first.fp8 is None and (history is not None or has_many_tokens)
     pairs = [layer.operands(exchanges_weights) for layer in layers]
-    weights, biases = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
-    widths = [weight.shape[0] for weight in weights]
+    weights: list[Any] = [pair[0] for pair in pairs]
+    biases = [pair[1] for pair in pairs]
     # An amax history describes one weight, so siblings that need one become one.
     joins = history is not None and len(layers) > 1
     if joins:
+        widths = [weight.shape[0] for weight in weights]
         weights, biases = [torch.cat(weights)], [_joined_bias(weights, biases)]
     listed = len(weights) > 1
     result = functional.apply(
@@ -326,7 +399,7 @@ def _run(
         weights if listed else weights[0], biases if listed else biases[0], first.ranks,
         dim is not None, dim or 0, recipe, sharding.method,
         token_counts=chunk_sizes(x.shape[SEQUENCE], world) if is_uneven else None,
-        history=history, serial=first._serial,
+        history=history, serial=first._serial, input_scale=first.static_scale(),
         training=first.training and any(layer.weight.requires_grad for layer in layers),
     )  # fmt: skip
     if scatters:
@@ -341,6 +414,14 @@ def _run(
     return [_final_output(first, output, output_dim) for output in outputs]
 
 
+def _run_whole(layer: Sharded, x: torch.Tensor) -> torch.Tensor:
+    y: torch.Tensor = functional.apply(
+        layer.sharding.name, "column", x, *layer.operands(False), peers.ALONE, False, 0,
+        layer.sharding.recipe, layer.sharding.method, input_scale=layer.static_scale(),
+    )  # fmt: skip
+    return y
+
+
 def _is_decoding(layer: Sharded, x: torch.Tensor) -> bool:
     """A reentrant checkpoint's first pass has no gradients either, but it is in training mode."""
     return (
@@ -348,7 +429,7 @@ def _is_decoding(layer: Sharded, x: torch.Tensor) -> bool:
     )
 
 
-def _local(parameter: torch.Tensor) -> torch.Tensor:
+def _local(parameter: torch.Tensor | None) -> torch.Tensor:
     return cast(DTensor, parameter).to_local()
 
 

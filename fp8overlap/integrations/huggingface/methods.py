@@ -47,7 +47,7 @@ def _refuse(_: object, name: str, reason: str, /, *args: Any, **kwargs: Any) -> 
 def _keep_wrappers(
     method: Callable[..., Any], model: nn.Module, /, *args: Any, **kwargs: Any
 ) -> Any:
-    """transformers' hub kernels replace modules' ``forward``, even in ``train()`` and ``eval()``."""
+    """Hub kernels replace modules' ``forward``, even in ``train()`` and ``eval()``."""
     try:
         return method(*args, **kwargs)
     finally:
@@ -124,10 +124,20 @@ def whole_tensors(tensors: Iterable[torch.Tensor]) -> dict[int, torch.Tensor]:
     """On global rank 0, in host memory. By id, so that tied weights stay one tensor."""
     whole = {}
     for key, tensor in {id(tensor): tensor for tensor in tensors}.items():
-        joined = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+        joined = _joined(tensor) if isinstance(tensor, DTensor) else tensor
         if dist.get_rank() == 0:
             whole[key] = joined.detach().cpu()
     return whole
+
+
+def _joined(tensor: DTensor) -> torch.Tensor:
+    if tensor.dtype.itemsize > 1:
+        return tensor.full_tensor()
+    data = DTensor.from_local(
+        tensor.to_local().view(torch.uint8), tensor.device_mesh, tensor.placements,
+        shape=tensor.shape, stride=tensor.stride(),
+    )  # fmt: skip
+    return data.full_tensor().view(tensor.dtype)  # Gloo has no FP8 types.
 
 
 def shard_like(values: torch.Tensor, like: DTensor) -> DTensor:

@@ -54,7 +54,8 @@ class Resolved(NamedTuple):
 
 
 def sharding_of(name: str, style: str, recipe: Recipe, method: str) -> Sharding:
-    return Sharding(f"parallelize: {name}", *_LINEAR_STYLES[style], True, recipe, method)
+    layouts = ("whole", Replicate(), Replicate()) if style == WHOLE else _LINEAR_STYLES[style]
+    return Sharding(f"parallelize: {name}", *layouts, True, recipe, method)
 
 
 def parent_of(name: str) -> str:

@@ -6,6 +6,7 @@ import collections
 import dataclasses
 import functools
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch.distributed as dist
 from torch import nn
@@ -16,12 +17,12 @@ from ..._nn import peers
 from ..._nn.recipe import DEFAULT_RECIPE, Recipe, check_recipe
 from ..._ops.overlap import check_method
 from .._collectives import Exchange
-from .._linear import Sharded, check_mesh, convert, features_of
+from .._linear import Fp8Weight, Sharded, check_mesh, convert, expect_fp8, features_of
 from .._replicated import replicate_the_rest
 from .._siblings import join
 from .._stand_in import wrap_forward
-from . import batches, methods, regions, sequence, vocabulary
-from .plan import Resolved, parent_of, resolve, sharding_of
+from . import batches, formats, methods, regions, sequence, vocabulary
+from .plan import WHOLE, Resolved, parent_of, resolve, sharding_of
 from .report import Report, whole_shares
 
 #: Layers that transformers' decoders call on one input. A wrong guess costs time, but no more.
@@ -55,16 +56,41 @@ def parallelize(
         shard_vocab: shards the embedding and the output head. With ``labels`` the logits are then
             never gathered, and come back as a DTensor.
     """
-    check_recipe("parallelize", recipe)
-    check_method("parallelize", method)
+    options = Options(plan, recipe, method, sequence_parallel, shard_vocab)
+    options.check("parallelize")
     _check_parameters(model)
     mesh = mesh_of("parallelize", group, any(each.is_cuda for each in model.parameters()))
-    world = mesh.size()
-    resolved = resolve(model, plan, world)
-    layout = sequence.lay_out(model, resolved) if sequence_parallel else sequence.NO_LAYOUT
-    words = vocabulary.find(model, world) if shard_vocab else None
+    return shard(model, mesh, options, {})
 
-    layers = _convert_layers(model, resolved, mesh, recipe, method, layout)
+
+class Options(NamedTuple):
+    """See ``parallelize``."""
+
+    plan: Mapping[str, str] | None
+    recipe: Recipe
+    method: str
+    sequence_parallel: bool
+    shard_vocab: bool
+
+    def check(self, name: str) -> None:
+        check_recipe(name, self.recipe)
+        check_method(name, self.method)
+
+
+def shard(
+    model: nn.Module, mesh: DeviceMesh, options: Options, fp8: Mapping[str, Fp8Weight]
+) -> Report:
+    """``fp8`` names the layers of a model on "meta" that a checkpoint will fill in FP8."""
+    world = mesh.size()
+    resolved = resolve(model, options.plan, world)
+    layout = sequence.lay_out(model, resolved) if options.sequence_parallel else sequence.NO_LAYOUT
+    words = vocabulary.find(model, world) if options.shard_vocab else None
+    if words and words.head in fp8:
+        raise ValueError(
+            f"from_pretrained: shard_vocab is set, but {words.head} is FP8. Leave the option out."
+        )
+
+    layers = _convert_layers(model, resolved, mesh, options, layout, fp8)
     if not getattr(getattr(model, "config", None), "is_encoder_decoder", False):
         _join_siblings(model, layers, resolved.layers)
     if words:
@@ -116,21 +142,27 @@ def _convert_layers(
     model: nn.Module,
     resolved: Resolved,
     mesh: DeviceMesh,
-    recipe: Recipe,
-    method: str,
+    options: Options,
     layout: sequence.Layout,
+    fp8: Mapping[str, Fp8Weight],
 ) -> dict[str, Sharded]:
     layers = {}
-    for name, style in resolved.layers.items():
+    for name in dict.fromkeys((*resolved.layers, *fp8)):
+        style, recipe = resolved.layers.get(name, WHOLE), options.recipe
+        if name in fp8:
+            recipe = formats.recipe_for(fp8[name], recipe)
         module, exchange = model.get_submodule(name), None
         features, needs = features_of(module), resolved.needs_of(name)
         if features and needs and mesh.size() > 1:
             exchange = Exchange.plan(needs, features[1], mesh.get_local_rank())
         sharding = dataclasses.replace(
-            sharding_of(name, style, recipe, method), sequence_parallel=name in layout.layers,
-            decodes_wide=hasattr(model, "generate"), exchange=exchange,
+            sharding_of(name, style, recipe, options.method), exchange=exchange,
+            sequence_parallel=name in layout.layers, decodes_wide=hasattr(model, "generate"),
         )  # fmt: skip
         layers[name] = convert(module, sharding, mesh, 0)
+        if name in fp8:
+            expect_fp8(layers[name], fp8[name])
+            formats.check_slices(name, layers[name])
     for name, region in resolved.regions.items():
         vars(model.get_submodule(name)).update(region.attributes)
     return layers
@@ -143,8 +175,10 @@ def _join_siblings(
     for name, layer in layers.items():
         last = name.rpartition(".")[2]
         for names in _SIBLINGS:
-            if last in names and layer.sharding.kind == "column":
-                traits = names, styles[name], layer.in_features, layer.weight.dtype
+            # Each layer has a static scale of its own for the input.
+            if last in names and layer.sharding.kind == "column" and layer.static_scale() is None:
+                scaling = layer.fp8 and layer.fp8.scaling
+                traits = names, styles[name], layer.in_features, layer.weight.dtype, scaling
                 families[parent_of(name), traits].append(last)
     for (parent, _), members in families.items():
         join(model.get_submodule(parent), members)

@@ -1,0 +1,305 @@
+"""``from_pretrained`` on checkpoints that transformers and compressed-tensors write and read."""
+
+import contextlib
+import copy
+import json
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from support.operations import relative_error, shared_folder
+from torch import nn
+
+from fp8overlap.integrations.huggingface import from_pretrained
+
+from .test_dtensor import whole
+from .test_full_size import BOTH, assert_generates_alike, assert_trains_alike, varied
+from .test_huggingface import BF16, MLP, tiny, tokens
+
+#: Of logits, beside the dequantised model's: only the layers' inputs are rounded. Wrong scales
+#: give 0.3 or more.
+INPUT_ERROR = 0.08
+#: Two blocks of 128 in each dimension of each weight.
+BLOCKS = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 128, "num_attention_heads": 2}
+
+
+@contextlib.contextmanager
+def checkpoint(write):
+    with shared_folder() as folder:
+        if dist.get_rank() == 0:
+            write(Path(folder))
+        dist.all_reduce(torch.zeros(1))
+        yield Path(folder)
+
+
+def uneven(plain):
+    """Gives rows and blocks different magnitudes, so that a misplaced scale shows."""
+    with torch.no_grad():
+        for layer in plain.model.layers.modules():
+            if isinstance(layer, nn.Linear):
+                rows, cols = layer.weight.shape
+                layer.weight.mul_(torch.linspace(0.3, 2, rows)[:, None])
+                layer.weight.mul_(torch.linspace(1.5, 0.3, cols))
+    return plain
+
+
+def write_compressed(plain, preset, folder):
+    """With compressed-tensors' own quantiser, compressor and config writer."""
+    from compressed_tensors import ModelCompressor, quantization
+    from compressed_tensors.compressors import compress_module
+    from compressed_tensors.quantization.utils import calculate_qparams
+
+    model = copy.deepcopy(plain)
+    config = quantization.QuantizationConfig(config_groups={preset: ["Linear"]}, ignore=["lm_head"])
+    layers = [each for each in model.model.modules() if isinstance(each, nn.Linear)]
+    inputs = {}
+    for layer in layers:
+        layer.register_forward_pre_hook(lambda layer, args: inputs.update({layer: args[0]}))
+    with torch.no_grad():
+        model(tokens(1))
+        quantization.apply_quantization_config(model, config)
+        for layer in layers:
+            scheme, weight = layer.quantization_scheme, layer.weight
+            grid = [*layer.weight_scale.shape, 1][:2]
+            amax = weight.view(grid[0], len(weight) // grid[0], grid[1], -1).abs().amax((1, 3))
+            scale = calculate_qparams(-amax, amax, scheme.weights)[0]
+            layer.weight_scale.copy_(scale.view_as(layer.weight_scale))
+            if hasattr(layer, "input_scale"):
+                layer.input_scale.fill_(2 * inputs[layer].abs().max() / 448)
+    compressor = ModelCompressor.from_pretrained_model(model)
+    for layer in layers:  # compress_model would wait for the other ranks.
+        compress_module(layer)
+    compressor.quantization_config.quantization_status = quantization.QuantizationStatus.COMPRESSED
+    model.save_pretrained(folder)
+    compressor.update_config(folder)
+
+
+def write_blocks(plain, folder):
+    """DeepSeek's and Qwen3's format, under transformers' own config."""
+    from safetensors.torch import save_file
+    from transformers import FineGrainedFP8Config
+
+    state = {}
+    for key, value in plain.state_dict().items():
+        state[key] = value
+        if key.endswith("proj.weight"):
+            blocks = value.unflatten(0, (-1, 128)).unflatten(2, (-1, 128))
+            scale = blocks.abs().amax((1, 3), keepdim=True) / 448
+            state[key] = (blocks / scale).to(torch.float8_e4m3fn).view(value.shape)
+            state[f"{key}_scale_inv"] = scale[:, 0, :, 0].contiguous()
+    config = copy.deepcopy(plain.config)
+    config.quantization_config = FineGrainedFP8Config(modules_to_not_convert=["lm_head"])
+    config.save_pretrained(folder)
+    save_file(state, folder / "model.safetensors", {"format": "pt"})
+
+
+def dequantised(folder):
+    """As transformers reads it."""
+    import transformers
+
+    method = json.loads((folder / "config.json").read_text())["quantization_config"]["quant_method"]
+    kind = (
+        transformers.FineGrainedFP8Config
+        if method == "fp8"
+        else transformers.CompressedTensorsConfig
+    )
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, quantization_config=kind(dequantize=True), dtype=torch.float32
+    )
+    plain = type(loaded)(loaded.config)  # Without the hooks that round its inputs.
+    assert not plain.load_state_dict(loaded.state_dict(), strict=False).missing_keys
+    return plain
+
+
+def edit_tensors(folder, change):
+    from safetensors.torch import load_file, save_file
+
+    state = {key: each.clone() for key, each in load_file(folder / "model.safetensors").items()}
+    change(state)
+    save_file(state, folder / "model.safetensors", {"format": "pt"})
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(("family", "options"), [("llama", BOTH), ("phi3", {}), ("gpt2", BOTH)])
+def test_a_loaded_model_is_the_saved_one(device, family, options):
+    plain = varied(tiny(family, tie_word_embeddings=family != "phi3", vocab_size=97))
+    plain.generation_config.max_length = 77
+
+    def write(folder):
+        plain.save_pretrained(folder, max_shard_size="1GB" if family == "gpt2" else "100KB")
+        if family == "gpt2":  # As published: without the base model's prefix.
+            edit_tensors(
+                folder,
+                lambda s: s.update({k.removeprefix("transformer."): s.pop(k) for k in list(s)}),
+            )
+
+    with checkpoint(write) as folder:
+        model = from_pretrained(folder, recipe=BF16, **options)
+        assert from_pretrained(folder, dtype=torch.bfloat16).dtype == torch.bfloat16
+    assert (type(model), model.training, model.device.type) == (type(plain), False, device.type)
+    assert model.generation_config.max_length == 77
+    assert len(model.parallelize_report.converted) == (
+        16 if family == "llama" else 8 + len(options)
+    )
+    state = {name: whole(each) for name, each in model.state_dict().items()}
+    torch.testing.assert_close(state, dict(plain.state_dict()), rtol=0, atol=0)
+    assert_trains_alike(model, plain, device, tokens(1))
+    assert_generates_alike(model, plain, device)
+
+
+def peak_megabytes():
+    return int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+
+@pytest.mark.cpu
+@pytest.mark.ranks(2)
+def test_a_ranks_peak_memory_is_near_its_share():
+    def write(folder):
+        with torch.device("meta"):
+            model = tiny(hidden_size=512, intermediate_size=2048, num_hidden_layers=8)
+        model.to_empty(device="cpu").save_pretrained(folder)
+
+    with checkpoint(write) as folder:
+        size = (folder / "model.safetensors").stat().st_size / 2**20
+        from_pretrained(folder)  # Imports are no part of it.
+        Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+        before = peak_megabytes()
+        from_pretrained(folder)
+        assert size > 90
+        assert peak_megabytes() - before < 0.62 * size
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    ("family", "preset", "options"),
+    [
+        ("llama", "FP8_DYNAMIC", BOTH), ("phi3", "FP8_DYNAMIC", {}), ("llama", "FP8", BOTH),
+        ("llama", "FP8", {"plan": MLP}), ("llama", "FP8_BLOCK", {}), ("qwen3", "blocks", BOTH),
+    ],
+)  # fmt: skip
+def test_fp8_checkpoints_stay_in_fp8_and_save_as_they_were(device, family, preset, options):
+    from safetensors.torch import load_file
+
+    sizes = BLOCKS if "block" in preset.lower() else {"num_key_value_heads": 1}
+    plain = uneven(tiny(family, num_hidden_layers=1, **sizes))
+
+    def write(folder):
+        write_blocks(plain, folder) if preset == "blocks" else write_compressed(
+            plain, preset, folder
+        )
+
+    with checkpoint(write) as folder:
+        model, reference = from_pretrained(folder, **options), dequantised(folder)
+        model.double().float()
+        model.save_pretrained(folder / "again")
+        first, second = (
+            load_file(each / "model.safetensors") for each in (folder, folder / "again")
+        )
+        reloaded = dequantised(folder / "again")
+    torch.testing.assert_close(second, first, rtol=0, atol=0)
+    torch.testing.assert_close(reloaded.state_dict(), reference.state_dict(), rtol=0, atol=0)
+    assert (
+        0
+        < relative_error(reference.lm_head(reference.model(tokens(1))[0]), plain(tokens(1))[0])
+        < 0.1
+    )
+    weights = [each for name, each in model.named_parameters() if name.endswith("proj.weight")]
+    assert {(each.dtype, each.requires_grad) for each in weights} == {(torch.float8_e4m3fn, False)}
+    logits = model(tokens(1, device)).logits.cpu()
+    assert 0.002 < relative_error(logits, reference(tokens(1)).logits) < INPUT_ERROR
+    assert_generates_alike(model, reference, device, INPUT_ERROR)
+    with pytest.raises(RuntimeError, match="An FP8 weight loads only into another"):
+        model.load_state_dict(plain.state_dict(), strict=False)
+
+
+@pytest.mark.ranks(2)
+def test_inputs_are_scaled_by_token_or_by_the_checkpoints_scale(device):
+    plain, x = tiny(num_hidden_layers=1), torch.randn(1, 4, 64).to(device)
+    x[0, 0] *= 1e5
+    for preset, saturates in (("FP8_DYNAMIC", False), ("FP8", True)):
+        with checkpoint(
+            lambda folder, name=preset: write_compressed(plain, name, folder)
+        ) as folder:
+            layer = from_pretrained(folder).model.layers[0].mlp.up_proj
+        expected = plain.model.layers[0].mlp.up_proj(x.cpu()).chunk(2, -1)[dist.get_rank()]
+        result = layer(x).cpu()
+        assert relative_error(result[0, 1:], expected[0, 1:]) < INPUT_ERROR
+        assert (relative_error(result[0, 0], expected[0, 0]) > 0.9) == saturates
+
+
+UP = "model.layers.0.mlp.up_proj.weight"
+INT4 = {"config_groups": {"0": {"weights": {"type": "int", "num_bits": 4}}}}
+COMPRESSED = {"quant_method": "compressed-tensors", "format": "float-quantized"}
+
+
+def truncate(folder):
+    path = folder / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:-100])
+
+
+def lose_a_shard(folder):
+    (folder / "model.safetensors").unlink()
+    (folder / "model.safetensors.index.json").write_text('{"weight_map": {"a": "b.safetensors"}}')
+
+
+def with_tensors(**tensors):
+    return lambda folder: edit_tensors(
+        folder, lambda state: state.update({UP.replace("weight", k): v for k, v in tensors.items()})
+    )
+
+
+def with_quantization(**config):
+    return lambda folder: edit_config(folder, quantization_config=config)
+
+
+FP8_WEIGHT = torch.zeros(384, 64, dtype=torch.float8_e4m3fn)
+FAULTS = {
+    "model.safetensors is truncated or damaged": truncate,
+    "has neither model.safetensors nor": lambda folder: (folder / "model.safetensors").unlink(),
+    "lacks b.safetensors, which": lose_a_shard,
+    f"lacks {UP}, which LlamaForCausalLM needs": lambda f: edit_tensors(f, lambda s: s.pop(UP)),
+    r"has shape \[384, 64\], but config.json makes it \[64, 64\]": lambda folder: edit_config(
+        folder, intermediate_size=64
+    ),
+    "has quant_method='awq'": with_quantization(quant_method="awq"),
+    r"weight_block_size=\[1, 32\]": with_quantization(
+        quant_method="fp8", weight_block_size=[1, 32]
+    ),
+    "has type='int'": with_quantization(**COMPRESSED, **INT4),
+    "has transform_config=": with_quantization(**COMPRESSED, transform_config={"a": 1}),
+    "up_proj.weight in model.safetensors is I8": with_tensors(weight=FP8_WEIGHT.view(torch.int8)),
+    "is F32 and has scales": with_tensors(weight_scale=torch.ones(1)),
+    "is FP8, but the checkpoint has no": with_tensors(weight=FP8_WEIGHT),
+    r"F32 of shape \[384, 2\]": with_tensors(weight=FP8_WEIGHT, weight_scale=torch.ones(384, 2)),
+    "192 rows of .* cuts its 128x128 blocks.*: 1, 3": with_tensors(
+        weight=FP8_WEIGHT, weight_scale_inv=torch.ones(3, 1)
+    ),
+    "input_scale is 0.0; it must be positive": with_tensors(
+        weight=FP8_WEIGHT, weight_scale=torch.ones(1), input_scale=torch.zeros(1)
+    ),
+}
+
+
+@pytest.mark.cpu
+@pytest.mark.ranks(2)
+def test_a_checkpoint_that_cannot_be_served_says_why():
+    plain = tiny(num_hidden_layers=1, intermediate_size=384)
+    for text, spoil in FAULTS.items():
+        with (
+            checkpoint(lambda f, spoil=spoil: (plain.save_pretrained(f), spoil(f))) as folder,
+            pytest.raises((OSError, ValueError), match=f"from_pretrained: .*{text}"),
+        ):
+            from_pretrained(folder)
+    extra = with_tensors(bias=torch.ones(384))
+    with (
+        checkpoint(lambda folder: (plain.save_pretrained(folder), extra(folder))) as folder,
+        pytest.warns(UserWarning, match="has no use for model.layers.0.mlp.up_proj.bias"),
+    ):
+        from_pretrained(folder)
