@@ -2,7 +2,7 @@
 
     torchrun --nproc-per-node 3 examples/huggingface_finetune.py
 
-The number of ranks must divide the model's head counts; the default model has 3 key-value heads.
+The number of ranks must divide the model's attention heads, of which the default model has 9.
 It runs on GPUs, which the ranks may share, or on the CPU. It needs pip install "fp8overlap[hf]".
 """
 

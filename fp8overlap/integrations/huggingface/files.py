@@ -31,7 +31,7 @@ class Entry:
         """
         from safetensors import safe_open
 
-        with safe_open(self.path, "pt") as file:  # type: ignore[no-untyped-call]
+        with safe_open(self.path, "pt") as file:
             if tuple(target.shape) == self.shape:
                 target.copy_(file.get_tensor(self.key))
             else:
@@ -46,7 +46,7 @@ def list_entries(source: str, revision: str | None) -> list[Entry]:
     entries = []
     for path in _weight_files(source, revision):
         try:
-            with safe_open(path, "pt") as file:  # type: ignore[no-untyped-call]
+            with safe_open(path, "pt") as file:
                 for key in file.keys():  # noqa: SIM118
                     view = file.get_slice(key)
                     entries.append(Entry(path, key, tuple(view.get_shape()), view.get_dtype()))

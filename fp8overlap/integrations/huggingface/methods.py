@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 import torch.distributed as dist
@@ -26,6 +26,8 @@ _REFUSED = {
 
 
 def install(model: nn.Module, mesh: DeviceMesh, has_sharded_heads: bool) -> None:
+    for module in model.modules():
+        vars(module)["_parallelized_on"] = mesh
     wrap_method(model, "generate", generate, model, mesh)
     wrap_method(model, "save_pretrained", save_pretrained, model, mesh)
     model.register_load_state_dict_pre_hook(_shard_whole_tensors)
@@ -38,6 +40,12 @@ def install(model: nn.Module, mesh: DeviceMesh, has_sharded_heads: bool) -> None
         # Without a shape, a static cache takes that of the first keys that it is given.
         wrap_method(model, "_get_static_cache_init_shape", _nothing)
         wrap_forward(getattr(model, "base_model", model), functools.partial(_all_heads, mesh))
+
+
+def mesh_of_model(model: nn.Module) -> DeviceMesh | None:
+    """If it is a part of a parallelized model, or holds one."""
+    meshes = (vars(module).get("_parallelized_on") for module in model.modules())
+    return next((mesh for mesh in meshes if mesh is not None), None)
 
 
 def _refuse(_: object, name: str, reason: str, /, *args: Any, **kwargs: Any) -> NoReturn:
@@ -141,8 +149,9 @@ def _joined(tensor: DTensor) -> torch.Tensor:
 
 
 def shard_like(values: torch.Tensor, like: DTensor) -> DTensor:
-    """This rank's part of a whole tensor. Nothing travels."""
-    return distribute_tensor(values.detach(), like.device_mesh, like.placements, src_data_rank=None)
+    """A copy of this rank's part of a whole tensor. Nothing travels."""
+    part = distribute_tensor(values.detach(), like.device_mesh, like.placements, src_data_rank=None)
+    return cast(DTensor, part.clone())
 
 
 def _shard_whole_tensors(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:

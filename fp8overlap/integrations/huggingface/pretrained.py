@@ -81,12 +81,12 @@ def _empty_model(source: str, revision: str | None, dtype: torch.dtype | None) -
             quantization["kv_cache_scheme"] = None  # Its scales are neither used nor saved.
     kind = getattr(transformers, (config.architectures or ["none"])[0], None)
     build = transformers.AutoModelForCausalLM.from_config if kind is None else kind._from_config
-    with nn.modules.module.register_module_parameter_registration_hook(_on_meta):
+    with nn.modules.module.register_module_parameter_registration_hook(cast(Any, _on_meta)):
         model = build(config, dtype=dtype or config.dtype or torch.float32)
     if model.can_generate():
         with contextlib.suppress(OSError):  # The checkpoint need not have one.
             model.generation_config = transformers.GenerationConfig.from_pretrained(
-                source, revision=revision
+                source, revision=revision or "main"
             )
     return model
 

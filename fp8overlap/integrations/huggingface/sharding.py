@@ -16,12 +16,13 @@ from torch.distributed.tensor import DTensor
 from ..._nn import peers
 from ..._nn.recipe import DEFAULT_RECIPE, Recipe, check_recipe
 from ..._ops.overlap import check_method
+from .._classes import is_from
 from .._collectives import Exchange
 from .._linear import Fp8Weight, Sharded, check_mesh, convert, expect_fp8, features_of
 from .._replicated import replicate_the_rest
 from .._siblings import join
 from .._stand_in import wrap_forward
-from . import batches, formats, methods, regions, sequence, vocabulary
+from . import batches, formats, lora, methods, regions, sequence, trainer, vocabulary
 from .plan import WHOLE, Resolved, parent_of, resolve, sharding_of
 from .report import Report, whole_shares
 
@@ -46,7 +47,8 @@ def parallelize(
     tokens on all ranks, and ``model.save_pretrained``, called on all, writes a whole checkpoint.
 
     Args:
-        model: a transformers model, or with a ``plan`` any module. A refusal leaves it unchanged.
+        model: a transformers model, also with PEFT's LoRA; or with a ``plan`` any module. A
+            refusal leaves it unchanged.
         group: a ProcessGroup, a 1-D DeviceMesh, or None for the world. A mesh also names the
             device, to which each rank moves only its share.
         plan: {pattern: "colwise" | "rowwise"}, in place of the model's ``tp_plan``.
@@ -60,7 +62,12 @@ def parallelize(
     options.check("parallelize")
     _check_parameters(model)
     mesh = mesh_of("parallelize", group, any(each.is_cuda for each in model.parameters()))
-    return shard(model, mesh, options, {})
+    base = lora.base_model_of(model)
+    with lora.adapters_set_aside(base):
+        report = shard(base, mesh, options, {})
+    if base is not model:
+        lora.adopt_peft_model(model, mesh)
+    return report
 
 
 class Options(NamedTuple):
@@ -104,6 +111,9 @@ def shard(
             wrap_forward(model, functools.partial(batches.compare_inputs, peers.identify(mesh)))
     parents = [model.get_submodule(name) for name in resolved.regions]
     methods.install(model, mesh, world > 1 and any(map(regions.head_size, parents)))
+    lora.watch_for_adapters()
+    if is_from(model, "transformers"):
+        trainer.watch_for_trainers()
     converted = resolved.layers | {name: "vocabulary" for name in words or () if name}
     left_alone = {name: why for name, why in resolved.left_alone.items() if name not in converted}
     return Report(converted, resolved.summed, left_alone, whole_shares(model))

@@ -1,0 +1,99 @@
+"""transformers' own ``Trainer`` on a parallelized model, against a plain loop on the plain one."""
+
+import copy
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from support.operations import relative_error, shared_folder
+
+import fp8overlap as fo
+
+from .test_dtensor import grid, whole
+from .test_full_size import BOTH
+from .test_huggingface import BF16, BF16_ERROR, VOCABULARY, tiny
+from .test_lora import with_lora
+
+SEQUENCES = torch.randint(2, VOCABULARY, (16, 9), generator=torch.Generator().manual_seed(0))
+LABELS = SEQUENCES.masked_fill(SEQUENCES < 30, -100)  # So the batches differ in their token counts.
+DATA = [{"input_ids": ids, "labels": each} for ids, each in zip(SEQUENCES, LABELS, strict=True)]
+
+
+def trainer_of(model, folder, device, metrics=None, **options):
+    from transformers import Trainer, TrainingArguments
+
+    settings = {
+        "per_device_train_batch_size": 2, "per_device_eval_batch_size": 2, "report_to": "none",
+        "use_cpu": device.type == "cpu", "logging_steps": 1, "disable_tqdm": True,
+    }  # fmt: skip
+    arguments = TrainingArguments(str(folder), **settings | options)
+    return Trainer(model, arguments, train_dataset=DATA, compute_metrics=metrics)
+
+
+def trained(model):
+    return {name: whole(p).clone() for name, p in model.named_parameters() if p.requires_grad}
+
+
+@pytest.mark.ranks(2, 4)
+def test_a_step_and_an_evaluation_are_the_plain_models(device, world):
+    plain = tiny(num_hidden_layers=1, tie_word_embeddings=True)
+    model, replicas, seen = copy.deepcopy(plain).to(device), world // 2, []
+    fo.parallelize(model, grid(device, replicas)["tp"], recipe=BF16, **BOTH)
+    with shared_folder() as folder:
+        trainer = trainer_of(
+            model, folder, device, lambda results: seen.append(results) or {}, max_steps=1,
+            gradient_accumulation_steps=8 // replicas, optim="sgd", learning_rate=1.0,
+            max_grad_norm=0.1, save_strategy="no",
+        )  # fmt: skip
+        trainer.evaluate(DATA[:5])
+        trainer.train()  # One step over all the data.
+    output = plain(SEQUENCES, labels=LABELS)
+    output.loss.backward()
+    norm = torch.nn.utils.clip_grad_norm_(plain.parameters(), 0.1)
+    (log,) = (each for each in trainer.state.log_history if "loss" in each)
+    assert log["loss"] == pytest.approx(output.loss.item(), rel=1e-3)
+    assert log["grad_norm"] == pytest.approx(norm.item(), rel=0.005)
+    for mine, theirs in zip(model.parameters(), plain.parameters(), strict=True):
+        assert relative_error(theirs.detach() - whole(mine), theirs.grad) <= BF16_ERROR
+    assert torch.equal(torch.from_numpy(seen[0].label_ids), LABELS[:5])
+    assert relative_error(torch.from_numpy(seen[0].predictions), output.logits[:5]) <= BF16_ERROR
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("lora", [False, True])
+def test_a_resumed_run_ends_as_an_unbroken_one(device, lora):
+    from safetensors.torch import load_file
+
+    def run(folder, seed, **resume):
+        model = tiny(num_hidden_layers=1, tie_word_embeddings=True, seed=0 if lora else seed)
+        fo.parallelize(model.to(device), **BOTH)
+        model = with_lora(model, seed) if lora else model
+        before = trained(model)
+        trainer = trainer_of(model, folder, device, max_steps=4, save_steps=2, learning_rate=1e-2)
+        trainer.train(**resume)
+        trainer.save_model(Path(folder, "final"))
+        assert all(not torch.equal(each, before[name]) for name, each in trained(model).items())
+        return trained(model)
+
+    with shared_folder() as folder:
+        unbroken = run(Path(folder, "a"), 0)
+        resumed = run(Path(folder, "b"), 1, resume_from_checkpoint=f"{folder}/a/checkpoint-2")
+        moments = torch.load(f"{folder}/a/checkpoint-2/optimizer.pt")["state"]
+        saved = load_file(next(Path(folder, "b", "final").glob("*.safetensors")))
+    torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
+    shapes = sorted(each.shape for each in unbroken.values())
+    assert sorted(each["exp_avg"].shape for each in moments.values()) == shapes
+    assert {type(each["exp_avg"]) for each in moments.values()} == {torch.Tensor}
+    expected = {name.replace(".default", ""): each for name, each in resumed.items()}
+    torch.testing.assert_close(saved, expected, rtol=0, atol=0)
+
+
+@pytest.mark.ranks(2)
+def test_other_trainers_and_options_that_cannot_be_served(device):
+    fo.parallelize(model := tiny(num_hidden_layers=1).to(device))
+    with shared_folder() as folder:
+        with pytest.raises(ValueError, match="sharded by fp8overlap, but eval_use_gather_object"):
+            trainer_of(model, folder, device, eval_use_gather_object=True)
+        loader = trainer_of(tiny(num_hidden_layers=1), folder, device).get_train_dataloader()
+    assert len(loader) == len(DATA) // 2 // dist.get_world_size()
