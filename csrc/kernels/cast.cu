@@ -1,196 +1,298 @@
-// Casts a matrix to FP8, rowwise and columnwise in one pass, in any scaling. A block takes one
-// tile. Its first 128 threads each find the scale of one row, the others that of one column.
+// Casts matrices to FP8, rowwise and columnwise in one pass, in any scaling. A block takes one
+// tile.
+//
+// While memory is busy every load takes microseconds, even from L2. So a block starts all its loads
+// before it waits for any.
 #include <algorithm>
 
 #include "cuda/context.h"
 #include "kernels/launch.cuh"
-#include "kernels/tile.cuh"
+#include "kernels/sources.cuh"
+#include "kernels/tile_stores.cuh"
 
 namespace fp8overlap {
 namespace {
 
-constexpr int kMaxJobs = 4;
-
-struct Job {
-  Operand source;
-  steps::Target targets[2];  // Rowwise, then columnwise.
-  uint32_t tile_cols, num_tiles;
-};
+using steps::CastJob;
 
 struct CastParams {
-  Job jobs[kMaxJobs];  // By blockIdx.y.
-  float* observed;
-  float headroom;
+  Batch<CastJob> batch;
+  Tiles tiles[Batch<CastJob>::kMaxJobs];  // By source.
   bool power_of_two;
+};
+
+// The reciprocals of the scales of a tile's rows, and of its columns.
+struct alignas(16) Inverses {
+  float of_rows[kBlock], of_cols[kBlock];
+};
+
+// What each warp has found of the largest magnitudes of a result.
+struct WarpMaxima {
+  float of_bounds[kTileWarps], of_tile[kTileWarps];
 };
 
 struct Shared {
   union {
     LineMaxima maxima;
-    alignas(16) uint2 transposed[kBlock][kBlock / 8];  // Swizzled against bank conflicts.
+    Transposed transposed;
   };
-  alignas(16) float inverses[2][kBlock];
-  float warps[2][kTileWarps];
+  WarpRows sums;
+  Inverses inverses;
 };
 
-// The magnitudes from which a tile's scales follow; which of them are needed depends on the
-// scaling.
-struct Magnitudes {
-  float of_tensor = 0;
-  float of_tile = 0;
-};
+// A job's two results have one FP8 type and one scaling, and share a tensor scale.
+FO_ANYWHERE const steps::Target& either_target(const CastJob& job) {
+  return job.rowwise.operand.data ? job.rowwise : job.columnwise;
+}
 
-// Reads or writes the scale of one row of a target, and returns its reciprocal.
-template <Type kTarget>
-__device__ __forceinline__ float settle_scale(const CastParams& params, const Shared& shared,
-                                              Magnitudes magnitudes, int64_t top, int64_t left) {
+__device__ __forceinline__ float scale_of(float amax, const CastJob& job, bool power_of_two) {
+  amax *= job.headroom;
+  return either_target(job).operand.data.type == Type::kE4M3
+             ? scale_for<Type::kE4M3>(amax, power_of_two)
+             : scale_for<Type::kE5M2>(amax, power_of_two);
+}
+
+// Whether the cast that this job repeats had a large enough scale.
+__device__ __forceinline__ bool guessed_right(const CastJob& job, WarpMaxima& warps) {
+  const Matrix &bounds = either_target(job).bounds, &sample = job.corrects.bounds;
+  const Entries of_bounds(bounds), of_sample(sample);
+  const float amax = largest_of_block(of_bounds.largest(bounds), warps.of_bounds);
+  const float guess = largest_of_block(of_sample.largest(sample), warps.of_tile);
+  const float covered = guess * job.corrects.headroom;
+  __syncthreads();
+  return amax <= covered && isfinite(covered);
+}
+
+// The values are converted once, and their bytes transposed.
+template <Type kSource>
+__device__ __forceinline__ void cast_with_tensor_scale(Patch<kSource>& patch, const CastJob& job,
+                                                       bool power_of_two, Corner corner,
+                                                       const WarpMaxima& warps, Shared& shared) {
+  const Operand &rowwise = job.rowwise.operand, &columnwise = job.columnwise.operand;
+  const steps::Target& target = either_target(job);
+  float scale;
+  if (target.given) {
+    scale = *target.operand.scales.data;
+  } else {
+    __syncthreads();
+    scale = scale_of(largest_of_warp(warps.of_bounds[threadIdx.x % kTileWarps]), job, power_of_two);
+    if ((corner.tile_row | corner.tile_col | threadIdx.x) == 0) {
+      if (rowwise.data) *rowwise.scales.data = scale;
+      if (columnwise.data) *columnwise.scales.data = scale;
+    }
+  }
+  const float inverse = __frcp_rn(scale);
+  Bytes bytes[8];
+  with_fp8_type(target.operand.data.type, [&](auto type) {
+    patch.forget_values();
+#pragma unroll
+    for (int row = 0; row < 8; ++row) {
+      bytes[row] = bytes_of<type()>([&](int i) { return scaled(patch(row, i), inverse); });
+    }
+  });
+  if (rowwise.data) store_rowwise(bytes, rowwise.data, corner);
+  if (columnwise.data) {
+    shared.transposed.put_rows(bytes);
+    shared.transposed.store(columnwise.data, corner);
+  }
+}
+
+// The first 128 threads each read or write the scale of one row, the others that of one column.
+// `amax` is that of the values which share a block scale.
+__device__ __forceinline__ void settle_scales(const CastJob& job, bool power_of_two, float amax,
+                                              Corner corner, Inverses& inverses) {
   const int side = threadIdx.x / kBlock, line = threadIdx.x % kBlock;
-  const steps::Target& target = params.jobs[blockIdx.y].targets[side];
+  const steps::Target& target = side ? job.columnwise : job.rowwise;
   const Matrix& matrix = target.operand.data;
   const Scales& scales = target.operand.scales;
-  const int64_t row = (side ? left : top) + line, block = (side ? top : left) / kBlock;
-  const bool whole = scales.scaling == Scaling::kTensor;
-  const bool inside = row < matrix.rows && (!scales.blockwise() || block * kBlock < matrix.cols);
-  if (!matrix || !(whole || inside)) return 0;
-  float* at = scales.at(row, block);
-  if (target.given) return __frcp_rn(*at);
-
-  float amax = magnitudes.of_tensor;
-  bool writes = block == 0 && row == 0;
-  if (scales.scaling == Scaling::kRow) {
-    amax = __ldcg(target.bounds.at<float>(row)), writes = block == 0;
-  } else if (scales.scaling == Scaling::k1x128) {
-    amax = side ? shared.maxima.of_col(line) : shared.maxima.rows[line], writes = true;
-  } else if (scales.scaling == Scaling::k128x128) {
-    amax = magnitudes.of_tile, writes = line == 0;
-  }
-  const float scale = scale_for<kTarget>(amax * params.headroom, params.power_of_two);
-  if (writes) *at = scale;
-  return __frcp_rn(scale);
-}
-
-__device__ __noinline__ void scatter_bytes(char* at, uint2 bytes, int64_t count) {
-  const uint64_t bits = uint64_t{bytes.y} << 32 | bytes.x;
-  for (int i = 0; i < 8 && i < count; ++i) at[i] = static_cast<char>(bits >> 8 * i);
-}
-
-template <Type kSource, Type kTarget>
-__device__ __forceinline__ void store_rowwise(const Patch<kSource>& patch, const Shared& shared,
-                                              const Matrix& out, int64_t top, int64_t left) {
-  const int64_t first_row = top + patch_row(), col = left + patch_col();
-  const bool in_vectors =
-      (reinterpret_cast<uintptr_t>(out.data) | out.row_stride) % 8 == 0 && col + 8 <= out.cols;
-  char* at = out.data + first_row * out.row_stride + col;
-#pragma unroll
-  for (int row = 0; row < 8; ++row, at += out.row_stride) {
-    if (first_row + row >= out.rows) break;
-    const float inverse = shared.inverses[0][patch_row() + row];
-    const auto octet = Octet<kTarget>::from([&](int i) { return scaled(patch(row, i), inverse); });
-    if (in_vectors) {
-      octet.store(at);
+  const int64_t row = (side ? corner.left() : corner.top()) + line;
+  const int64_t block = side ? corner.tile_row : corner.tile_col;
+  float inverse = 0;
+  if (row < matrix.rows && (!scales.blockwise() || block * kBlock < matrix.cols)) {
+    float* at = scales.at(row, block);
+    float scale;
+    if (target.given) {
+      scale = __ldcg(at);
     } else {
-      scatter_bytes(at, {octet.words[0], octet.words[1]}, out.cols - col);
+      bool writes = scales.scaling == Scaling::k1x128 || line == 0;
+      if (scales.scaling == Scaling::kRow) {
+        amax = __ldcg(target.bounds.at<float>(row)), writes = block == 0;
+      }
+      scale = scale_of(amax, job, power_of_two);
+      if (writes) *at = scale;
     }
+    inverse = __frcp_rn(scale);
   }
-}
-
-// The rows of a columnwise target are whole 16-byte vectors.
-template <Type kSource, Type kTarget>
-__device__ __forceinline__ void store_columnwise(const Patch<kSource>& patch, Shared& shared,
-                                                 const Matrix& out, int64_t top, int64_t left) {
-#pragma unroll
-  for (int col = 0; col < 8; ++col) {
-    const float inverse = shared.inverses[1][patch_col() + col];
-    const auto octet = Octet<kTarget>::from([&](int i) { return scaled(patch(i, col), inverse); });
-    shared.transposed[patch_col() + col][(patch_row() ^ patch_col()) / 8] = {octet.words[0],
-                                                                             octet.words[1]};
-  }
+  (side ? inverses.of_cols : inverses.of_rows)[line] = inverse;
   __syncthreads();
-  const int vector = threadIdx.x % 8;
-#pragma unroll
-  for (int line = threadIdx.x / 8; line < kBlock; line += kTileThreads / 8) {
-    const int swizzle = line / 8;
-    uint4 bytes = reinterpret_cast<const uint4*>(shared.transposed[line])[vector ^ swizzle / 2];
-    if (swizzle % 2) bytes = {bytes.z, bytes.w, bytes.x, bytes.y};
-    const int64_t row = left + line, col = top + 16 * vector;
-    if (row < out.rows && col < out.cols) {
-      *reinterpret_cast<uint4*>(out.data + row * out.row_stride + col) = bytes;
-    }
-  }
 }
 
-template <Type kSource, Type kTarget>
-__global__ void __launch_bounds__(kTileThreads, kBlocksPerSm<kSource>)
-    cast(const __grid_constant__ CastParams params) {
-  __shared__ Shared shared;
-  wait_for_prerequisites();
-  launch_dependents();
-  const Job& job = params.jobs[blockIdx.y];
-  if (blockIdx.x >= job.num_tiles) return;
-  // Backwards: the measuring pass has left the last tiles in L2.
-  const uint32_t tile = job.num_tiles - 1 - blockIdx.x, tile_cols = job.tile_cols;
-  const int64_t top = int64_t{tile / tile_cols} * kBlock, left = int64_t{tile % tile_cols} * kBlock;
-  Patch<kSource> patch(job.source, top, left);
-
-  const steps::Target& any = job.targets[!job.targets[0].operand.data];
-  const Scaling measured = any.given ? Scaling::kNone : any.operand.scales.scaling;
-  Magnitudes magnitudes;
-  if (measured == Scaling::kTensor) {
-    magnitudes.of_tensor = largest_of_block(largest_entry(any.bounds), shared.warps[0]);
+// Row and block scales: the rows and the columns are converted apart.
+template <Type kSource>
+__device__ __forceinline__ void cast_with_line_scales(Patch<kSource>& patch, const CastJob& job,
+                                                      bool power_of_two, Corner corner,
+                                                      const WarpMaxima& warps, Shared& shared) {
+  const steps::Target& target = either_target(job);
+  const Scaling measured = target.given ? Scaling::kNone : target.operand.scales.scaling;
+  float amax = 0;
+  if (measured == Scaling::k128x128) {
+    __syncthreads();
+    amax = largest_of_warp(warps.of_tile[threadIdx.x % kTileWarps]);
   } else if (measured == Scaling::k1x128) {
+    patch.forget_values();
     patch.measure(shared.maxima);
     __syncthreads();
+    const int line = threadIdx.x % kBlock;
+    amax = threadIdx.x < kBlock ? shared.maxima.rows[line] : shared.maxima.of_col(line);
   }
-  if (measured == Scaling::k128x128 || params.observed) {
-    patch.forget_values();
-    magnitudes.of_tile = largest_of_block(patch.largest(), shared.warps[1]);
-    if (params.observed && threadIdx.x == 0) raise_to(params.observed, magnitudes.of_tile);
+  settle_scales(job, power_of_two, amax, corner, shared.inverses);
+  if (const Matrix& out = job.rowwise.operand.data) {
+    Bytes bytes[8];
+    const float* inverses = &shared.inverses.of_rows[patch_row()];
+    with_fp8_type(out.type, [&](auto type) {
+      patch.forget_values();
+#pragma unroll
+      for (int row = 0; row < 8; ++row) {
+        bytes[row] = bytes_of<type()>([&](int i) { return scaled(patch(row, i), inverses[row]); });
+      }
+    });
+    store_rowwise(bytes, out, corner);
   }
-  shared.inverses[threadIdx.x / kBlock][threadIdx.x % kBlock] =
-      settle_scale<kTarget>(params, shared, magnitudes, top, left);
+  if (const Matrix& out = job.columnwise.operand.data) {
+    const float* inverses = &shared.inverses.of_cols[patch_col()];
+    with_fp8_type(out.type, [&](auto type) {
+      patch.forget_values();
+#pragma unroll
+      for (int col = 0; col < 8; ++col) {
+        const float inverse = inverses[col];
+        shared.transposed.put_col(
+            col, bytes_of<type()>([&](int i) { return scaled(patch(i, col), inverse); }));
+      }
+    });
+    shared.transposed.store(out, corner);
+  }
+}
+
+template <Type kSource>
+__device__ __forceinline__ void store_sums(Patch<kSource>& patch, WarpRows& shared,
+                                           const Matrix& out, Corner corner) {
+  patch.forget_values();
+  float of_cols[8] = {};
+#pragma unroll
+  for (int i = 0; i < 64; ++i) of_cols[i % 8] += patch(i / 8, i % 8);
+  shared.put(of_cols, plus);
   __syncthreads();
-  if (job.targets[0].operand.data) {
-    patch.forget_values();
-    store_rowwise<kSource, kTarget>(patch, shared, job.targets[0].operand.data, top, left);
-  }
-  if (job.targets[1].operand.data) {
-    patch.forget_values();
-    store_columnwise<kSource, kTarget>(patch, shared, job.targets[1].operand.data, top, left);
+  const int64_t row = corner.tile_row, col = corner.left() + threadIdx.x;
+  if (threadIdx.x < kBlock && row < out.rows && col < out.cols) {
+    *out.at<float>(row, col) = shared.get(threadIdx.x, plus);
   }
 }
 
-Type target_type(const steps::CastJob& job) {
-  return (job.rowwise.operand.data ? job.rowwise : job.columnwise).operand.data.type;
+// Does a job on one result of a tile.
+template <Type kSource>
+__device__ __forceinline__ void cast_result(Patch<kSource>& patch, const CastJob& job,
+                                            bool power_of_two, Corner corner, WarpMaxima& warps,
+                                            Shared& shared) {
+  const Scaling scaling = either_target(job).operand.scales.scaling;
+  if (job.observed || scaling == Scaling::k128x128) {
+    patch.forget_values();
+    put_largest_of_warp(patch.largest(), warps.of_tile);
+  }
+  if (job.sums) store_sums(patch, shared.sums, job.sums, corner);
+  if (scaling == Scaling::kTensor) {
+    cast_with_tensor_scale(patch, job, power_of_two, corner, warps, shared);
+  } else if (scaling != Scaling::kNone) {
+    cast_with_line_scales(patch, job, power_of_two, corner, warps, shared);
+  } else if (job.rowwise.operand.data) {
+    store_wide(patch, job.rowwise.operand.data, corner);
+  }
+  __syncthreads();
+  if (job.observed && threadIdx.x < 32) {
+    const float amax = largest_of_warp(warps.of_tile[threadIdx.x % kTileWarps]);
+    if (threadIdx.x == 0) raise_to(job.observed.at<float>(0), amax);
+  }
 }
 
-Job tiled(const steps::CastJob& job) {
-  const Matrix &rowwise = job.rowwise.operand.data, &columnwise = job.columnwise.operand.data;
+// The list whose largest entry gives a job's tensor scale. Others get an empty one.
+__device__ __forceinline__ Matrix tensor_bounds(const CastJob& job) {
+  const steps::Target& target = either_target(job);
+  Matrix bounds = target.bounds;
+  if (target.operand.scales.scaling != Scaling::kTensor) bounds.rows = 0;
+  return bounds;
+}
+
+template <typename Tile>
+__global__ void __launch_bounds__(kTileThreads, Tile::kBlocksPerSm)
+    cast(const __grid_constant__ CastParams params) {
+  constexpr int kResults = Tile::kResults;
+  __shared__ Shared shared;
+  __shared__ WarpMaxima warps[kResults];
+  wait_for_prerequisites();
+  launch_dependents();
+  const CastJob* jobs = &params.batch.jobs[kResults == 1 ? blockIdx.y : 0];
+  const Tiles& tiles = params.tiles[kResults == 1 ? blockIdx.y : 0];
+  unsigned wanted = 0;  // A bit for each result.
+#pragma unroll
+  for (int i = 0; i < kResults; ++i) {
+    const CastJob& job = jobs[i];
+    if (!(either_target(job).operand.data || job.sums || job.observed)) continue;
+    if (!(job.corrects.bounds && guessed_right(job, warps[i]))) wanted |= 1 << i;
+  }
+  for (uint32_t index = blockIdx.x; wanted && index < tiles.count; index += gridDim.x) {
+    // Backwards: the pass before this one has left the last tiles in L2.
+    const Corner corner(tiles.count - 1 - index, tiles);
+    Tile tile(jobs->source, corner);
+    Entries bounds[kResults];
+#pragma unroll
+    for (int i = 0; i < kResults; ++i) bounds[i] = Entries(tensor_bounds(jobs[i]));
+#pragma unroll
+    for (int i = 0; i < kResults; ++i) {
+      put_largest_of_warp(bounds[i].largest(tensor_bounds(jobs[i])), warps[i].of_bounds);
+    }
+    tile.compute(jobs->source, corner);
+    // The results take turns in the first patch, so that the code is there only once.
+#pragma unroll 1
+    for (int i = 0; i < kResults; ++i) {
+      if (kResults == 1 || wanted >> i & 1) {
+        cast_result(tile.patches[0], jobs[i], params.power_of_two, corner, warps[i], shared);
+      }
+#pragma unroll
+      for (int later = 1; later < kResults; ++later) tile.patches[later - 1] = tile.patches[later];
+    }
+    __syncthreads();
+  }
+}
+
+// Those of a source and of its results, which may be larger.
+Tiles tiles_of(const CastJob* jobs, int num_results) {
+  const Matrix& source = matrix_of(jobs->source);
   // Even an empty matrix has scales to write.
-  const uint32_t tile_rows =
-      ceil_div(std::max({rowwise.rows, columnwise.cols, int64_t{1}}), kBlock);
-  const uint32_t tile_cols =
-      ceil_div(std::max({rowwise.cols, columnwise.rows, int64_t{1}}), kBlock);
-  return {job.source, {job.rowwise, job.columnwise}, tile_cols, tile_rows * tile_cols};
+  int64_t rows = std::max<int64_t>(source.rows, 1), cols = std::max<int64_t>(source.cols, 1);
+  for (const CastJob* job = jobs; job < jobs + num_results; ++job) {
+    const Matrix &rowwise = job->rowwise.operand.data, &columnwise = job->columnwise.operand.data;
+    rows = std::max({rows, rowwise.rows, columnwise.cols});
+    cols = std::max({cols, rowwise.cols, columnwise.rows});
+  }
+  const uint32_t tile_rows = ceil_div(rows, kBlock), tile_cols = ceil_div(cols, kBlock);
+  return {tile_cols, tile_rows * tile_cols};
 }
 
 }  // namespace
 
 void steps::Cast::queue(const Context& context) const {
-  const auto alike = [](const CastJob& a, const CastJob& b) {
-    return a.source.data.type == b.source.data.type && target_type(a) == target_type(b);
-  };
-  in_batches<kMaxJobs>(jobs, alike, [&](const CastJob* batch, unsigned count) {
-    CastParams params{{}, reinterpret_cast<float*>(observed.data), headroom, power_of_two};
-    dim3 blocks(0, count);
-    for (unsigned i = 0; i < count; ++i) {
-      params.jobs[i] = tiled(batch[i]);
-      blocks.x = std::max(blocks.x, params.jobs[i].num_tiles);
+  for_each_batch(jobs, [&](const Batch<CastJob>& batch, auto tag) {
+    using Tile = typename decltype(tag)::type;
+    CastParams params{batch, {}, power_of_two};
+    dim3 blocks(0, batch.num_sources);
+    for (unsigned i = 0; i < batch.num_sources; ++i) {
+      params.tiles[i] = tiles_of(&batch.jobs[i], Tile::kResults);
+      blocks.x = std::max(blocks.x, params.tiles[i].count);
     }
-    const bool e4m3 = target_type(*batch) == Type::kE4M3;
-    with_type(batch->source.data.type, [&](auto source) {
-      launch(e4m3 ? cast<source(), Type::kE4M3> : cast<source(), Type::kE5M2>, "casting to FP8",
-             {blocks, kTileThreads}, context.stream, params);
-    });
+    // A correction usually ends at once, and does so soonest as a single wave of blocks.
+    if (jobs[0].corrects.bounds) {
+      blocks.x = std::min<unsigned>(blocks.x, current_device_info().num_sms * Tile::kBlocksPerSm);
+    }
+    launch(cast<Tile>, "casting to FP8", {blocks, kTileThreads}, context.stream, params);
   });
 }
 

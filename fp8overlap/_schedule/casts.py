@@ -1,7 +1,12 @@
 """Plans quantisation: the measuring pass, where a scaling needs one, and the cast.
 
-However many matrices there are, each of the two is one step. For one small matrix, as in
-generation, a single step does both.
+However many matrices there are, each of the two is one step. A matrix may be a norm's or an
+activation's result (sources.py), which both steps then compute as they go. For one small matrix in
+memory, as in generation, a single step does both.
+
+A large matrix's tensor scale is guessed from a sample of its rows, with headroom. The cast measures
+the whole as it goes, and a second cast, which usually ends at once, corrects a scale that was too
+small. So nothing saturates. Scales are powers of two, so headroom changes only what underflows.
 """
 
 from __future__ import annotations
@@ -11,8 +16,22 @@ from typing import NamedTuple
 
 from .builder import Builder
 from .gather import Gather
-from .memory import BLOCK, Operand, Type, View, ceil_div
-from .steps import MAIN, Amax, AmaxJob, Cast, CastJob, SmallCast, Target, Zero
+from .memory import BLOCK, Operand, Scales, Segments, Type, View, ceil_div
+from .sources import Source, matrices_of, matrix_of, sample_of
+from .steps import (
+    MAIN,
+    Amax,
+    AmaxJob,
+    Cast,
+    CastJob,
+    Guess,
+    Move,
+    SmallCast,
+    Sum,
+    SumRows,
+    Target,
+    Zero,
+)
 
 #: Thread blocks of the measuring pass, each of which leaves one partial maximum.
 _MAX_PARTIALS = 528
@@ -20,17 +39,37 @@ _MAX_PARTIALS = 528
 _SMALL_VALUES, _SMALL_ROWS, _SMALL_COLS = 1 << 21, 512, 1 << 16
 #: The most values for which it measures a tensor scale: with clusters of blocks, and without.
 _CLUSTER_VALUES, _BLOCK_VALUES = 1 << 19, 1 << 16
+#: A tensor scale is guessed if measuring it would read this many bytes; from one row in so many.
+_GUESSED_BYTES, _SAMPLE_STEP = 40 << 20, 31
+#: By FP8 type: how far the largest magnitude may exceed the sample's before a guess is wrong.
+_GUESS_HEADROOM = {Type.E4M3: 4.0, Type.E5M2: 16.0}
 
 #: The magnitudes from which the scales of a part's two results follow.
 _Bounds = tuple[View | None, View | None]
 
 
 class Part(NamedTuple):
-    """A matrix and where it, and its transpose, go in FP8."""
+    """A matrix and where it, and its transpose, go in FP8.
 
-    source: Operand
+    ``rowwise`` may instead be a 16- or 32-bit matrix without scales. Results may be larger than
+    the source, and are then padded with zeros.
+    """
+
+    source: Source
     rowwise: Operand | None
     columnwise: Operand | None = None
+    #: A row of any 16- or 32-bit type, which gets the sums of the source's columns.
+    sums: View | None = None
+    #: A column of the tensor scales that the same values got in earlier casts to the same type.
+    #: With tensor scaling the part then takes the largest: it is neither measured nor observed,
+    #: and shares no scale with the other parts.
+    earlier_scales: View | None = None
+    #: With delayed scaling: a history of the part's own, in place of the delay's.
+    history: View | None = None
+
+    @property
+    def fp8_results(self) -> list[Operand]:
+        return [each for each in (self.rowwise, self.columnwise) if each and each.scales]
 
 
 class Delay(NamedTuple):
@@ -42,6 +81,15 @@ class Delay(NamedTuple):
     margin: int
 
 
+class Sample(NamedTuple):
+    """What a tensor scale is guessed from."""
+
+    #: A short FP32 column whose maximum is the largest magnitude of values like the matrix's.
+    bounds: View
+    #: Holds zero, and gets the matrix's own largest magnitude.
+    observed: View
+
+
 def quantize(
     builder: Builder,
     parts: Sequence[Part],
@@ -50,76 +98,174 @@ def quantize(
     power_of_two: bool = True,
     delay: Delay | None = None,
     reset: View | None = None,
-) -> None:
-    """Casts the parts, all in one scaling.
+    bounds: View | None = None,
+    sample: Sample | None = None,
+    accumulate: bool = False,
+) -> View | None:
+    """Casts the parts, all in one scaling. Results that name the same row scales share them.
 
-    They get one tensor scale unless they are ``apart``. Results that name the same row scales are
-    scaled as one matrix. With tensor scales ``reset`` is zeroed first; it must hold the delay's
-    ``observed``, which is the default.
+    Adjacent parts that are different results of one activation take one pass together. With one
+    tensor scale and no delay it returns their ``bounds``, if those are left in memory.
+
+    Args:
+        apart: each part gets a tensor scale of its own.
+        reset: with tensor scales it is zeroed first. The default is the delay's ``observed``; an
+            empty view lets that gather the amax of several calls. Without a delay its last entry
+            may get their amax.
+        bounds: a short FP32 column whose maximum is the parts' largest magnitude. With tensor
+            scales it saves the measuring pass.
+        sample: with tensor scales it saves that pass too, and there is no ``reset``.
+        accumulate: the parts' ``sums`` are added to, not overwritten.
     """
-    targets = [each for part in parts for each in (part.rowwise, part.columnwise) if each]
-    if not targets:
-        return
-    source, rowwise, columnwise = parts[0]
-    is_plain = len(parts) == 1 and not (columnwise or delay or reset)
-    if is_plain and rowwise and _is_small(builder, source, rowwise):
-        builder.add(SmallCast(MAIN, source.data, rowwise, False, power_of_two))
-        return
-    bounds: Sequence[_Bounds] = [(None, None)] * len(parts)
-    if targets[0].scaling == "tensor":
-        history, reset = delay and delay.history, reset or (delay and delay.observed)
-        bounds = _measure_tensors(builder, parts, apart, history, reset)
-    elif targets[0].scaling == "row":
-        bounds = _measure_rows(builder, parts, targets)
-    jobs = tuple(
-        CastJob(
-            source,
-            Target(rowwise, by_row) if rowwise else None,
-            Target(columnwise, by_col) if columnwise else None,
-        )
-        for (source, rowwise, columnwise), (by_row, by_col) in zip(parts, bounds, strict=True)
-    )
+    parts = [part for part in parts if part.rowwise or part.columnwise or part.sums]
+    if not parts:
+        return None
+    source, rowwise, *others = parts[0]
+    is_plain = len(parts) == 1 and not (any(others) or delay or reset or sample)
+    if is_plain and rowwise and (small := _small(builder, source, rowwise)):
+        builder.add(SmallCast(MAIN, small, rowwise, False, power_of_two))
+        return None
+    jobs = [_job(builder, part) for part in parts]
+    scaling = next((each.scaling for part in parts for each in part.fp8_results), None)
+    chosen = [
+        index
+        for index, part in enumerate(parts)
+        if part.fp8_results and not (scaling == "tensor" and part.earlier_scales)
+    ]
+    measured = [parts[index] for index in chosen]
+    found: Sequence[_Bounds] = [(None, None)] * len(measured)
     headroom, observed = (2.0**delay.margin, delay.observed) if delay else (1.0, None)
-    builder.add(Cast(MAIN, jobs, power_of_two, headroom, observed))
+    may_guess = power_of_two and not (delay or bounds or (apart and len(measured) > 1))
+    if measured and scaling == "tensor" and may_guess:
+        sample = sample or _sample(builder, measured, reset)
+    else:
+        sample = None
+    if sample:
+        headroom = _GUESS_HEADROOM[measured[0].fp8_results[0].data.type]
+        found, observed = [(sample.bounds, sample.bounds)] * len(measured), sample.observed
+    elif measured and scaling == "tensor":
+        history, reset = delay and delay.history, reset or (delay and delay.observed)
+        found = _measure_tensors(builder, measured, apart, history, reset, bounds)
+    elif scaling == "row":
+        found = _measure_rows(builder, measured)
+    for index, pair in zip(chosen, found, strict=True):
+        jobs[index] = _bounded(jobs[index], *pair)._replace(headroom=headroom, observed=observed)
+    builder.add(Cast(MAIN, tuple(jobs), power_of_two))
+    if sample:
+        builder.add(Cast(MAIN, tuple(_correction(jobs[i], sample) for i in chosen), power_of_two))
+    pairs = zip(jobs, parts, strict=True)
+    if sums := tuple(Sum(job.sums, part.sums) for job, part in pairs if job.sums and part.sums):
+        builder.add(SumRows(MAIN, sums, accumulate))
+    return observed or found[0][0] if measured and scaling == "tensor" and not delay else None
 
 
-def quantize_static(builder: Builder, source: Operand, result: Operand) -> None:
+def _sample(builder: Builder, parts: Sequence[Part], reset: View | None) -> Sample | None:
+    """Measures some of the parts' rows, if a guess pays."""
+    sources = [sample_of(part.source, _SAMPLE_STEP) for part in parts]
+    matrices = {matrix for part in parts for matrix in matrices_of(part.source)}
+    if not all(sources) or sum(each.num_bytes for each in matrices) < _GUESSED_BYTES:
+        return None
+    if not (reset and reset.cols):
+        reset = builder.matrix(1, 1, Type.FP32)
+    rows = [Part(source, None) for source in sources if source]
+    (bounds, _), *_ = _measure_tensors(builder, rows, False, None, reset, None)
+    assert bounds
+    return Sample(bounds, reset.take_cols(reset.cols - 1, 1))
+
+
+def _correction(job: CastJob, sample: Sample) -> CastJob:
+    again = _bounded(job, sample.observed, sample.observed)
+    return CastJob(*again[:3], corrects=Guess(sample.bounds, job.headroom))
+
+
+def _job(builder: Builder, part: Part) -> CastJob:
+    """A part's job, still without measured bounds."""
+    rowwise, columnwise = (each and Target(each) for each in (part.rowwise, part.columnwise))
+    matrix, results = matrix_of(part.source), part.fp8_results
+    sums = part.sums and builder.matrix(ceil_div(matrix.rows, BLOCK), matrix.cols, Type.FP32)
+    job = CastJob(part.source, rowwise, columnwise, sums)
+    if part.earlier_scales and results and results[0].scaling == "tensor":
+        job = _bounded(job, part.earlier_scales, part.earlier_scales)
+        return job._replace(headroom=results[0].data.type.largest)
+    return job
+
+
+def _bounded(job: CastJob, by_row: View | None, by_col: View | None) -> CastJob:
+    return job._replace(
+        rowwise=job.rowwise and job.rowwise._replace(bounds=by_row),
+        columnwise=job.columnwise and job.columnwise._replace(bounds=by_col),
+    )
+
+
+def quantize_static(builder: Builder, source: Source, result: Operand) -> None:
     """Casts a matrix with the scales that ``result`` already has."""
-    if _is_small(builder, source, result, given=True):
-        builder.add(SmallCast(MAIN, source.data, result, given=True, power_of_two=False))
+    if small := _small(builder, source, result, given=True):
+        builder.add(SmallCast(MAIN, small, result, given=True, power_of_two=False))
     else:
         job = CastJob(source, Target(result, given=True))
         builder.add(Cast(MAIN, (job,), power_of_two=False))
 
 
-def _is_small(builder: Builder, source: Operand, target: Operand, given: bool = False) -> bool:
+def quantize_by_largest(
+    builder: Builder, source: Source, data: View, scales: Sequence[View]
+) -> Operand:
+    """Casts a matrix into ``data`` with the largest of some tensor scales."""
+    if len(scales) == 1:
+        result = Operand(data, Scales("tensor", scales[0]))
+        quantize_static(builder, source, result)
+        return result
+    column = builder.matrix(len(scales), 1, Type.FP32)
+    entries = (Segments(column.take_rows(index, 1)) for index in range(column.rows))
+    builder.repack(MAIN, map(Move, map(Segments, scales), entries))
+    result = Operand(data, builder.scales("tensor", data.rows, data.cols))
+    job = CastJob(source, Target(result, column), headroom=data.type.largest)
+    builder.add(Cast(MAIN, (job,), power_of_two=False))
+    return result
+
+
+def _small(builder: Builder, source: Source, target: Operand, given: bool = False) -> View | None:
+    """The source's matrix, if a ``SmallCast`` can take it."""
     rows, cols = target.data.rows, target.data.cols
-    if source.scales or not source.data.num_bytes or rows * max(cols, BLOCK) > _SMALL_VALUES:
-        return False
+    if not isinstance(source, Operand) or source.scales or not source.data.num_bytes:
+        return None
     if given or target.scaling == "1x128":
-        return True
-    if target.scaling == "row":
-        return rows <= _SMALL_ROWS and cols <= _SMALL_COLS
-    most = _CLUSTER_VALUES if builder.topology.hopper else _BLOCK_VALUES
-    return target.scaling == "tensor" and rows * cols <= most
+        fits = True
+    elif target.scaling == "row":
+        fits = rows <= _SMALL_ROWS and cols <= _SMALL_COLS
+    else:
+        most = _CLUSTER_VALUES if builder.topology.hopper else _BLOCK_VALUES
+        fits = target.scaling == "tensor" and rows * cols <= most
+    return source.data if fits and rows * max(cols, BLOCK) <= _SMALL_VALUES else None
 
 
 def _measure_tensors(
-    builder: Builder, parts: Sequence[Part], apart: bool, history: View | None, reset: View | None
+    builder: Builder,
+    parts: Sequence[Part],
+    apart: bool,
+    history: View | None,
+    reset: View | None,
+    known: View | None,
 ) -> list[_Bounds]:
-    matrices = [part.source.data for part in parts]
+    if known and not (history or reset):
+        return [(known, known)] * len(parts)
+    sources = [Operand(known)] if known else [part.source for part in parts]
+    matrices = [matrix_of(source) for source in sources]
     tiles = [ceil_div(each.rows, BLOCK) * ceil_div(each.cols, BLOCK) for each in matrices]
-    counts = [max(1, min(count, _MAX_PARTIALS)) for count in tiles]
+    counts = [max(1, min(count, _MAX_PARTIALS // len(tiles))) for count in tiles]
     column = builder.matrix(sum(counts), 1, Type.FP32)
     partials = [column.take_rows(sum(counts[:i]), count) for i, count in enumerate(counts)]
-    jobs = tuple(AmaxJob(part.source, each) for part, each in zip(parts, partials, strict=True))
-    builder.add(Amax(MAIN, jobs, history, reset))
-    return [(each, each) if apart else (column, column) for each in partials]
+    jobs: dict[View | None, list[AmaxJob]] = {}
+    for part, job in zip(parts, map(AmaxJob, sources, partials), strict=False):
+        jobs.setdefault(part.history or history, []).append(job)
+    for own_history, alike in jobs.items():
+        builder.add(Amax(MAIN, tuple(alike), own_history, reset))
+    if apart and not known:
+        return [(each, each) for each in partials]
+    return [(column, column)] * len(parts)
 
 
-def _measure_rows(
-    builder: Builder, parts: Sequence[Part], targets: Sequence[Operand]
-) -> list[_Bounds]:
+def _measure_rows(builder: Builder, parts: Sequence[Part]) -> list[_Bounds]:
+    targets = [target for part in parts for target in part.fp8_results]
     grids = list(dict.fromkeys(target.scales.grid for target in targets if target.scales))
     column = builder.matrix(sum(grid.rows for grid in grids), 1, Type.FP32)
     if column.rows:
@@ -149,4 +295,5 @@ def transpose_gathered(gather: Gather, target: Operand) -> None:
         return
     # No shard's magnitudes exceed its scale times the largest FP8 value, so nothing is measured.
     job = CastJob(whole, None, Target(target, gather.tensor_scales))
-    builder.add(Cast(MAIN, (job,), power_of_two=True, headroom=whole.data.type.largest))
+    job = job._replace(headroom=whole.data.type.largest)
+    builder.add(Cast(MAIN, (job,), power_of_two=True))
