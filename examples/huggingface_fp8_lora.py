@@ -23,7 +23,7 @@ from compressed_tensors.compressors import compress_module
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, CompressedTensorsConfig
 
-from fp8overlap.integrations.huggingface import from_pretrained
+import fp8overlap as fo
 from fp8overlap.testing import init_ranks
 
 
@@ -96,7 +96,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
     windows = ids[: count * options.window].view(count, -1)[order]
     held_out, training = windows.split([options.windows, options.steps])
 
-    model = from_pretrained(options.folder, sequence_parallel=True, shard_vocab=True)
+    model = fo.from_pretrained(options.folder, sequence_parallel=True, shard_vocab=True)
     results = {"FP8": perplexity(model, held_out)}
     if dist.get_rank() == 0:
         results["dequantised"] = perplexity(dequantised(options.folder).to(device), held_out)

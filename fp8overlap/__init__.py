@@ -18,7 +18,7 @@ from ._settings import configure_gemm, debug_alignment
 
 if TYPE_CHECKING:
     from .integrations.checkpoint import sharded_state_dict
-    from .integrations.huggingface import parallelize
+    from .integrations.huggingface import from_pretrained, parallelize
 
 __version__ = "0.1.0"
 
@@ -37,6 +37,7 @@ __all__ = [
     "column_parallel_linear",
     "configure_gemm",
     "debug_alignment",
+    "from_pretrained",
     "gemm",
     "gemm_all_reduce",
     "gemm_reduce_scatter",
@@ -52,10 +53,10 @@ if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
         """Imports these on first use: DTensor and FSDP are slow to import."""
-        if name == "parallelize":
-            from .integrations.huggingface import parallelize
+        if name in ("from_pretrained", "parallelize"):
+            from .integrations import huggingface
 
-            return parallelize
+            return getattr(huggingface, name)
         if name == "sharded_state_dict":
             from .integrations.checkpoint import sharded_state_dict
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast
 
@@ -11,81 +10,16 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_tensor
 
-from .. import _torch
 from .._executor.types import WIDE_DTYPES
-from .._nn import functional, membership, peers
-from .._nn.recipe import Recipe, new_history
+from .._nn import membership, peers
+from .._nn.functional import Stored
+from .._nn.layers import Projection
+from .._nn.recipe import new_history
 from .._nn.serial import Serial
-from .._ops.operands import Input
 from .._ops.quantized import QuantizedTensor
+from ._calls import SharedOutputs, run_linear
 from ._classes import extend, qualified_name
-from ._collectives import Exchange, as_shard, chunk_sizes
-
-#: The dimension that sequence parallelism shards in a model's [batch, sequence, features].
-SEQUENCE = 1
-#: 16-bit GEMMs.
-WIDE = Recipe(None)
-
-_StridedShard = _torch.strided_shard()
-#: For each kind of layer, what it accepts as input and what it can return.
-_LAYOUTS = {
-    "column": ("Replicate() or Shard(d) of a token dimension", "Shard(-1) or Replicate()"),
-    "row": ("Shard(-1) or Replicate()", "Replicate() or Shard(d) of a token dimension"),
-}
-
-
-@dataclasses.dataclass(frozen=True)
-class Sharding:
-    """How a layer is split, and how it computes."""
-
-    #: Whom errors name.
-    name: str
-    #: "column" or "row"; or "whole" for a layer that is converted only to use its FP8 weight.
-    kind: str
-    input_layout: Placement
-    output_layout: Placement
-    use_local_output: bool
-    recipe: Recipe
-    method: str
-    #: Whether a row layer scatters sequences that are long enough, and returns them as DTensors.
-    #: Ranks may then hold different numbers of tokens.
-    sequence_parallel: bool = False
-    #: Whether a decoding step multiplies 16-bit weights as they are: for so few tokens, casting
-    #: them takes several times as long as the GEMM.
-    decodes_wide: bool = False
-    #: For a column layer whose ranks need other output features than they own.
-    exchange: Exchange | None = None
-
-    def check_layouts(self) -> None:
-        """Refuses what is wrong whatever the number of dimensions."""
-        self.input_dim(self.input_layout, None)
-        self.output_dim(None)
-
-    def input_dim(self, layout: Placement, ndim: int | None) -> int | None:
-        return self._sharded_dim(layout, ndim, is_output=False)
-
-    def output_dim(self, ndim: int | None) -> int | None:
-        return self._sharded_dim(self.output_layout, ndim, is_output=True)
-
-    def _sharded_dim(self, layout: Placement, ndim: int | None, is_output: bool) -> int | None:
-        """The dimension that ``layout`` shards, or None for a replicated tensor."""
-        if isinstance(layout, Replicate):
-            return None
-        shards_features = is_output == (self.kind == "column")
-        # Not type(layout) is Shard, which torch 2.11 traces as false.
-        if isinstance(layout, Shard) and not isinstance(layout, _StridedShard):
-            dim = layout.dim
-            if ndim is None:
-                if dim >= 0 or (dim == -1) == shards_features:
-                    return dim
-            elif -ndim <= dim < ndim and (dim % ndim == ndim - 1) == shards_features:
-                return dim % ndim
-        raise ValueError(
-            f"{self.name}: {'output' if is_output else 'input'}_layouts is {layout!r}"
-            f"{'' if ndim is None else f' on a tensor of {ndim} dimensions'}; it must be "
-            f"{_LAYOUTS[self.kind][int(is_output)]}. Use one of those, and redistribute the tensor "
-            "outside the layer."
-        )
+from ._sharding import WIDE, Sharding
 
 
 class Fp8Weight(NamedTuple):
@@ -126,34 +60,35 @@ class Sharded(nn.Module):
 
     def forward(self, input: torch.Tensor, *, shared: SharedOutputs | None = None) -> torch.Tensor:
         """``shared`` comes from the parent of siblings."""
-        if self._misplaced:
-            membership.check(self.sharding.name, self.ranks, self._members)
         if shared is not None:
             return shared.output_of(self, input)
-        return _run([self], input, self.amax_history)[0]
+        return run_linear([self], input, self.amax_history)[0]
 
-    def operands(self, exchanged: bool) -> tuple[Input, torch.Tensor | None]:
-        """The weight, [N, K], and the bias: the slices that this rank owns, or that it needs."""
-        weight, bias = self.weight.to_local(), self.bias
-        if bias is not None:
-            bias = bias.to_local()
+    def projection(self, exchanged: bool, is_decoding: bool) -> Projection:
+        """This rank's part in a call: the features that it owns, or those that it needs."""
+        if self._misplaced:
+            membership.check(self.sharding.name, self.ranks, self._members)
+        # Module.__getattr__ is slow.
+        parameter: Any = self._parameters["weight"]
+        weight, bias = parameter.to_local(), _local(self._parameters.get("bias"))
+        recipe, exchange, fp8 = self.sharding.recipe, self.sharding.exchange, self.fp8
+        if fp8 is not None:
+            scale = _local(self._buffers[fp8.scale])
+            scale = scale.view(-1, 1) if fp8.scaling == "row" else scale
+            static = fp8.input_scale and Stored(
+                _local(self._buffers[fp8.input_scale]).view(()), None
+            )
+            weight = QuantizedTensor(weight, scale, fp8.scaling)
+            return Projection(weight, bias, recipe, None, False, static or None)
         if self.transposed:
             weight = weight.t()
-        if self.fp8 is not None:
-            scale = _local(self._buffers[self.fp8.scale])
-            scale = scale.view(-1, 1) if self.fp8.scaling == "row" else scale
-            return QuantizedTensor(weight, scale, self.fp8.scaling), bias
-        exchange = self.sharding.exchange
-        if exchange is None or not exchanged:
-            return weight, bias
-        return exchange(weight, 0, self.mesh), bias if bias is None else exchange(
-            bias, 0, self.mesh
+        if exchange is not None and exchanged:
+            weight = exchange(weight, 0, self.mesh)
+            bias = None if bias is None else exchange(bias, 0, self.mesh)
+        training = self.training and parameter.requires_grad
+        return Projection(
+            weight, bias, WIDE if is_decoding else recipe, self.amax_history, training
         )
-
-    def static_scale(self) -> torch.Tensor | None:
-        """The input's, if the checkpoint has one."""
-        name = None if self.fp8 is None else self.fp8.input_scale
-        return None if name is None else _local(self._buffers[name]).view(())
 
     def _apply(self, fn: Callable[[torch.Tensor], Any], recurse: bool = True) -> Any:
         """``.to(dtype)`` and its kin move an FP8 weight and its scales, but do not cast them."""
@@ -209,6 +144,10 @@ class Sharded(nn.Module):
         )
 
 
+def _local(tensor: Any) -> Any:
+    return None if tensor is None else tensor.to_local()
+
+
 class ShardedLinear(Sharded, nn.Linear):
     """What ``convert`` makes of an ``nn.Linear``."""
 
@@ -229,36 +168,6 @@ class Siblings:
         pass
 
 
-class SharedOutputs:
-    """The siblings' outputs during one call of their parent.
-
-    The first layer that is called computes all. The others' outputs wait here.
-    """
-
-    def __init__(self, siblings: Siblings) -> None:
-        self._siblings = siblings
-        self._input: torch.Tensor | None = None
-        self._state = (0, False)
-        self._waiting: list[torch.Tensor | None] = []
-
-    def output_of(self, layer: Sharded, x: torch.Tensor) -> torch.Tensor:
-        layers = self._siblings.layers
-        if not any(output is not None for output in self._waiting):
-            self._waiting = list(_run(layers, x, self._siblings.amax_history))
-            self._input, self._state = x, _state_of(x)
-        index = layers.index(layer)
-        output, self._waiting[index] = self._waiting[index], None
-        if output is None or x is not self._input or _state_of(x) != self._state:
-            return _run([layer], x, layer.amax_history)[0]
-        return output
-
-
-def _state_of(x: torch.Tensor) -> tuple[int, bool]:
-    """Changes when an output computed from ``x`` earlier would no longer do."""
-    counts_writes = not torch.compiler.is_compiling() and not x.is_inference()
-    return _torch.version_of(x) if counts_writes else 0, torch.is_grad_enabled()
-
-
 def check_mesh(name: str, mesh: DeviceMesh) -> None:
     if mesh.ndim != 1:
         raise ValueError(
@@ -275,6 +184,8 @@ def _is_conv1d(module: nn.Module) -> bool:
 
 def features_of(module: nn.Module) -> tuple[int, int] | None:
     """The input's and the output's width, if the module computes just what ``nn.Linear`` does."""
+    if isinstance(module, Sharded):
+        return module.in_features, module.out_features
     if isinstance(module, nn.Linear) and type(module).forward is nn.Linear.forward:
         return module.in_features, module.out_features
     if _is_conv1d(module):
@@ -359,125 +270,3 @@ def expect_fp8(layer: Sharded, fp8: Fp8Weight) -> None:
         scale = empty(fp8.input_scale_shape, torch.float32, Replicate())
         layer.register_buffer(fp8.input_scale, scale)
     layer.fp8, layer.amax_history = fp8, None
-
-
-def is_worth_sharding(x: torch.Tensor, world: int) -> bool:
-    """Whether sequence parallelism shards these hidden states. It leaves decoding steps whole."""
-    return x.dim() == 3 and 1 < world <= x.shape[SEQUENCE]
-
-
-def _run(
-    layers: Sequence[Sharded], x: torch.Tensor, history: torch.Tensor | None
-) -> list[torch.Tensor]:
-    """The outputs of layers that have one sharding and one input."""
-    first = layers[0]
-    sharding, world = first.sharding, first.ranks.world
-    if sharding.kind == "whole":
-        return [_run_whole(first, x)]
-    local, input_dim = _local_input(first, x)
-    output_dim = sharding.output_dim(x.dim())
-    scatters = sharding.sequence_parallel and sharding.kind == "row" and is_worth_sharding(x, world)
-    dim = input_dim if sharding.kind == "column" else SEQUENCE if scatters else output_dim
-    is_uneven = sharding.sequence_parallel and dim == SEQUENCE and x.shape[SEQUENCE] % world
-    recipe = sharding.recipe
-    if sharding.decodes_wide and first.fp8 is None and _is_decoding(first, x):
-        recipe, history = WIDE, None
-    # The smaller of the weight and the output travels. An amax history needs the same rows always.
-    has_many_tokens = x.numel() >= first.in_features**2
-    exchanges_weights = first.fp8 is None and (history is not None or has_many_tokens)
-    pairs = [layer.operands(exchanges_weights) for layer in layers]
-    weights: list[Any] = [pair[0] for pair in pairs]
-    biases = [pair[1] for pair in pairs]
-    # An amax history describes one weight, so siblings that need one become one.
-    joins = history is not None and len(layers) > 1
-    if joins:
-        widths = [weight.shape[0] for weight in weights]
-        weights, biases = [torch.cat(weights)], [_joined_bias(weights, biases)]
-    listed = len(weights) > 1
-    result = functional.apply(
-        f"{sharding.kind}_parallel_linear", sharding.kind, local,
-        weights if listed else weights[0], biases if listed else biases[0], first.ranks,
-        dim is not None, dim or 0, recipe, sharding.method,
-        token_counts=chunk_sizes(x.shape[SEQUENCE], world) if is_uneven else None,
-        history=history, serial=first._serial, input_scale=first.static_scale(),
-        training=first.training and any(layer.weight.requires_grad for layer in layers),
-    )  # fmt: skip
-    if scatters:
-        return [as_shard(result, first.mesh, SEQUENCE, x.shape[SEQUENCE])]
-    outputs = result if listed else [result]
-    if joins:
-        pieces = result.split(widths, dim=-1)
-        outputs = [piece.clone(memory_format=torch.contiguous_format) for piece in pieces]
-    for index, layer in enumerate(layers):
-        if layer.sharding.exchange is not None and not exchanges_weights:
-            outputs[index] = layer.sharding.exchange(outputs[index], -1, layer.mesh)
-    return [_final_output(first, output, output_dim) for output in outputs]
-
-
-def _run_whole(layer: Sharded, x: torch.Tensor) -> torch.Tensor:
-    y: torch.Tensor = functional.apply(
-        layer.sharding.name, "column", x, *layer.operands(False), peers.ALONE, False, 0,
-        layer.sharding.recipe, layer.sharding.method, input_scale=layer.static_scale(),
-    )  # fmt: skip
-    return y
-
-
-def _is_decoding(layer: Sharded, x: torch.Tensor) -> bool:
-    """A reentrant checkpoint's first pass has no gradients either, but it is in training mode."""
-    return (
-        x.dim() == 3 and x.shape[SEQUENCE] == 1 and not (layer.training or torch.is_grad_enabled())
-    )
-
-
-def _local(parameter: torch.Tensor | None) -> torch.Tensor:
-    return cast(DTensor, parameter).to_local()
-
-
-def _joined_bias(
-    weights: Sequence[torch.Tensor], biases: Sequence[torch.Tensor | None]
-) -> torch.Tensor | None:
-    if all(bias is None for bias in biases):
-        return None
-    pairs = zip(weights, biases, strict=True)
-    return torch.cat([w.new_zeros(w.shape[0]) if bias is None else bias for w, bias in pairs])
-
-
-def _local_input(layer: Sharded, x: torch.Tensor) -> tuple[torch.Tensor, int | None]:
-    """This rank's part of the input, and the dimension that came sharded.
-
-    A DTensor's own placement counts; ``input_layouts`` describes plain tensors.
-    """
-    sharding, mesh, world = layer.sharding, layer.mesh, layer.ranks.world
-    if isinstance(x, DTensor):
-        if x.device_mesh != mesh:
-            raise ValueError(
-                f"{sharding.name}: the input is a DTensor on {x.device_mesh}; it must be on the "
-                f"layer's {mesh}. Pass its to_local(), and describe that with input_layouts."
-            )
-        dim = sharding.input_dim(x.placements[0], x.dim())
-        may_be_uneven = sharding.sequence_parallel and dim == SEQUENCE
-        if dim is not None and x.shape[dim] % world and not may_be_uneven:
-            raise ValueError(
-                f"{sharding.name}: the input of shape {list(x.shape)} is sharded unevenly; its "
-                f"dimension {dim} must be a multiple of the {world} ranks. Pad it."
-            )
-    else:
-        dim = sharding.input_dim(sharding.input_layout, x.dim())
-    if sharding.kind == "row" and dim is None:
-        if not isinstance(x, DTensor):
-            x = DTensor.from_local(x, mesh, [Replicate()], run_check=False)
-        x = x.redistribute(placements=[Shard(x.dim() - 1)])
-    return x.to_local() if isinstance(x, DTensor) else x, dim
-
-
-def _final_output(layer: Sharded, local: torch.Tensor, dim: int | None) -> torch.Tensor:
-    sharding = layer.sharding
-    gathers = sharding.kind == "column" and dim is None
-    if sharding.use_local_output and not gathers:
-        return local
-    produced = local.dim() - 1 if gathers else dim
-    placement = Replicate() if produced is None else Shard(produced)
-    output = DTensor.from_local(local, layer.mesh, [placement], run_check=False)
-    if gathers:
-        output = output.redistribute(placements=[Replicate()])
-    return output.to_local() if sharding.use_local_output else output

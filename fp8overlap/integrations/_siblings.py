@@ -11,7 +11,8 @@ from torch.distributed.fsdp import FSDPModule
 
 from .._ops.operands import MAX_WEIGHTS
 from .._schedule.steps import MAX_FUSED_WEIGHTS
-from ._linear import Sharded, SharedOutputs, Siblings
+from ._calls import SharedOutputs
+from ._linear import Sharded, Siblings
 from ._stand_in import redirected, stand_in, wrap_forward
 
 
@@ -39,19 +40,19 @@ def _share(
 ) -> Any:
     # A layer that fully_shard wraps by itself has its weight only in its own call.
     if not any(isinstance(layer, FSDPModule) for layer in siblings.layers):
-        shared = SharedOutputs(siblings)
+        shared = SharedOutputs(siblings.layers, siblings.amax_history)
         for path, layer in zip(paths, siblings.layers, strict=True):
-            _hand_to(parent, path, layer, shared)
+            hand_to(parent, path, layer, shared)
     return forward(*args, **kwargs)
 
 
-def _hand_to(parent: nn.Module, path: list[str], layer: Sharded, shared: SharedOutputs) -> None:
+def hand_to(parent: nn.Module, path: list[str], layer: Sharded, shared: SharedOutputs) -> None:
     """Has the stand-in ``parent`` pass ``shared`` along whenever it calls the layer."""
     child = parent._modules.get(path[0])
     if child is None:
         return
     if len(path) > 1:
         parent._modules[path[0]] = between = stand_in(child)
-        _hand_to(between, path[1:], layer, shared)
+        hand_to(between, path[1:], layer, shared)
     elif child is layer or child.__dict__.get("_adapts") is layer:
         parent._modules[path[0]] = redirected(child, functools.partial(child, shared=shared))

@@ -52,6 +52,12 @@ def has_hooks(module: nn.Module) -> bool:
     )
 
 
+def is_wrapped(module: nn.Module) -> bool:
+    """Whether a call of the module goes straight to its wrappers."""
+    forward = module.__dict__.get("forward")
+    return isinstance(forward, functools.partial) and forward.func is _forward
+
+
 def wrap_forward(module: nn.Module, wrapper: Wrapper) -> None:
     """Puts a wrapper around the module's ``forward`` and around earlier wrappers."""
     module.__dict__.setdefault("_wrappers", []).append(wrapper)

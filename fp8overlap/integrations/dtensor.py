@@ -16,7 +16,10 @@ from torch.distributed.tensor.parallel import ParallelStyle
 
 from .._nn.recipe import DEFAULT_RECIPE, Recipe, check_recipe
 from .._ops.overlap import check_method
-from ._linear import Sharding, check_layer, check_mesh, convert, features_of
+from ._linear import check_layer, check_mesh, convert, features_of
+from ._mlp import fuse_mlp
+from ._probes import mlp_of
+from ._sharding import Sharding
 from ._siblings import join
 
 __all__ = ["ColwiseParallel", "RowwiseParallel"]
@@ -46,6 +49,8 @@ class _Style(ParallelStyle):
             convert(each, sharding, device_mesh, self.src_data_rank)
         if self._layers:
             join(module, self._layers)
+            if form := mlp_of(module, self._layers):
+                fuse_mlp(module, form)
         return module
 
     def _child(self, parent: nn.Module, path: str) -> nn.Module:

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import io
+import re
 import runpy
 from unittest import mock
 
@@ -46,6 +47,11 @@ class GatedMLP(nn.Module):
 
     def forward(self, x):
         return self.down(F.silu(self.gate(x)) * self.up(x))
+
+
+class TanhMLP(GatedMLP):
+    def forward(self, x):
+        return self.down(self.gate(x).tanh() * self.up(x))
 
 
 class Block(nn.Module):
@@ -117,11 +123,16 @@ def assert_matches(model, plain, mesh, layouts, bound, run=None):
     return errors
 
 
-def column_calls(run):
-    """How many column operations ``run`` makes, by the debugging flag's print-out."""
+def operations(run):
+    """The operations that ``run`` makes, as the debugging flag's print-out describes them."""
     with contextlib.redirect_stderr(io.StringIO()) as printed, fo.debug_alignment():
         run()
-    return printed.getvalue().count("] column_parallel_linear")
+    return re.split(r"\] (?=\w+_parallel_linear|mlp)", printed.getvalue())[1:]
+
+
+def column_calls(run):
+    """How many operations ``run`` makes that start with column layers."""
+    return sum(name.startswith(("column_parallel_linear", "mlp")) for name in operations(run))
 
 
 @pytest.mark.ranks(2)
@@ -140,7 +151,12 @@ def test_a_gated_block_matches_and_gathers_once(device, scaling):
         errors = assert_matches(model, plain, mesh, (Shard(1), Shard(1)), bound)
         assert (errors["y"] > BF16_ERROR) == bool(scaling)
     x = randn(3, BATCH, SEQUENCE // 2, WIDTH, device=device).requires_grad_()
-    assert column_calls(lambda: model(x).sum().backward()) == 2  # One forward, one backward.
+    forward, backward = operations(lambda: model(x).sum().backward())
+    assert (forward[:4], backward[:12]) == ("mlp(", "mlp backward")
+    # Layers with hooks are called. The first two still gather once.
+    model.mlp.down.register_forward_hook(lambda *_: None)
+    assert_matches(model, plain, mesh, (Shard(1), Shard(1)), bound)
+    assert (len(operations(lambda: model(x))), column_calls(lambda: model(x))) == (2, 1)
 
 
 @pytest.mark.ranks(2)
@@ -233,9 +249,10 @@ def test_activation_checkpointing_changes_nothing(device, reentrant):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("checkpointed", [False, True])
-def test_a_block_compiles_as_one_graph(device, checkpointed):
+@pytest.mark.parametrize(("checkpointed", "fused"), [(False, True), (True, True), (True, False)])
+def test_a_block_compiles_as_one_graph(device, checkpointed, fused):
     mesh, plain = line(device), Block()
+    plain.mlp = plain.mlp if fused else TanhMLP()
     model = sharded(plain, mesh, block_plan(BF16))
     wrapped = checkpoint_wrapper(model) if checkpointed else model
     compiled = torch.compile(wrapped, backend="aot_eager", fullgraph=True)
@@ -282,7 +299,7 @@ def test_delayed_scaling_keeps_a_history_until_weights_are_loaded(device):
 def test_new_weights_clear_the_histories(device, change):
     model = sharded(Block(), line(device), block_plan(fo.Recipe("delayed")))
     model(randn(3, BATCH, SEQUENCE // 2, WIDTH, device=device)).sum().backward()
-    histories = model.mlp.up.siblings.amax_history, model.mlp.down.amax_history
+    histories = model.mlp.up.amax_history, model.mlp.down.amax_history
     assert all(history.any() for history in histories)
     for layer in (model.mlp.up, model.mlp.down):
         if change == "assign":

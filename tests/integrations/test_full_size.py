@@ -14,7 +14,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard
 
 import fp8overlap as fo
-from fp8overlap.integrations.huggingface import probes
+from fp8overlap.integrations import _probes as probes
 
 from .test_dtensor import gradient_errors, grid, whole
 from .test_huggingface import (

@@ -10,7 +10,6 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 import fp8overlap as fo
-from fp8overlap.integrations.huggingface import from_pretrained
 
 from .test_dtensor import column_calls, grid, whole
 from .test_full_size import BOTH, assert_generates_alike
@@ -99,7 +98,7 @@ def test_saved_adapters_load_onto_a_sharded_model_and_can_be_switched(device):
 def test_adapters_train_on_a_frozen_fp8_base(device):
     plain = uneven(tiny(num_hidden_layers=1))
     with checkpoint(lambda folder: write_compressed(plain, "FP8_DYNAMIC", folder)) as folder:
-        base, plain = from_pretrained(folder, dtype=torch.bfloat16, **BOTH), dequantised(folder)
+        base, plain = fo.from_pretrained(folder, dtype=torch.bfloat16, **BOTH), dequantised(folder)
     model = with_lora(base, lora_dropout=0.1).eval()
     a = whole(base.model.layers[0].mlp.up_proj.lora_A.default.weight)
     assert a.dtype == torch.float32

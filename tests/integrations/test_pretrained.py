@@ -12,7 +12,7 @@ import torch.distributed as dist
 from support.operations import relative_error, shared_folder
 from torch import nn
 
-from fp8overlap.integrations.huggingface import from_pretrained
+import fp8overlap as fo
 
 from .test_dtensor import whole
 from .test_full_size import BOTH, assert_generates_alike, assert_trains_alike, varied
@@ -141,8 +141,8 @@ def test_a_loaded_model_is_the_saved_one(device, family, options):
             )
 
     with checkpoint(write) as folder:
-        model = from_pretrained(folder, recipe=BF16, **options)
-        assert from_pretrained(folder, dtype=torch.bfloat16).dtype == torch.bfloat16
+        model = fo.from_pretrained(folder, recipe=BF16, **options)
+        assert fo.from_pretrained(folder, dtype=torch.bfloat16).dtype == torch.bfloat16
     assert (type(model), model.training, model.device.type) == (type(plain), False, device.type)
     assert model.generation_config.max_length == 77
     assert len(model.parallelize_report.converted) == (
@@ -168,10 +168,10 @@ def test_a_ranks_peak_memory_is_near_its_share():
 
     with checkpoint(write) as folder:
         size = (folder / "model.safetensors").stat().st_size / 2**20
-        from_pretrained(folder)  # Imports are no part of it.
+        fo.from_pretrained(folder)  # Imports are no part of it.
         Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
         before = peak_megabytes()
-        from_pretrained(folder)
+        fo.from_pretrained(folder)
         assert size > 90
         assert peak_megabytes() - before < 0.62 * size
 
@@ -196,7 +196,7 @@ def test_fp8_checkpoints_stay_in_fp8_and_save_as_they_were(device, family, prese
         )
 
     with checkpoint(write) as folder:
-        model, reference = from_pretrained(folder, **options), dequantised(folder)
+        model, reference = fo.from_pretrained(folder, **options), dequantised(folder)
         model.double().float()
         model.save_pretrained(folder / "again")
         first, second = (
@@ -227,7 +227,7 @@ def test_inputs_are_scaled_by_token_or_by_the_checkpoints_scale(device):
         with checkpoint(
             lambda folder, name=preset: write_compressed(plain, name, folder)
         ) as folder:
-            layer = from_pretrained(folder).model.layers[0].mlp.up_proj
+            layer = fo.from_pretrained(folder).model.layers[0].mlp.up_proj
         expected = plain.model.layers[0].mlp.up_proj(x.cpu()).chunk(2, -1)[dist.get_rank()]
         result = layer(x).cpu()
         assert relative_error(result[0, 1:], expected[0, 1:]) < INPUT_ERROR
@@ -296,10 +296,10 @@ def test_a_checkpoint_that_cannot_be_served_says_why():
             checkpoint(lambda f, spoil=spoil: (plain.save_pretrained(f), spoil(f))) as folder,
             pytest.raises((OSError, ValueError), match=f"from_pretrained: .*{text}"),
         ):
-            from_pretrained(folder)
+            fo.from_pretrained(folder)
     extra = with_tensors(bias=torch.ones(384))
     with (
         checkpoint(lambda folder: (plain.save_pretrained(folder), extra(folder))) as folder,
         pytest.warns(UserWarning, match="has no use for model.layers.0.mlp.up_proj.bias"),
     ):
-        from_pretrained(folder)
+        fo.from_pretrained(folder)

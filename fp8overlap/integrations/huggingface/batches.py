@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from ..._nn import functional, peers
-from .._linear import WIDE
+from .._sharding import WIDE
 
 _DIFFERENT = (
     "parallelize: the ranks were given different inputs. Each holds a part of one model, so all "

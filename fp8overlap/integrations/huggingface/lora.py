@@ -19,8 +19,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from .._classes import is_from, qualified_name
-from .._linear import WIDE, Sharded, convert
+from .._linear import Sharded, convert
 from .._replicated import replicate_the_rest
+from .._sharding import WIDE
 from .._stand_in import wrap_method
 from . import methods
 from .sequence import run_on_own_tokens

@@ -13,9 +13,11 @@ from torch import nn
 from torch.distributed.tensor import Placement, Replicate, Shard
 
 from ..._nn.recipe import Recipe
-from .._linear import Sharding, check_layer, features_of
+from .._linear import check_layer, features_of
+from .._probes import head_size
+from .._sharding import Sharding
 from . import regions
-from .regions import Needs, Region, head_size
+from .regions import Needs, Region
 
 WHOLE = "replicate"
 SUMMED = "replicated_with_grad_allreduce"

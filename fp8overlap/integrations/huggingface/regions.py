@@ -14,13 +14,12 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from .._linear import features_of
+from .._probes import HEAD_SIZES, cuts_into, head_size, packed_parts
 from .._stand_in import stand_in
-from . import probes
 
 #: For each rank, the output features of a layer that it needs.
 Needs = list[list[range]]
 
-_HEAD_SIZES = ("head_dim", "head_size", "attention_head_size")
 #: Attributes by which attention modules, or their configs, reshape their projections.
 _QUERY_COUNTS = ("num_heads", "num_attention_heads", "all_head_size")
 _KEY_COUNT, _GROUP_SIZE = "num_key_value_heads", "num_key_value_groups"
@@ -85,12 +84,6 @@ class _LocalConfig:
         return getattr(self._config, name)
 
 
-def head_size(module: nn.Module) -> int | None:
-    """The width of a head, if the module is an attention that says so."""
-    sizes = (getattr(module, attribute, None) for attribute in _HEAD_SIZES)
-    return next((size for size in sizes if isinstance(size, int)), None)
-
-
 def _local_counts(owner: object, world: int) -> dict[str, Any]:
     counts = {name: vars(owner).get(name) for name in (*_QUERY_COUNTS, _KEY_COUNT)}
     return {name: count // world for name, count in counts.items() if isinstance(count, int)}
@@ -125,7 +118,7 @@ def packed(module: nn.Module, first: str, second: str, world: int) -> Region | N
     size = head_size(module)
     if size is not None:
         return _packed_attention(module, first, size, outer[1], inner[0], world)
-    parts = probes.packed_parts(module, first, second, world)
+    parts = packed_parts(module, first, second, world)
     if parts is None:
         return None
     share = inner[0] // world
@@ -146,20 +139,20 @@ def _packed_attention(
     ):
         return None
     heads = Heads(size, query_width // size, key_width // size, world)
-    if not probes.cuts_into(module, first, [query_width, key_width, key_width]):
+    if not cuts_into(module, first, [query_width, key_width, key_width]):
         return None
     attributes = heads.local_counts(module)
     attributes |= {
         name: value // world
         for name, value in vars(module).items()
-        if type(value) is int and value == query_width and name not in _HEAD_SIZES
+        if type(value) is int and value == query_width and name not in HEAD_SIZES
     }
     if (config := vars(module).get("config")) is not None:
         attributes["config"] = _LocalConfig(config, heads.local_counts(config))
     local = stand_in(module)
     vars(local).update(attributes)
     widths = [query_width // world, heads.local_keys * size, heads.local_keys * size]
-    if not probes.cuts_into(local, first, widths):
+    if not cuts_into(local, first, widths):
         return None
     needs = [
         heads.query_features(rank)

@@ -22,10 +22,13 @@ class Report:
     left_alone: dict[str, str]
     #: Every module that has parameters which stay whole, with their share of all parameters.
     whole: dict[str, float] = dataclasses.field(default_factory=dict)
+    #: The modules that run several steps as one operation, with those steps.
+    fused: dict[str, list[str]] = dataclasses.field(default_factory=dict)
 
     def __str__(self) -> str:
         entries = [
             *self.converted.items(),
+            *((name, f"fused ({', '.join(steps)})") for name, steps in self.fused.items()),
             *((name, "whole, gradient summed over the ranks") for name in self.summed),
             *((name, f"left alone ({reason})") for name, reason in self.left_alone.items()),
         ]

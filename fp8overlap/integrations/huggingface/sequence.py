@@ -22,10 +22,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from .._collectives import as_shard, whole
-from .._linear import SEQUENCE, is_worth_sharding
+from .._probes import norm_of
 from .._replicated import localize
+from .._sharding import SEQUENCE, is_worth_sharding
 from .._stand_in import wrap_forward
-from . import probes
 from .plan import PACKED, Resolved, blocks_of, parent_of
 
 _OVERLAPPING = ("colwise", "rowwise", PACKED)
@@ -78,7 +78,7 @@ def _place(name: str, module: nn.Module, resolved: Resolved, layout: Layout) -> 
         layout.parents.append(name)
         layout.layers.extend(layers)
         layout.on_own_tokens.extend(each for each in children if _is_dropout(children[each]))
-    elif _is_dropout(module) or probes.norm_of(module):
+    elif _is_dropout(module) or norm_of(module):
         layout.on_own_tokens.append(name)
     elif resolved.layers.get(name) in _OVERLAPPING:
         raise ValueError(

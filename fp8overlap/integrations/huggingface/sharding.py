@@ -19,10 +19,11 @@ from ..._ops.overlap import check_method
 from .._classes import is_from
 from .._collectives import Exchange
 from .._linear import Fp8Weight, Sharded, check_mesh, convert, expect_fp8, features_of
+from .._probes import head_size
 from .._replicated import replicate_the_rest
 from .._siblings import join
 from .._stand_in import wrap_forward
-from . import batches, formats, lora, methods, regions, sequence, trainer, vocabulary
+from . import batches, formats, fusion, lora, methods, sequence, trainer, vocabulary
 from .plan import WHOLE, Resolved, parent_of, resolve, sharding_of
 from .report import Report, whole_shares
 
@@ -106,17 +107,19 @@ def shard(
     replicate_the_rest(model, mesh, summed)
     if world > 1:
         sequence.install(model, layout, mesh)
-        # A model that starts with a row layer takes each rank's own features.
-        if next(iter(resolved.layers.values()), None) != "rowwise" or hasattr(model, "config"):
-            wrap_forward(model, functools.partial(batches.compare_inputs, peers.identify(mesh)))
+    fused = fusion.install(model, resolved)
+    # A module that starts with a row layer takes each rank's own features.
+    takes_whole = hasattr(model, "config") or next(iter(resolved.layers.values()), "") != "rowwise"
+    if world > 1 and takes_whole:
+        wrap_forward(model, functools.partial(batches.compare_inputs, peers.identify(mesh)))
     parents = [model.get_submodule(name) for name in resolved.regions]
-    methods.install(model, mesh, world > 1 and any(map(regions.head_size, parents)))
+    methods.install(model, mesh, world > 1 and any(map(head_size, parents)))
     lora.watch_for_adapters()
     if is_from(model, "transformers"):
         trainer.watch_for_trainers()
     converted = resolved.layers | {name: "vocabulary" for name in words or () if name}
     left_alone = {name: why for name, why in resolved.left_alone.items() if name not in converted}
-    return Report(converted, resolved.summed, left_alone, whole_shares(model))
+    return Report(converted, resolved.summed, left_alone, whole_shares(model), fused)
 
 
 def _check_parameters(model: nn.Module) -> None:
@@ -185,8 +188,8 @@ def _join_siblings(
     for name, layer in layers.items():
         last = name.rpartition(".")[2]
         for names in _SIBLINGS:
-            # Each layer has a static scale of its own for the input.
-            if last in names and layer.sharding.kind == "column" and layer.static_scale() is None:
+            is_static = layer.fp8 and layer.fp8.input_scale  # Each has its own, and its own cast.
+            if last in names and layer.sharding.kind == "column" and not is_static:
                 scaling = layer.fp8 and layer.fp8.scaling
                 traits = names, styles[name], layer.in_features, layer.weight.dtype, scaling
                 families[parent_of(name), traits].append(last)

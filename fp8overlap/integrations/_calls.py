@@ -1,0 +1,211 @@
+"""Runs converted layers: alone, as siblings, or as a whole MLP."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from .. import _torch
+from .._nn import functional
+from .._nn.mlp import _apply as apply_mlp
+from .._nn.norms import NormModule
+from ._collectives import as_shard, chunk_sizes
+from ._sharding import SEQUENCE, is_worth_sharding
+
+if TYPE_CHECKING:
+    from ._linear import Sharded
+
+
+class FusedNorm(NamedTuple):
+    """A norm that a call applies to its input. Its parameters are plain tensors."""
+
+    module: NormModule | None
+    zero_centered: bool
+
+
+NO_NORM = FusedNorm(None, False)
+
+
+class SharedOutputs:
+    """Sibling layers' outputs during one call of their parent.
+
+    The first layer that is called computes all. The others' outputs wait here.
+    """
+
+    def __init__(
+        self, layers: Sequence[Sharded], history: torch.Tensor | None, norm: FusedNorm = NO_NORM
+    ) -> None:
+        self._layers, self._history, self._norm = list(layers), history, norm
+        self._input: torch.Tensor | None = None
+        self._state = (0, False)
+        self._waiting: list[torch.Tensor | None] = []
+
+    def output_of(self, layer: Sharded, x: torch.Tensor) -> torch.Tensor:
+        if not any(output is not None for output in self._waiting):
+            self._waiting = list(run_linear(self._layers, x, self._history, self._norm))
+            self._input, self._state = x, _state_of(x)
+        index = self._layers.index(layer)
+        output, self._waiting[index] = self._waiting[index], None
+        if output is None or x is not self._input or _state_of(x) != self._state:
+            return run_linear([layer], x, layer.amax_history, self._norm)[0]
+        return output
+
+
+def _state_of(x: torch.Tensor) -> tuple[int, bool]:
+    """Changes when an output computed from ``x`` earlier would no longer do."""
+    counts_writes = not torch.compiler.is_compiling() and not x.is_inference()
+    return _torch.version_of(x) if counts_writes else 0, torch.is_grad_enabled()
+
+
+def run_linear(
+    layers: Sequence[Sharded],
+    x: torch.Tensor,
+    history: torch.Tensor | None,
+    norm: FusedNorm = NO_NORM,
+) -> list[torch.Tensor]:
+    """The outputs of layers that have one sharding and one input."""
+    first, sharding = layers[0], layers[0].sharding
+    kind = "row" if sharding.kind == "row" else "column"
+    local, input_dim = _local_input(first, x)
+    output_dim = sharding.output_dim(x.dim())
+    scatters = (
+        sharding.sequence_parallel and kind == "row" and is_worth_sharding(x, first.ranks.world)
+    )
+    dim = input_dim if kind == "column" else SEQUENCE if scatters else output_dim
+    exchanged, is_decoding = exchanges_weights(first, x), _is_decoding(first, x)
+    parts = [layer.projection(exchanged, is_decoding) for layer in layers]
+    weights: list[Any] = [part.weight for part in parts]
+    biases, recipe = [part.bias for part in parts], parts[0].recipe
+    # An amax history describes one weight, so siblings that need one become one.
+    joins = recipe.scaling == "delayed" and len(layers) > 1
+    if joins:
+        widths = [weight.shape[0] for weight in weights]
+        weights, biases = [torch.cat(weights)], [_joined_bias(weights, biases)]
+    listed = len(weights) > 1
+    result = functional.apply(
+        f"{kind}_parallel_linear", kind, local,
+        weights if listed else weights[0], biases if listed else biases[0], first.ranks,
+        dim is not None, dim or 0, recipe, sharding.method,
+        token_counts=_token_counts(first, x, dim), history=history, serial=first._serial,
+        training=any(part.training for part in parts), stored=parts[0].stored,
+        norm=norm.module, zero_centered_norm=norm.zero_centered,
+    )  # fmt: skip
+    if scatters:
+        return [as_shard(result, first.mesh, SEQUENCE, x.shape[SEQUENCE])]
+    outputs = result if listed else [result]
+    if joins:
+        pieces = result.split(widths, dim=-1)
+        outputs = [piece.clone(memory_format=torch.contiguous_format) for piece in pieces]
+    for index, layer in enumerate(layers):
+        if layer.sharding.exchange is not None and not exchanged:
+            outputs[index] = layer.sharding.exchange(outputs[index], -1, layer.mesh)
+    return [_final_output(first, output, output_dim) for output in outputs]
+
+
+def is_one_operation(firsts: Sequence[Sharded], down: Sharded, x: torch.Tensor) -> bool:
+    """Whether ``run_mlp`` gives what these layers would give one by one."""
+    first, inner, outer = firsts[0], firsts[0].sharding, down.sharding
+    if (inner.kind, outer.kind, inner.method) != ("column", "row", outer.method):
+        return False
+    if first.ranks != down.ranks or (inner.exchange and not exchanges_weights(first, x)):
+        return False
+    if inner.output_dim(x.dim()) is None or outer.input_dim(outer.input_layout, x.dim()) is None:
+        return False
+    layout = x.placements[0] if isinstance(x, DTensor) else inner.input_layout
+    dim = inner.input_dim(layout, x.dim())
+    return dim == outer.output_dim(x.dim()) or (outer.sequence_parallel and dim == SEQUENCE)
+
+
+def run_mlp(
+    firsts: Sequence[Sharded],
+    down: Sharded,
+    packed: bool,
+    activation: str,
+    x: torch.Tensor,
+    norm: FusedNorm,
+) -> torch.Tensor:
+    """``firsts`` is the gate, if it is a layer of its own, and the up projection."""
+    first = firsts[0]
+    local, dim = _local_input(first, x)
+    is_decoding = _is_decoding(first, x)
+    result = apply_mlp(
+        "mlp", local, [layer.projection(True, is_decoding) for layer in firsts],
+        down.projection(True, is_decoding), packed, activation, norm.module, norm.zero_centered,
+        False, first.ranks, dim is not None, dim or 0, first.sharding.method,
+        _token_counts(first, x, dim), down._serial,
+    )  # fmt: skip
+    if down.sharding.sequence_parallel and dim == SEQUENCE:
+        return as_shard(result, first.mesh, SEQUENCE, x.shape[SEQUENCE])
+    return _final_output(down, result, dim)
+
+
+def exchanges_weights(layer: Sharded, x: torch.Tensor) -> bool:
+    """The smaller of weight and output travels. An amax history needs the same rows always."""
+    has_many_tokens = x.numel() >= layer.in_features**2
+    return layer.fp8 is None and (layer.amax_history is not None or has_many_tokens)
+
+
+def _is_decoding(layer: Sharded, x: torch.Tensor) -> bool:
+    """A reentrant checkpoint's first pass has no gradients either, but it is in training mode."""
+    if not layer.sharding.decodes_wide or layer.training or torch.is_grad_enabled():
+        return False
+    return x.dim() == 3 and x.shape[SEQUENCE] == 1
+
+
+def _token_counts(layer: Sharded, x: torch.Tensor, dim: int | None) -> list[int] | None:
+    world = layer.ranks.world
+    is_uneven = layer.sharding.sequence_parallel and dim == SEQUENCE and x.shape[dim] % world
+    return chunk_sizes(x.shape[SEQUENCE], world) if is_uneven else None
+
+
+def _joined_bias(
+    weights: Sequence[torch.Tensor], biases: Sequence[torch.Tensor | None]
+) -> torch.Tensor | None:
+    if all(bias is None for bias in biases):
+        return None
+    pairs = zip(weights, biases, strict=True)
+    return torch.cat([w.new_zeros(w.shape[0]) if bias is None else bias for w, bias in pairs])
+
+
+def _local_input(layer: Sharded, x: torch.Tensor) -> tuple[torch.Tensor, int | None]:
+    """This rank's part of the input, and the dimension that came sharded.
+
+    A DTensor's own placement counts; ``input_layouts`` describes plain tensors.
+    """
+    sharding, mesh, world = layer.sharding, layer.mesh, layer.ranks.world
+    if isinstance(x, DTensor):
+        if x.device_mesh != mesh:
+            raise ValueError(
+                f"{sharding.name}: the input is a DTensor on {x.device_mesh}; it must be on the "
+                f"layer's {mesh}. Pass its to_local(), and describe that with input_layouts."
+            )
+        dim = sharding.input_dim(x.placements[0], x.dim())
+        may_be_uneven = sharding.sequence_parallel and dim == SEQUENCE
+        if dim is not None and x.shape[dim] % world and not may_be_uneven:
+            raise ValueError(
+                f"{sharding.name}: the input of shape {list(x.shape)} is sharded unevenly; its "
+                f"dimension {dim} must be a multiple of the {world} ranks. Pad it."
+            )
+    else:
+        dim = sharding.input_dim(sharding.input_layout, x.dim())
+    if sharding.kind == "row" and dim is None:
+        if not isinstance(x, DTensor):
+            x = DTensor.from_local(x, mesh, [Replicate()], run_check=False)
+        x = x.redistribute(placements=[Shard(x.dim() - 1)])
+    return x.to_local() if isinstance(x, DTensor) else x, dim
+
+
+def _final_output(layer: Sharded, local: torch.Tensor, dim: int | None) -> torch.Tensor:
+    sharding = layer.sharding
+    gathers = sharding.kind == "column" and dim is None
+    if sharding.use_local_output and not gathers:
+        return local
+    produced = local.dim() - 1 if gathers else dim
+    placement = Replicate() if produced is None else Shard(produced)
+    output = DTensor.from_local(local, layer.mesh, [placement], run_check=False)
+    if gathers:
+        output = output.redistribute(placements=[Replicate()])
+    return output.to_local() if sharding.use_local_output else output
