@@ -127,7 +127,12 @@ def operations(run):
     """The operations that ``run`` makes, as the debugging flag's print-out describes them."""
     with contextlib.redirect_stderr(io.StringIO()) as printed, fo.debug_alignment():
         run()
-    return re.split(r"\] (?=\w+_parallel_linear|mlp)", printed.getvalue())[1:]
+    return re.split(r"\] (?=\w+parallel_?linear|mlp)", printed.getvalue(), flags=re.I)[1:]
+
+
+def kind_of(operation):
+    """Says "column", "row" or "mlp", with "+" if it has a norm."""
+    return re.match("column|row|mlp", operation.lower())[0] + "+" * ("norm_weight" in operation)
 
 
 def column_calls(run):

@@ -1,7 +1,5 @@
 """What ``parallelize`` fuses, and that it leaves alone what only looks like a norm or an MLP."""
 
-import re
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,7 +7,7 @@ from torch import nn
 
 from fp8overlap.integrations import _probes as probes
 
-from .test_dtensor import operations
+from .test_dtensor import kind_of, operations
 from .test_full_size import BOTH, assert_trains_alike, varied
 from .test_huggingface import BF16, VOCABULARY, converted, tiny
 
@@ -29,9 +27,7 @@ IDS = torch.randint(2, VOCABULARY, (2, 33), generator=torch.Generator().manual_s
 
 
 def kinds_of(model, device):
-    """Each operation's name, with "+" if it has a norm."""
-    calls = operations(lambda: model(IDS.to(device)))
-    return [re.match("[a-z]+", call)[0] + "+" * ("norm_weight" in call) for call in calls]
+    return [kind_of(each) for each in operations(lambda: model(IDS.to(device)))]
 
 
 @pytest.mark.ranks(2)

@@ -15,6 +15,8 @@ from support.operations import of_all_ranks, randn, relative_error, shared_folde
 
 import fp8overlap as fo
 
+from .test_dtensor import kind_of, operations
+
 INTEGRATION = "fp8overlap.integrations.megatron"
 BF16, FP8 = 0.02, 0.1  # Relative differences from Megatron's bf16 layers.
 TAGS = (
@@ -299,6 +301,20 @@ def test_every_gradient_of_a_gpt_matches_megatrons(scaling, changes):
         grads.append({name: each.main_grad for name, each in model.named_parameters()})
     # A gradient passes through up to four layers.
     assert_close(*grads, 2 * FP8 if scaling else BF16)
+
+
+@on_two_ranks
+def test_the_spec_fuses_the_mlp_and_the_norms_unless_a_hook_watches():
+    example, grads = load()[2], []
+    for kinds in (["column+", "row", "mlp+"], ["column", "row", "column", "row"]):
+        model = example.build(fo.Recipe(None), num_layers=1, layernorm_zero_centered_gamma=True)
+        (layer,) = model.module.decoder.layers
+        for module in (layer.input_layernorm, layer.mlp.linear_fc2) if grads else ():
+            module.register_forward_hook(lambda *_: None)
+        calls = operations(functools.partial(example.forward_backward, model, 0))
+        assert [kind_of(call) for call in calls[: len(kinds)]] == kinds
+        grads.append({name: each.main_grad for name, each in model.named_parameters()})
+    assert_close(*grads, BF16)
 
 
 @on_two_ranks

@@ -16,10 +16,14 @@ from megatron.core.transformer.utils import ensure_metadata_has_dp_cp_group
 
 from ..._buffer.user_buffer import UserBuffer
 from ..._nn import functional, peers
+from ..._nn.layers import Projection
 from ..._nn.recipe import DEFAULT_RECIPE, Recipe, check_recipe, new_history
 from ..._nn.serial import Serial
 from ..._nn.state import raise_to_maximum
 from ..._ops.overlap import check_method
+from .._calls import NO_NORM, FusedNorm
+from .._stand_in import stand_in
+from .norm import Norm
 
 
 class _Overlapped(torch.nn.Module):
@@ -70,14 +74,10 @@ class _Overlapped(torch.nn.Module):
         # Not a module buffer, which Megatron's Float16Module would round to 16 bits.
         self.amax_history = new_history(recipe, "cpu")
 
-    def _linear(
-        self,
-        x: torch.Tensor,
-        weight: torch.Tensor,
-        bias: torch.Tensor | None,
-        communicates: bool,
-        sequence_parallel: bool,
-    ) -> torch.Tensor:
+    def projection(
+        self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
+    ) -> Projection:
+        """The layer's part in a call on the device of ``x``."""
         if self.amax_history is not None and self.amax_history.device != x.device:
             with torch.inference_mode(False):  # Training may follow, and write to it.
                 self.amax_history = self.amax_history.to(x.device)
@@ -85,11 +85,23 @@ class _Overlapped(torch.nn.Module):
         if hasattr(weight, "__fsdp_param__"):
             # Megatron-FSDP leaves a stale main_grad on its parameters. A view has none.
             weight = weight.view_as(weight)
+        return Projection(weight, bias, self.recipe, self.amax_history, training)
+
+    def _linear(
+        self,
+        x: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        communicates: bool,
+        sequence_parallel: bool,
+        norm: FusedNorm = NO_NORM,
+    ) -> torch.Tensor:
+        part = self.projection(x, weight, bias)
         y: torch.Tensor = functional.apply(
-            type(self).__name__, self._kind, x, weight, bias,
+            type(self).__name__, self._kind, x, part.weight, bias,
             self._peers if communicates else peers.ALONE, sequence_parallel, 0,
-            self.recipe, self.method, history=self.amax_history, training=training,
-            serial=self._serial,
+            self.recipe, self.method, history=part.history, training=part.training,
+            serial=self._serial, norm=norm.module, zero_centered_norm=norm.zero_centered,
         )  # fmt: skip
         return y
 
@@ -156,6 +168,27 @@ class ColumnParallelLinear(_Overlapped, tensor_parallel.ColumnParallelLinear):  
     """
 
     _kind = "column"
+    #: Set on the stand-in of one call.
+    _norm = NO_NORM
+
+    sequence_parallel: bool
+
+    def forward(
+        self, input_: torch.Tensor, *args: Any, norm: Norm | None = None, **kwargs: Any
+    ) -> Any:
+        """``norm`` is applied to the input as it is cast."""
+        if norm is None:
+            return super().forward(input_, *args, **kwargs)
+        self.projection(input_, self.weight, None)  # The layer itself must keep the moved history.
+        layer = stand_in(self)
+        layer._norm = self.fused_norm(norm)
+        return layer.forward(input_, *args, **kwargs)
+
+    def fused_norm(self, norm: Norm | None) -> FusedNorm:
+        """A fused norm's gradient covers all tokens, and Megatron adds up those of the ranks."""
+        if norm is None:
+            return NO_NORM
+        return norm.fused(self._peers.world if self.sequence_parallel else 1)
 
     def _forward_impl(
         self,
@@ -169,7 +202,7 @@ class ColumnParallelLinear(_Overlapped, tensor_parallel.ColumnParallelLinear):  
     ) -> torch.Tensor:
         # Both flags are off for experts and with disable_grad_reduce: the caller communicates.
         communicates = allreduce_dgrad or sequence_parallel
-        return self._linear(input, weight, bias, communicates, sequence_parallel)
+        return self._linear(input, weight, bias, communicates, sequence_parallel, self._norm)
 
 
 class RowParallelLinear(_Overlapped, tensor_parallel.RowParallelLinear):  # type: ignore[misc]

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
 from torch import nn
+
+from .._calls import FusedNorm
+from .._stand_in import stand_in
 
 
 class Norm(nn.Module):
@@ -37,6 +40,8 @@ class Norm(nn.Module):
             self.bias = nn.Parameter(torch.empty_like(self.weight))
         for parameter in self.parameters():
             parameter.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
+        kind = nn.RMSNorm if self.bias is None else nn.LayerNorm
+        self._equivalent = (kind(hidden_size, eps, device="meta"),)  # A tuple, so it is no child.
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -44,8 +49,22 @@ class Norm(nn.Module):
         if self.bias is not None:
             nn.init.zeros_(self.bias)
 
+    def cast(self, x: torch.Tensor) -> torch.Tensor:
+        return x.to(self.weight.dtype)  # The residual stream may be FP32.
+
+    def fused(self, shares: int) -> FusedNorm:
+        """For a layer to apply. Each rank gets one of that many shares of the whole gradient."""
+        (template,) = self._equivalent
+        equivalent = stand_in(template)
+        for name in template._parameters:
+            value = self._parameters[name]
+            if shares > 1 and value is not None:
+                value = cast(nn.Parameter, torch.lerp(value.detach(), value, 1 / shares))
+            equivalent._parameters[name] = value
+        return FusedNorm(equivalent, self.zero_centered_gamma)
+
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        x = x.to(self.weight.dtype)  # The residual stream may be FP32.
+        x = self.cast(x)
         gain = self.weight + 1 if self.zero_centered_gamma else self.weight
         if self.bias is None:
             return F.rms_norm(x, list(gain.shape), gain, self.eps)

@@ -1,4 +1,4 @@
-"""The GPT layer spec: Megatron's local one, with other linear layers and norms."""
+"""The GPT layer spec: Megatron's local one, with other linear layers, MLPs and norms."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from megatron.core.transformer.spec_utils import ModuleSpec, get_submodules
 
 from ..._buffer.user_buffer import UserBuffer
 from ..._nn.recipe import DEFAULT_RECIPE, Recipe
+from .blocks import MLP, TransformerLayer
 from .layers import ColumnParallelLinear, RowParallelLinear
 from .norm import Norm
 
@@ -68,7 +69,7 @@ def _convert(layer: Any, builders: dict[str, Any]) -> Any:
     attention, mlp = layer.submodules.self_attention, layer.submodules.mlp
     attention = dataclasses.replace(attention, submodules=replaced(attention.submodules))
     if isinstance(get_submodules(mlp), MLPSubmodules):
-        mlp = functools.partial(mlp, submodules=replaced(get_submodules(mlp)))
+        mlp = functools.partial(MLP.as_mlp_submodule, submodules=replaced(get_submodules(mlp)))
     submodules = dataclasses.replace(
         layer.submodules,
         input_layernorm=Norm,
@@ -76,4 +77,4 @@ def _convert(layer: Any, builders: dict[str, Any]) -> Any:
         pre_mlp_layernorm=Norm,
         mlp=mlp,
     )
-    return dataclasses.replace(layer, submodules=submodules)
+    return dataclasses.replace(layer, module=TransformerLayer, submodules=submodules)

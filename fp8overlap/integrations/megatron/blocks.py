@@ -1,0 +1,127 @@
+"""Megatron's MLP as one operation, and a layer whose norms run inside the operations after them.
+
+Both decide in each call. Where the config or a hook needs the separate steps, Megatron's own code
+runs them.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core import activations
+from megatron.core.transformer import attention, mlp, transformer_layer
+from torch import nn
+
+from ..._nn.mlp import _apply as apply_mlp
+from .._stand_in import is_wrapped, redirected, wrap_forward
+from .layers import ColumnParallelLinear, RowParallelLinear
+from .norm import Norm
+
+
+def _is_unobserved(module: nn.Module) -> bool:
+    """Whether its only hooks are those in which Megatron waits for a module's parameters."""
+    names = (getattr(hook, "__qualname__", "") for hook in module._forward_pre_hooks.values())
+    return (
+        all(name.startswith("DistributedDataParallel.") for name in names)
+        and not (module._forward_hooks or module._backward_hooks or module._backward_pre_hooks)
+        and ("forward" not in vars(module) or is_wrapped(module))
+        and not any(hasattr(each, "__fsdp_param__") for each in module.parameters(recurse=False))
+    )
+
+
+def _is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
+    return type(module) is kind and _is_unobserved(module)
+
+
+def _wait_for_parameters(*modules: nn.Module) -> None:
+    """For ``overlap_param_gather``, in place of the calls of unobserved modules."""
+    for module in modules:
+        for hook in module._forward_pre_hooks.values():
+            hook(module)
+
+
+def _activation_of(config: Any) -> str | None:
+    is_changed = config.activation_func_clamp_value is not None or config.glu_linear_offset
+    if is_changed or config.use_te_activation_func:
+        return None
+    gelu = "gelu_tanh" if config.bias_activation_fusion else "gelu"  # As in Megatron's kernels.
+    names = {F.silu: "silu", F.gelu: gelu, F.relu: "relu", activations.squared_relu: "relu2"}
+    return names.get(config.activation_func)
+
+
+class MLP(mlp.MLP):  # type: ignore[misc]
+    """Megatron's dense ``MLP``, with its parameters, checkpoints and results."""
+
+    def forward(
+        self,
+        hidden_states: torch.Tensor,
+        per_token_scale: torch.Tensor | None = None,
+        *,
+        norm: Norm | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """``norm`` is applied to the input first."""
+        up, down, activation = self.linear_fc1, self.linear_fc2, _activation_of(self.config)
+        if not (
+            activation
+            and per_token_scale is None
+            and self.activation_func is self.config.activation_func
+            and _is_plain(up, ColumnParallelLinear)
+            and _is_plain(down, RowParallelLinear)
+            and not up.is_expert
+        ):
+            normalised = hidden_states if norm is None else norm(hidden_states)
+            return super().forward(normalised, per_token_scale, **kwargs)
+        _wait_for_parameters(up, down)
+        x = hidden_states
+        output = apply_mlp(
+            type(self).__name__, x, [up.projection(x, up.weight, up.bias)],
+            down.projection(x, down.weight, None), self.config.gated_linear_unit, activation,
+            *up.fused_norm(norm), False, up._peers, up.sequence_parallel, 0, up.method, None,
+            down._serial,
+        )  # fmt: skip
+        return output, down.bias
+
+
+class TransformerLayer(transformer_layer.TransformerLayer):  # type: ignore[misc]
+    """Megatron's, but its two norms are applied by ``linear_qkv`` and by a dense ``MLP``."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # These options keep, free or capture a norm's output.
+        config = self.config
+        recomputes = self.recompute_input_layernorm or self.recompute_pre_mlp_layernorm
+        offloads = config.fine_grained_activation_offloading or config.cpu_offloading
+        if recomputes or offloads or config.cuda_graph_impl != "none":
+            return
+        wrap_forward(self, _hand_on_norms)
+        if type(self.self_attention) is attention.SelfAttention:
+            wrap_forward(self.self_attention, _hand_to_projection)
+
+
+def _hand_on_norms(layer: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    mixer = layer.self_attention
+    projects = is_wrapped(mixer) and _is_plain(mixer.linear_qkv, ColumnParallelLinear)
+    for name, reader, takes_norm in (
+        ("input_layernorm", "self_attention", projects and _is_unobserved(mixer)),
+        ("pre_mlp_layernorm", "mlp", _is_plain(layer.mlp, MLP)),
+    ):
+        norm, child = layer._modules[name], layer._modules[reader]
+        if takes_norm and _is_plain(norm, Norm):
+            _wait_for_parameters(norm)
+            layer._modules[name] = redirected(norm, norm.cast)
+            layer._modules[reader] = redirected(child, functools.partial(child, norm=norm))
+    return forward(*args, **kwargs)
+
+
+def _hand_to_projection(
+    mixer: Any, forward: Callable[..., Any], /, *args: Any, norm: Norm | None = None, **kwargs: Any
+) -> Any:
+    if norm is not None:
+        qkv = mixer.linear_qkv
+        mixer._modules["linear_qkv"] = redirected(qkv, functools.partial(qkv, norm=norm))
+    return forward(*args, **kwargs)
