@@ -14,7 +14,7 @@ import fp8overlap as fo
 from .test_dtensor import column_calls, grid, whole
 from .test_full_size import BOTH, assert_generates_alike
 from .test_huggingface import BF16, BF16_ERROR, FP8_ERROR, tiny, tokens
-from .test_pretrained import checkpoint, dequantised, uneven, write_compressed
+from .test_pretrained import checkpoint, uneven, write_fp8
 
 
 def with_lora(model, seed=0, **options):
@@ -97,8 +97,9 @@ def test_saved_adapters_load_onto_a_sharded_model_and_can_be_switched(device):
 @pytest.mark.ranks(2)
 def test_adapters_train_on_a_frozen_fp8_base(device):
     plain = uneven(tiny(num_hidden_layers=1))
-    with checkpoint(lambda folder: write_compressed(plain, "FP8_DYNAMIC", folder)) as folder:
-        base, plain = fo.from_pretrained(folder, dtype=torch.bfloat16, **BOTH), dequantised(folder)
+    with checkpoint(lambda _: None) as folder:
+        plain = write_fp8(plain, "row", folder)
+        base = fo.from_pretrained(folder, dtype=torch.bfloat16, **BOTH)
     model = with_lora(base, lora_dropout=0.1).eval()
     a = whole(base.model.layers[0].mlp.up_proj.lora_A.default.weight)
     assert a.dtype == torch.float32

@@ -76,23 +76,39 @@ def write_compressed(plain, preset, folder):
     compressor.update_config(folder)
 
 
-def write_blocks(plain, folder):
-    """DeepSeek's and Qwen3's format, under transformers' own config."""
+def write_fp8(plain, scaling, folder):
+    """quant_method "fp8": by block it is DeepSeek's and Qwen3's format. "static" is by tensor.
+
+    Returns the dequantised model.
+    """
     from safetensors.torch import save_file
     from transformers import FineGrainedFP8Config
 
-    state = {}
+    state, plain = {}, copy.deepcopy(plain)
     for key, value in plain.state_dict().items():
         state[key] = value
         if key.endswith("proj.weight"):
-            blocks = value.unflatten(0, (-1, 128)).unflatten(2, (-1, 128))
+            extents = {"block": (128, 128), "row": (1, value.shape[1]), "static": value.shape}
+            rows, cols = extents[scaling]
+            blocks = value.unflatten(0, (-1, rows)).unflatten(2, (-1, cols))
             scale = blocks.abs().amax((1, 3), keepdim=True) / 448
-            state[key] = (blocks / scale).to(torch.float8_e4m3fn).view(value.shape)
-            state[f"{key}_scale_inv"] = scale[:, 0, :, 0].contiguous()
-    config = copy.deepcopy(plain.config)
-    config.quantization_config = FineGrainedFP8Config(modules_to_not_convert=["lm_head"])
-    config.save_pretrained(folder)
-    save_file(state, folder / "model.safetensors", {"format": "pt"})
+            data = (blocks / scale).to(torch.float8_e4m3fn)
+            blocks.copy_(data.float() * scale)
+            state[key], state[f"{key}_scale_inv"] = (
+                data.view(value.shape),
+                scale[:, 0, :, 0].clone(),
+            )
+            if scaling == "static":
+                state[key.replace("weight", "activation_scale")] = torch.tensor(1 / 64)
+    plain.config.quantization_config = FineGrainedFP8Config(
+        weight_block_size=(128, 128) if scaling == "block" else None,
+        modules_to_not_convert=["lm_head"],
+    )
+    if dist.get_rank() == 0:
+        plain.config.save_pretrained(folder)
+        save_file(state, folder / "model.safetensors", {"format": "pt"})
+    dist.all_reduce(torch.zeros(1))
+    return plain
 
 
 def dequantised(folder):
@@ -176,62 +192,59 @@ def test_a_ranks_peak_memory_is_near_its_share():
         assert peak_megabytes() - before < 0.62 * size
 
 
-@pytest.mark.ranks(2)
-@pytest.mark.parametrize(
-    ("family", "preset", "options"),
-    [
-        ("llama", "FP8_DYNAMIC", BOTH), ("phi3", "FP8_DYNAMIC", {}), ("llama", "FP8", BOTH),
-        ("llama", "FP8", {"plan": MLP}), ("llama", "FP8_BLOCK", {}), ("qwen3", "blocks", BOTH),
-    ],
-)  # fmt: skip
-def test_fp8_checkpoints_stay_in_fp8_and_save_as_they_were(device, family, preset, options):
-    from safetensors.torch import load_file
-
-    sizes = BLOCKS if "block" in preset.lower() else {"num_key_value_heads": 1}
-    plain = uneven(tiny(family, num_hidden_layers=1, **sizes))
-
-    def write(folder):
-        write_blocks(plain, folder) if preset == "blocks" else write_compressed(
-            plain, preset, folder
-        )
-
-    with checkpoint(write) as folder:
-        model, reference = fo.from_pretrained(folder, **options), dequantised(folder)
-        model.double().float()
-        model.save_pretrained(folder / "again")
-        first, second = (
-            load_file(each / "model.safetensors") for each in (folder, folder / "again")
-        )
-        reloaded = dequantised(folder / "again")
-    torch.testing.assert_close(second, first, rtol=0, atol=0)
-    torch.testing.assert_close(reloaded.state_dict(), reference.state_dict(), rtol=0, atol=0)
-    assert (
-        0
-        < relative_error(reference.lm_head(reference.model(tokens(1))[0]), plain(tokens(1))[0])
-        < 0.1
-    )
+def assert_runs_in_fp8(model, reference, device):
     weights = [each for name, each in model.named_parameters() if name.endswith("proj.weight")]
     assert {(each.dtype, each.requires_grad) for each in weights} == {(torch.float8_e4m3fn, False)}
     logits = model(tokens(1, device)).logits.cpu()
     assert 0.002 < relative_error(logits, reference(tokens(1)).logits) < INPUT_ERROR
     assert_generates_alike(model, reference, device, INPUT_ERROR)
+
+
+@pytest.mark.cpu  # It is about files. The next test runs each kind of scale on the GPU.
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    ("family", "preset", "options"),
+    [
+        ("llama", "FP8_DYNAMIC", BOTH), ("phi3", "FP8_DYNAMIC", {}),
+        ("llama", "FP8", {"plan": MLP}), ("llama", "FP8_BLOCK", {}), ("qwen3", "block", BOTH),
+    ],
+)  # fmt: skip
+def test_published_formats_stay_in_fp8_and_save_as_they_were(device, family, preset, options):
+    from safetensors.torch import load_file
+
+    sizes = BLOCKS if "block" in preset.lower() else {"num_key_value_heads": 1}
+    plain = uneven(tiny(family, num_hidden_layers=1, **sizes))
+    with checkpoint(lambda f: preset == "block" or write_compressed(plain, preset, f)) as folder:
+        if preset == "block":
+            write_fp8(plain, preset, folder)
+        model, reference = fo.from_pretrained(folder, **options), dequantised(folder)
+        model.double().float()
+        model.save_pretrained(again := folder / "again")
+        first, second = (load_file(each / "model.safetensors") for each in (folder, again))
+        reloaded = dequantised(again)
+    torch.testing.assert_close(second, first, rtol=0, atol=0)
+    torch.testing.assert_close(reloaded.state_dict(), reference.state_dict(), rtol=0, atol=0)
+    assert 0 < relative_error(reference(tokens(1)).logits, plain(tokens(1)).logits) < 0.1
+    assert_runs_in_fp8(model, reference, device)
     with pytest.raises(RuntimeError, match="An FP8 weight loads only into another"):
         model.load_state_dict(plain.state_dict(), strict=False)
 
 
 @pytest.mark.ranks(2)
-def test_inputs_are_scaled_by_token_or_by_the_checkpoints_scale(device):
-    plain, x = tiny(num_hidden_layers=1), torch.randn(1, 4, 64).to(device)
+@pytest.mark.parametrize("scaling", ["static", "row", "block"])
+def test_inputs_are_scaled_by_token_or_by_the_checkpoints_scale(device, scaling):
+    sizes = BLOCKS if scaling == "block" else {"num_key_value_heads": 1}
+    with checkpoint(lambda _: None) as folder:
+        plain = write_fp8(uneven(tiny(num_hidden_layers=1, **sizes)), scaling, folder)
+        model = fo.from_pretrained(folder, **BOTH)
+        model.save_pretrained(folder / "again")
+        assert_runs_in_fp8(fo.from_pretrained(folder / "again", **BOTH), plain, device)
+    x = torch.randn(1, 4, plain.config.hidden_size)
     x[0, 0] *= 1e5
-    for preset, saturates in (("FP8_DYNAMIC", False), ("FP8", True)):
-        with checkpoint(
-            lambda folder, name=preset: write_compressed(plain, name, folder)
-        ) as folder:
-            layer = fo.from_pretrained(folder).model.layers[0].mlp.up_proj
-        expected = plain.model.layers[0].mlp.up_proj(x.cpu()).chunk(2, -1)[dist.get_rank()]
-        result = layer(x).cpu()
-        assert relative_error(result[0, 1:], expected[0, 1:]) < INPUT_ERROR
-        assert (relative_error(result[0, 0], expected[0, 0]) > 0.9) == saturates
+    expected = plain.model.layers[0].mlp.up_proj(x).chunk(2, -1)[dist.get_rank()]
+    result = model.model.layers[0].mlp.up_proj(x.to(device)).cpu()
+    assert relative_error(result[0, 1:], expected[0, 1:]) < INPUT_ERROR
+    assert (relative_error(result[0, 0], expected[0, 0]) > 0.9) == (scaling == "static")
 
 
 UP = "model.layers.0.mlp.up_proj.weight"
