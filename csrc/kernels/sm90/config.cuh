@@ -17,14 +17,30 @@ constexpr int kThreads = 128 + 32 * kConsumerWarps;
 constexpr int kRingLength = 16;
 constexpr int kMaxSignalLag = 4;
 
+// One block's part of a tile.
+struct alignas(16) Tile {
+  int top, left;  // Within the shard, and within the weight.
+  int out_top;    // Its first row in the output. Negative unless all rows exist, and adjoin there.
+  int packed;
+
+  __device__ static Tile none() { return {-1, 0, 0, 0}; }
+  __device__ static int pack(int shard, int weight, bool is_half) {
+    return shard | weight << 8 | is_half << 16;
+  }
+  __device__ explicit operator bool() const { return top >= 0; }
+  __device__ int shard() const { return packed & 0xff; }
+  __device__ int weight() const { return packed >> 8 & 0xff; }
+  __device__ bool is_half() const { return packed >> 16; }
+};
+
 struct alignas(16) Barriers {
+  Tile tiles[kRingLength];
   uint64_t loaded[kMaxStages];
   uint64_t consumed[kMaxStages];
   uint64_t claimed[kRingLength];
   uint64_t stored[kRingLength];
-  uint64_t tiles[kRingLength];
   uint64_t running_out;  // The loads are near the end of a tile.
-  uint64_t issued[2];    // In ping-pong: a warpgroup has started its tile's last product.
+  uint64_t issued[2];    // In ping-pong: a warpgroup is near its tile's end.
   uint32_t num_signalled;
 };
 
@@ -32,9 +48,16 @@ template <int kIndex>
 struct Config {
   static constexpr Mode kMode = kTileShapes[kIndex].mode;
   static constexpr int kTileN = kTileShapes[kIndex].n;
-  static constexpr bool kPingPong = kTileShapes[kIndex].ping_pong;
+  static constexpr bool kHalves = has_halves(kTileN);
   static constexpr bool kBlockwise = kMode >= Mode::kBlock;
-  static_assert(!kPingPong || kMode == Mode::kFast, "promotion needs a second warpgroup at work");
+  // The two warpgroups take whole tiles in turn, so that one stores while the other multiplies.
+  // That needs the registers for a whole tile. Otherwise each takes half of every tile's rows.
+  static constexpr bool kPingPong = kMode == Mode::kFast && kTileN < 256;
+  // Promotion needs a second set of sums. For the widest tile only half a set fits the registers.
+  static constexpr int kPartN = kHalves ? kTileN / 2 : kTileN;
+  // Whether the warpgroups queue their parts strictly in turn. With two parts a stage that is
+  // slower.
+  static constexpr bool kOrdered = kMode != Mode::kFast && kPartN == kTileN;
 
   // A warpgroup multiplies this many slabs of 64 rows.
   static constexpr int kSlabs = kPingPong ? 2 : 1;
@@ -43,8 +66,6 @@ struct Config {
   static constexpr int kScaleRun = kMode == Mode::kBlockRows ? 1
                                    : kTileN % kBlock         ? chunk_cols(kTileN)
                                                              : kBlock;
-  // A warp stages this many columns of 16-bit output at a time.
-  static constexpr int kStagedCols = kTileN / kTileShapes[kIndex].rounds;
 
   struct Stage {
     char x[kTileM * kTileK];
@@ -54,7 +75,7 @@ struct Config {
     float rows[kBlockwise ? kTileM : 1];
     float cols[kBlockwise ? kTileN / kScaleRun : 1];
   };
-  using Staging = char[kConsumerWarps][kWarpRows * kStagedCols * 2];
+  using Staging = char[kConsumerWarps][kWarpRows * kTileN * 2];
   static constexpr int kStages =
       std::min<int>(kMaxStages, (kSharedBytes - sizeof(Barriers) - sizeof(Staging)) /
                                     (sizeof(Stage) + sizeof(StageScales)));
