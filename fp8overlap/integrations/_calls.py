@@ -32,25 +32,35 @@ NO_NORM = FusedNorm(None, False)
 class SharedOutputs:
     """Sibling layers' outputs during one call of their parent.
 
-    The first layer that is called computes all. The others' outputs wait here.
+    The first layer that is called computes all. The others' outputs wait here. ``norm`` is for the
+    tensor ``unnormalised`` alone: in a cross-attention, some layers get another.
     """
 
     def __init__(
-        self, layers: Sequence[Sharded], history: torch.Tensor | None, norm: FusedNorm = NO_NORM
+        self,
+        layers: Sequence[Sharded],
+        history: torch.Tensor | None,
+        norm: FusedNorm = NO_NORM,
+        unnormalised: torch.Tensor | None = None,
     ) -> None:
-        self._layers, self._history, self._norm = list(layers), history, norm
+        self._layers, self._history = list(layers), history
+        self._norm, self._unnormalised = norm, unnormalised
+        self.has_normalised = False
         self._input: torch.Tensor | None = None
         self._state = (0, False)
         self._waiting: list[torch.Tensor | None] = []
 
     def output_of(self, layer: Sharded, x: torch.Tensor) -> torch.Tensor:
+        norm = NO_NORM
+        if x is self._unnormalised:
+            norm, self.has_normalised = self._norm, True
         if not any(output is not None for output in self._waiting):
-            self._waiting = list(run_linear(self._layers, x, self._history, self._norm))
+            self._waiting = list(run_linear(self._layers, x, self._history, norm))
             self._input, self._state = x, _state_of(x)
         index = self._layers.index(layer)
         output, self._waiting[index] = self._waiting[index], None
         if output is None or x is not self._input or _state_of(x) != self._state:
-            return run_linear([layer], x, layer.amax_history, self._norm)[0]
+            return run_linear([layer], x, layer.amax_history, norm)[0]
         return output
 
 

@@ -252,6 +252,7 @@ def test_caches_and_weights_outside_the_forward_pass(device):
     assert_generates_alike(model, plain, device, prefill_chunk_size=3, **static)
     model.set_attn_implementation("eager")
     assert model.model.layers[0].self_attn.config._attn_implementation == "eager"
+    assert model.resize_token_embeddings(VOCABULARY) is model.model.embed_tokens
     for name, arguments in [("resize_token_embeddings", [100]), ("generate_batch", [[[2, 3]]])]:
         with pytest.raises(NotImplementedError, match="sharded by fp8overlap"):
             getattr(model, name)(*arguments)

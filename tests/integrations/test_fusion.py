@@ -3,13 +3,14 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from support.operations import relative_error
 from torch import nn
 
 from fp8overlap.integrations import _probes as probes
 
 from .test_dtensor import kind_of, operations
 from .test_full_size import BOTH, assert_trains_alike, varied
-from .test_huggingface import BF16, VOCABULARY, converted, tiny
+from .test_huggingface import BF16, BF16_ERROR, VOCABULARY, converted, tiny
 
 GATED = "gate_proj, up_proj, silu, down_proj"
 LLAMA = "input_layernorm, q_proj, k_proj, v_proj", f"post_attention_layernorm, {GATED}"
@@ -59,6 +60,35 @@ def test_a_module_with_a_hook_is_called(device, hooked, kinds):
         module.register_forward_pre_hook(lambda _, args: args[0] * args[0].abs())
     assert kinds_of(model, device) == kinds
     assert_trains_alike(model, plain, device, IDS)
+
+
+class CrossAttention(nn.Module):
+    head_dim = 16
+
+    def __init__(self):
+        super().__init__()
+        self.q_proj, self.k_proj, self.o_proj = (nn.Linear(32, 32) for _ in range(3))
+
+    def forward(self, hidden_states, memory):
+        return self.o_proj(self.k_proj(memory) * self.q_proj(hidden_states)), None
+
+
+class CrossBlock(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.attention = nn.LayerNorm(32), CrossAttention()
+
+    def forward(self, x):
+        return self.attention(self.norm(x), 3 * x.flip(1))[0]
+
+
+@pytest.mark.ranks(2)
+def test_a_fused_norm_leaves_a_layers_other_input_alone(device):
+    plain, x = varied(CrossBlock()), torch.randn(2, 5, 32)
+    plan = {"*.[qk]_proj": "colwise", "*.o_proj": "rowwise"}
+    model, report = converted(plain, device, plan=plan, recipe=BF16)
+    assert report.fused == {"attention": ["norm", "q_proj", "k_proj"]}
+    assert relative_error(model(x.to(device)).cpu(), plain(x)) <= BF16_ERROR
 
 
 class Module(nn.Module):

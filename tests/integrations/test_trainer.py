@@ -7,10 +7,11 @@ import pytest
 import torch
 import torch.distributed as dist
 from support.operations import relative_error, shared_folder
+from torch.distributed.device_mesh import init_device_mesh
 
 import fp8overlap as fo
 
-from .test_dtensor import grid, whole
+from .test_dtensor import whole
 from .test_full_size import BOTH
 from .test_huggingface import BF16, BF16_ERROR, VOCABULARY, tiny
 from .test_lora import with_lora
@@ -35,11 +36,13 @@ def trained(model):
     return {name: whole(p).clone() for name, p in model.named_parameters() if p.requires_grad}
 
 
-@pytest.mark.ranks(2, 4)
-def test_a_step_and_an_evaluation_are_the_plain_models(device, world):
+@pytest.mark.ranks(2, gpu_only=[4])
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_a_step_and_an_evaluation_are_the_plain_models(device, world, replicas):
     plain = tiny(num_hidden_layers=1, tie_word_embeddings=True)
-    model, replicas, seen = copy.deepcopy(plain).to(device), world // 2, []
-    fo.parallelize(model, grid(device, replicas)["tp"], recipe=BF16, **BOTH)
+    model, seen = copy.deepcopy(plain).to(device), []
+    mesh = init_device_mesh(device.type, (replicas, world // replicas), mesh_dim_names=("dp", "tp"))
+    fo.parallelize(model, mesh["tp"], recipe=BF16, **BOTH)
     with shared_folder() as folder:
         trainer = trainer_of(
             model, folder, device, lambda results: seen.append(results) or {}, max_steps=1,

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor
 
 from ..._nn import functional, peers
+from ..._torch import PLAIN_TYPES
 from .._sharding import WIDE
 
 _DIFFERENT = (
@@ -27,7 +27,7 @@ def compare_inputs(
 ) -> Any:
     """A wrapper for the whole model's ``forward``. It makes the host wait for the device once."""
     values = [*args, *(kwargs[name] for name in sorted(kwargs))]
-    tensors = [v for v in values if isinstance(v, torch.Tensor) and not isinstance(v, DTensor)]
+    tensors = [v for v in values if type(v) in PLAIN_TYPES and v.layout == torch.strided]
     if tensors and not _continues_a_sequence(values, tensors):
         if torch.compiler.is_compiling():
             # The compiler moves this to the device, if the message is a literal.

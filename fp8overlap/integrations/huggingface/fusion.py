@@ -7,7 +7,7 @@ it casts its input.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -33,7 +33,9 @@ class _Pair(NamedTuple):
     zero_centered: bool
 
 
-def install(model: nn.Module, resolved: Resolved) -> dict[str, list[str]]:
+def install(
+    model: nn.Module, resolved: Resolved, excluded: Collection[str]
+) -> dict[str, list[str]]:
     """Returns the steps that each fused module runs as one."""
     fused, attentions = {}, {}
     for name in resolved.regions:
@@ -43,7 +45,7 @@ def install(model: nn.Module, resolved: Resolved) -> dict[str, list[str]]:
             for last, child in module.named_children()
             if resolved.layers.get(_child(name, last)) in ("colwise", PACKED)
         }
-        if not _are_alike(list(columns.values())):
+        if name in excluded or not _are_alike(list(columns.values())):
             continue
         form = mlp_of(module, list(columns))
         if form and resolved.layers.get(_child(name, form.down)) == "rowwise":
@@ -135,12 +137,19 @@ def _project(
     pending = args[0] if args else kwargs.get("hidden_states")
     if not isinstance(pending, PendingNorm):
         return forward(*args, **kwargs)
+    x, shared = pending.input, None
     if are_untouched(attention, columns):
-        layers, x = list(columns.values()), pending.input
+        layers = list(columns.values())
         history = (layers[0].siblings or layers[0]).amax_history
-        shared = SharedOutputs(layers, history, pending.fused)
+        shared = SharedOutputs(layers, history, pending.fused, x)
         for name, layer in columns.items():
             hand_to(attention, [name], layer, shared)
     else:
         x = applied(pending)
-    return forward(x, *args[1:], **kwargs) if args else forward(**kwargs | {"hidden_states": x})
+    result = forward(x, *args[1:], **kwargs) if args else forward(**kwargs | {"hidden_states": x})
+    if shared is not None and not shared.has_normalised:
+        raise RuntimeError(
+            f"parallelize: {type(attention).__name__} did not pass its input to its projections, "
+            "which were to apply the norm before it. To keep the norm apart, give it any hook."
+        )
+    return result

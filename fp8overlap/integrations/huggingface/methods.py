@@ -16,14 +16,6 @@ from .._collectives import as_shard
 from .._stand_in import restore_wrappers, wrap_forward, wrap_method
 from .sequence import map_tensors
 
-_PAGED = "allocates a cache for all heads, and each rank has only its own. Use generate()"
-_TOO_EARLY = "would rebuild sharded weights as plain ones. Call it before parallelize"
-_REFUSED = {
-    "init_continuous_batching": _PAGED,
-    "resize_token_embeddings": _TOO_EARLY,
-    "resize_position_embeddings": _TOO_EARLY,
-}
-
 
 def install(model: nn.Module, mesh: DeviceMesh, has_sharded_heads: bool) -> None:
     for module in model.modules():
@@ -33,10 +25,9 @@ def install(model: nn.Module, mesh: DeviceMesh, has_sharded_heads: bool) -> None
     model.register_load_state_dict_pre_hook(_shard_whole_tensors)
     for name in ("set_use_kernels", "reset_kernels", "kernelize"):
         wrap_method(model, name, _keep_wrappers, model)
-    for name, reason in _REFUSED.items():
-        if reason != _PAGED or has_sharded_heads:
-            wrap_method(model, name, _refuse, name, reason)
+    wrap_method(model, "resize_token_embeddings", _keep_vocabulary, model)
     if has_sharded_heads and hasattr(model, "config"):
+        wrap_method(model, "init_continuous_batching", _refuse_paged_cache)
         # Without a shape, a static cache takes that of the first keys that it is given.
         wrap_method(model, "_get_static_cache_init_shape", _nothing)
         wrap_forward(getattr(model, "base_model", model), functools.partial(_all_heads, mesh))
@@ -48,8 +39,29 @@ def mesh_of_model(model: nn.Module) -> DeviceMesh | None:
     return next((mesh for mesh in meshes if mesh is not None), None)
 
 
-def _refuse(_: object, name: str, reason: str, /, *args: Any, **kwargs: Any) -> NoReturn:
-    raise NotImplementedError(f"{name}: the model is sharded by fp8overlap. This method {reason}.")
+def _keep_vocabulary(
+    _: object,
+    model: Any,
+    /,
+    new_num_tokens: int | None = None,
+    pad_to_multiple_of: int | None = None,
+    mean_resizing: bool = True,
+) -> Any:
+    embedding = model.get_input_embeddings()
+    size = len(embedding.weight)
+    if new_num_tokens not in (None, size) or size % (pad_to_multiple_of or 1):
+        raise NotImplementedError(
+            "resize_token_embeddings: the model is sharded by fp8overlap, and this would rebuild "
+            "its DTensors as plain weights. Call it before parallelize."
+        )
+    return embedding
+
+
+def _refuse_paged_cache(*_: object, **options: object) -> NoReturn:
+    raise NotImplementedError(
+        "Continuous batching allocates a cache for all heads, but the model is sharded by "
+        "fp8overlap, and each rank has only its own. Use generate(), with another cache."
+    )
 
 
 def _keep_wrappers(

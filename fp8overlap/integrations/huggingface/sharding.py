@@ -107,7 +107,7 @@ def shard(
     replicate_the_rest(model, mesh, summed)
     if world > 1:
         sequence.install(model, layout, mesh)
-    fused = fusion.install(model, resolved)
+    fused = fusion.install(model, resolved, layout.on_all_tokens)
     # A module that starts with a row layer takes each rank's own features.
     takes_whole = hasattr(model, "config") or next(iter(resolved.layers.values()), "") != "rowwise"
     if world > 1 and takes_whole:

@@ -72,6 +72,8 @@ def _check(trainer: Any, mesh: DeviceMesh) -> None:
     options = ("fsdp", "deepspeed", "parallelism_config", "eval_use_gather_object")
     if option := next((name for name in options if getattr(args, name, None)), None):
         flaw = f"{option} is set. Leave it out"
+    elif args.save_strategy != "no" and not hasattr(trainer.model, "save_pretrained"):
+        flaw = 'it is inside a module without save_pretrained. Pass save_strategy="no"'
     elif args.world_size != dist.get_world_size() or args.n_gpu > 1:
         flaw = (
             f"TrainingArguments sees {args.world_size} of {dist.get_world_size()} ranks and "
@@ -136,13 +138,18 @@ def _training_step(
 
 
 def _save_model(
-    save: Callable[..., None], trainer: Any, output_dir: str | None = None, /, **kwargs: Any
+    save: Callable[..., None],
+    trainer: Any,
+    /,
+    output_dir: str | None = None,
+    *args: Any,
+    **kwargs: Any,
 ) -> None:
     """``Trainer`` calls ``save_pretrained`` on the rank that writes. The others must join it."""
-    folder = kwargs.pop("output_dir", output_dir) or trainer.args.output_dir
+    folder = output_dir or trainer.args.output_dir
     if not trainer.args.should_save:
         trainer.model.save_pretrained(folder)
-    _then_wait(save, folder, **kwargs)
+    _then_wait(save, folder, *args, **kwargs)
 
 
 def _then_wait(method: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
