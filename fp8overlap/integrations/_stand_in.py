@@ -61,7 +61,7 @@ def is_wrapped(module: nn.Module) -> bool:
 def wrap_forward(module: nn.Module, wrapper: Wrapper) -> None:
     """Puts a wrapper around the module's ``forward`` and around earlier wrappers."""
     module.__dict__.setdefault("_wrappers", []).append(wrapper)
-    module.__dict__["_assigned_names"] = _assigned_names(cast(type, type(module)))
+    module.__dict__["_assigned_names"] = assigned_names(module)
     restore_wrappers(module)
 
 
@@ -120,9 +120,13 @@ def _assignable(module: nn.Module) -> dict[str, Any]:
     return {name: own[name] for name in own["_assigned_names"] if name in own}
 
 
-@functools.cache
-def _assigned_names(kind: type) -> tuple[str, ...]:
+def assigned_names(module: nn.Module) -> tuple[str, ...]:
     """The attributes that ``forward`` assigns, itself or through other methods."""
+    return _assigned_by(cast(type, type(module)))
+
+
+@functools.cache
+def _assigned_by(kind: type) -> tuple[str, ...]:
     names, seen, pending = set(), set(), ["forward"]
     while pending:
         seen.add(method := pending.pop())

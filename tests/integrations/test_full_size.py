@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor, Shard
 import fp8overlap as fo
 from fp8overlap.integrations import _probes as probes
 
-from .test_dtensor import gradient_errors, grid, whole
+from .test_dtensor import Block, gradient_errors, grid, whole
 from .test_huggingface import (
     BF16,
     BF16_ERROR,
@@ -109,16 +109,43 @@ def test_with_both_options_a_rank_holds_its_share_and_gathers_no_logits(device, 
     assert type(model(ids).logits) is torch.Tensor
 
 
-@pytest.mark.ranks(4)
-def test_any_sequence_length_on_more_ranks_than_key_value_heads(device):
-    plain = varied(tiny("qwen3", attention_bias=True, num_hidden_layers=1, vocab_size=97))
+@pytest.mark.ranks(2, gpu_only=[4])
+def test_any_sequence_length_on_more_ranks_than_key_value_heads(device, world):
+    sizes = {"num_hidden_layers": 1, "num_key_value_heads": world // 2, "vocab_size": 97}
+    plain = varied(tiny("qwen3", attention_bias=True, **sizes))
     model, _ = converted(plain, device, recipe=BF16, **BOTH)
-    # Fewer tokens than ranks; a rank without any; and enough that weights travel, not outputs.
-    for length in (3, 5, 33):
+    for length in (3, 5, 33):  # With the last, weights travel and not outputs.
         assert_trains_alike(model, plain, device, torch.randint(97, (2, length)))
     norm, expected = (nn.utils.clip_grad_norm_(m.parameters(), 1.0) for m in (model, plain))
     assert whole(norm).item() == pytest.approx(expected.item(), rel=0.005)
     assert_generates_alike(model, plain, device)
+
+
+class Stack(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList([Block(), Block()])
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = block(x)
+        return x
+
+
+@pytest.mark.ranks(4)
+def test_sequences_too_short_for_all_ranks(device):
+    plain, plan = varied(Stack()), {"*.gate": "colwise", "*.up": "colwise", "*.down": "rowwise"}
+    model, _ = converted(plain, device, plan=plan, recipe=BF16, sequence_parallel=True)
+    shares = []
+    model.blocks[1].norm.register_forward_hook(lambda *call: shares.append(call[2]))
+    for length in (3, 5):
+        x = torch.randn(2, length, 64)
+        result, expected = model(x.to(device)), plain(x)
+        (result.square().sum().cpu() + expected.square().sum()).backward()
+        errors = gradient_errors(model, plain) | {"y": relative_error(result.cpu(), expected)}
+        assert all(error <= BF16_ERROR for error in errors.values()), errors
+    assert type(shares[0]) is torch.Tensor
+    assert shares[1].to_local().shape[1] == (2, 2, 1, 0)[dist.get_rank()]
 
 
 @pytest.mark.ranks(2)

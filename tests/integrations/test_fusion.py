@@ -1,5 +1,7 @@
 """What ``parallelize`` fuses, and that it leaves alone what only looks like a norm or an MLP."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -60,6 +62,25 @@ def test_a_module_with_a_hook_is_called(device, hooked, kinds):
         module.register_forward_pre_hook(lambda _, args: args[0] * args[0].abs())
     assert kinds_of(model, device) == kinds
     assert_trains_alike(model, plain, device, IDS)
+
+
+@pytest.mark.ranks(2)
+def test_a_decoding_step_calls_this_library_only_for_its_sums(device):
+    plain, calls = varied(tiny(num_hidden_layers=1)), []
+    model, _ = converted(plain.eval(), device, **BOTH)
+    generate = functools.partial(model.generate, IDS[:, :1].to(device), max_new_tokens=2)
+    assert [kind_of(each) for each in operations(generate)] == ["row"] * 4
+    # Its GEMMs are 16-bit ones, in a loop of the user's own too.
+    with torch.no_grad():
+        for each in (model, plain):  # The next call must see new weights and hooks.
+            up = each.model.layers[0].mlp.up_proj
+            up.weight = nn.Parameter(up.weight * 9)
+        model.model.layers[0].self_attn.q_proj.register_forward_hook(lambda *_: calls.append(1))
+        result = generate(return_dict_in_generate=True, output_logits=True)
+        expected = plain(result.sequences.cpu()).logits[:, :2]
+        assert relative_error(model(IDS[:, :1].to(device)).logits.cpu(), expected[:, :1]) < 0.01
+    assert relative_error(torch.stack(result.logits, 1).cpu(), expected) < 0.01
+    assert len(calls) == 3
 
 
 class CrossAttention(nn.Module):

@@ -51,14 +51,16 @@ def assert_adapters_train_alike(model, reference, device, bound=BF16_ERROR):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("first", ["lora", "parallelize"])
 @pytest.mark.parametrize(
-    ("family", "options", "settings"),
+    ("first", "family", "options", "settings"),
     [
-        ("qwen3", BOTH, {}),
-        ("phi3", {}, {"modules_to_save": ["lm_head"]}),
-        ("gpt2", BOTH, {"fan_in_fan_out": True}),
-        ("llama", BOTH, {"target_modules": ["v_proj", "down_proj", "embed_tokens", "lm_head"]}),
+        ("lora", "qwen3", BOTH, {}),
+        ("parallelize", "mistral", {}, {}),
+        # Gemma's norms would all but cancel the gradients of adapters that swamp their layers.
+        ("lora", "gemma3_text", {}, {"modules_to_save": ["lm_head"], "lora_alpha": 1}),
+        ("parallelize", "phi3", {}, {"modules_to_save": ["lm_head"]}),
+        ("parallelize", "gpt2", BOTH, {"fan_in_fan_out": True}),
+        ("parallelize", "llama", BOTH, {"target_modules": ["v_proj", "embed_tokens", "lm_head"]}),
     ],
 )
 def test_adapters_train_save_and_merge(device, family, options, settings, first):

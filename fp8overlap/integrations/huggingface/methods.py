@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from .._collectives import as_shard
 from .._stand_in import restore_wrappers, wrap_forward, wrap_method
+from .decoding import plain_copies
 from .sequence import map_tensors
 
 
@@ -96,7 +97,7 @@ def _all_heads(
 
 
 def generate(
-    method: Callable[..., Any], _: nn.Module, mesh: DeviceMesh, /, *args: Any, **kwargs: Any
+    method: Callable[..., Any], model: nn.Module, mesh: DeviceMesh, /, *args: Any, **kwargs: Any
 ) -> Any:
     """Samples from the first rank's random stream on all ranks; the others get theirs back."""
     generator: Any = torch.cuda if mesh.device_type == "cuda" else torch
@@ -105,7 +106,8 @@ def generate(
     dist.broadcast(first, group=mesh.get_group(), group_src=0)
     generator.set_rng_state(first.cpu())
     try:
-        return method(*args, **kwargs)
+        with plain_copies(model):
+            return method(*args, **kwargs)
     finally:
         if mesh.get_local_rank() != 0:
             generator.set_rng_state(own)

@@ -21,9 +21,9 @@ class Report:
     #: Embeddings, the output head, experts and other matrices that stay whole, with the reason.
     left_alone: dict[str, str]
     #: Every module that has parameters which stay whole, with their share of all parameters.
-    whole: dict[str, float] = dataclasses.field(default_factory=dict)
+    whole: dict[str, float] = dataclasses.field(default_factory=dict, init=False)
     #: The modules that run several steps as one operation, with those steps.
-    fused: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    fused: dict[str, list[str]] = dataclasses.field(default_factory=dict, init=False)
 
     def __str__(self) -> str:
         entries = [

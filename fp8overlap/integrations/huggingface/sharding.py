@@ -23,7 +23,7 @@ from .._probes import head_size
 from .._replicated import replicate_the_rest
 from .._siblings import join
 from .._stand_in import wrap_forward
-from . import batches, formats, fusion, lora, methods, sequence, trainer, vocabulary
+from . import batches, decoding, formats, fusion, lora, methods, sequence, trainer, vocabulary
 from .plan import WHOLE, Resolved, parent_of, resolve, sharding_of
 from .report import Report, whole_shares
 
@@ -108,6 +108,8 @@ def shard(
     if world > 1:
         sequence.install(model, layout, mesh)
     fused = fusion.install(model, resolved, layout.on_all_tokens)
+    if hasattr(model, "generate"):
+        decoding.install(model, resolved)
     # A module that starts with a row layer takes each rank's own features.
     takes_whole = hasattr(model, "config") or next(iter(resolved.layers.values()), "") != "rowwise"
     if world > 1 and takes_whole:
@@ -119,7 +121,10 @@ def shard(
         trainer.watch_for_trainers()
     converted = resolved.layers | {name: "vocabulary" for name in words or () if name}
     left_alone = {name: why for name, why in resolved.left_alone.items() if name not in converted}
-    return Report(converted, resolved.summed, left_alone, whole_shares(model), fused)
+    report = Report(converted, resolved.summed, left_alone)
+    report.whole.update(whole_shares(model))
+    report.fused.update(fused)
+    return report
 
 
 def _check_parameters(model: nn.Module) -> None:

@@ -77,12 +77,12 @@ class MLP(mlp.MLP):  # type: ignore[misc]
             normalised = hidden_states if norm is None else norm(hidden_states)
             return super().forward(normalised, per_token_scale, **kwargs)
         _wait_for_parameters(up, down)
-        x = hidden_states
+        x, fused = hidden_states, up.fused_norm(norm)
         output = apply_mlp(
             type(self).__name__, x, [up.projection(x, up.weight, up.bias)],
             down.projection(x, down.weight, None), self.config.gated_linear_unit, activation,
-            *up.fused_norm(norm), False, up._peers, up.sequence_parallel, 0, up.method, None,
-            down._serial,
+            fused.module, fused.zero_centered, False, up._peers, up.sequence_parallel, 0, up.method,
+            None, down._serial,
         )  # fmt: skip
         return output, down.bias
 

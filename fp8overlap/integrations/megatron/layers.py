@@ -171,6 +171,7 @@ class ColumnParallelLinear(_Overlapped, tensor_parallel.ColumnParallelLinear):  
     #: Set on the stand-in of one call.
     _norm = NO_NORM
 
+    weight: torch.nn.Parameter
     sequence_parallel: bool
 
     def forward(
