@@ -32,7 +32,7 @@ def as_shard(local: torch.Tensor, mesh: DeviceMesh, dim: int, size: int) -> DTen
 
 def whole(value: Any) -> Any:
     """Joins a DTensor's shards, and passes anything else on."""
-    return value.full_tensor() if isinstance(value, DTensor) else value
+    return value.full_tensor().contiguous() if isinstance(value, DTensor) else value
 
 
 def _apply(function: Any, *arguments: object) -> torch.Tensor:
@@ -42,7 +42,12 @@ def _apply(function: Any, *arguments: object) -> torch.Tensor:
 def _summed(tensor: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
     total = tensor.clone(memory_format=torch.contiguous_format)
     dist.all_reduce(total, group=group)
-    return total
+    return _as_output(total)
+
+
+def _as_output(filled: torch.Tensor) -> torch.Tensor:
+    """Compiled by torch 2.11, a Function's output gets no gradient if it was written in place."""
+    return filled.clone() if torch.compiler.is_compiling() else filled
 
 
 class _SumValues(torch.autograd.Function):
@@ -98,7 +103,7 @@ def _all_to_all(
 ) -> torch.Tensor:
     result = rows.new_empty(sum(received), *rows.shape[1:])
     dist.all_to_all_single(result, rows.contiguous(), received, sent, group)
-    return result
+    return _as_output(result)
 
 
 class _Run(NamedTuple):

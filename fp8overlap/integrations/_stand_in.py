@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import dis
 import functools
+import gc
 import inspect
 import types
 from collections.abc import Callable
@@ -21,16 +22,29 @@ ModuleT = TypeVar("ModuleT", bound=nn.Module)
 #: Called as ``wrapper(stand_in, forward, *args, **kwargs)``. It goes on by calling ``forward``.
 Wrapper = Callable[..., Any]
 
+_COMPILER_LISTS_ATTRIBUTES = torch.__version__ >= "2.13"
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
 def stand_in(module: ModuleT) -> ModuleT:
     """A copy with its own tables of parameters and children."""
     copy = object.__new__(type(module))
-    copy.__dict__.update(module.__dict__)
+    if _COMPILER_LISTS_ATTRIBUTES or not torch.compiler.is_compiling():
+        copy.__dict__.update(module.__dict__)
+    else:
+        for name in _attributes_in_use(type(module)):
+            if name in module.__dict__:
+                copy.__dict__[name] = module.__dict__[name]
     copy.__dict__["_parameters"] = dict(module._parameters)
     copy.__dict__["_modules"] = dict(module._modules)
     return copy
+
+
+@torch.compiler.assume_constant_result
+def _attributes_in_use(kind: type) -> tuple[str, ...]:
+    """Those of all the class's instances. The compiler runs this once, and gives it no instance."""
+    instances = (each for each in gc.get_referrers(kind) if type(each) is kind)
+    return tuple({"forward", "_compiled_call_impl"}.union(*map(vars, instances)))
 
 
 def redirected(module: ModuleT, call: Callable[..., Any]) -> ModuleT:
@@ -38,8 +52,11 @@ def redirected(module: ModuleT, call: Callable[..., Any]) -> ModuleT:
     copy = stand_in(module)
     # nn.Module calls the first without any hooks, even global ones. The compiler reads the rest.
     copy.__dict__["_compiled_call_impl"] = copy.__dict__["forward"] = call
-    for hooks in _HOOKS if torch.compiler.is_compiling() else ():
-        copy.__dict__[hooks] = {}
+    if torch.compiler.is_compiling():
+        for hooks in _HOOKS:
+            copy.__dict__[hooks] = {}
+        # With all tables of hooks empty, torch 2.11 would compile the class's forward instead.
+        copy.__dict__["_forward_hooks_with_kwargs"] = {-1: True}
     return copy
 
 

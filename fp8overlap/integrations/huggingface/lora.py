@@ -11,6 +11,7 @@ import contextlib
 import dataclasses
 import functools
 import re
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -154,6 +155,9 @@ def _shard_new_adapters(wrapper: Any) -> None:
     assert mesh is not None
     new = [name for name, a in wrapper.lora_A.items() if not isinstance(a.weight, DTensor)]
     halves = [each[name] for name in new for each in (wrapper.lora_A, wrapper.lora_B)]
+    if _peft_version() < (0, 22):
+        for half in halves:
+            half.float()  # PEFT does so next, in a way that leaves a DTensor's slice as it was.
     if isinstance(base, Sharded) and base.sharding.kind != "whole":
         sharding = dataclasses.replace(base.sharding, recipe=WIDE)
         for name in new:
@@ -164,6 +168,10 @@ def _shard_new_adapters(wrapper: Any) -> None:
     dropouts = [wrapper.lora_dropout[name] for name in new]
     for module in (*whole, *(each for each in dropouts if isinstance(each, nn.Dropout))):
         run_on_own_tokens(module)
+
+
+def _peft_version() -> tuple[int, ...]:
+    return tuple(map(int, sys.modules["peft"].__version__.split(".")[:2]))
 
 
 def _save_adapters(
