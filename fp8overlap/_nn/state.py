@@ -163,6 +163,8 @@ class LayerState(nn.Module):
     def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         own: dict[str, Any] = {}
         super()._save_to_state_dict(own, prefix, keep_vars)
+        if self._padded_weight is not None and not keep_vars and (key := f"{prefix}weight") in own:
+            own[key] = own[key].contiguous()  # safetensors takes nothing else.
         if self._peers.world > 1 and not keep_vars:
             for key, value in own.items():
                 name = key.removeprefix(prefix)

@@ -43,8 +43,8 @@ def gather_problem(
         costs.accumulation(own, options.fast_accum),
         rows * own.data.cols * own.data.type.size,
         gather.sender.kernel_obstacle or fused_obstacle(topology, own, weights),
-        # Only cuBLASLt's row scales let one GEMM span shards whose tensor scales differ.
-        can_span=topology.cublas_scales or own.scaling != "tensor",
+        # One GEMM can span shards whose tensor scales differ only if it takes row scales.
+        can_span=topology.hopper or topology.cublas_scales or own.scaling != "tensor",
         scale_bytes=gather.scale_bytes,
     )
 
@@ -131,7 +131,7 @@ class StoredGather(SequentialGather):
 
 @dataclasses.dataclass(frozen=True)
 class SplitGather(GatherStrategy):
-    """cuBLASLt on chunks: the local shard alone, then together those that will have arrived."""
+    """GEMMs on chunks: the local shard alone, then together those that will have arrived."""
 
     method = "split"
     #: Whether a small kernel waits before each GEMM. It would keep an SM from a GEMM beside it, so
@@ -244,7 +244,7 @@ STRATEGIES = (StoredGather, SequentialGather, FusedGather, SplitGather, PerShard
 
 
 class ChunkGemms(NamedTuple):
-    """cuBLASLt's GEMMs on chunks of shards. Their outputs are in shard order."""
+    """GEMMs on chunks of shards. Their outputs are in shard order."""
 
     work: Work
     #: The weights for GEMMs that span shards.

@@ -36,7 +36,7 @@ class Work(NamedTuple):
     fast_accum: bool
 
     def multiply(self, stream: int, first: int, count: int) -> None:
-        """cuBLASLt computes the partial sums of consecutive ranks."""
+        """One GEMM computes the partial sums of consecutive ranks."""
         rows = self.scatter.shards.span(first, count)
         product = Product(self.weight, None, self.scatter.partials.take_rows(*rows))
         self.scatter.builder.gemm(
@@ -130,7 +130,7 @@ class StoredScatter(SequentialScatter):
 
 @dataclasses.dataclass(frozen=True)
 class SplitScatter(ScatterStrategy):
-    """cuBLASLt on chunks of shards, each sent as soon as it is done. The local shard comes last."""
+    """GEMMs on chunks of shards, each sent as soon as it is done. The local shard comes last."""
 
     method = "split"
 

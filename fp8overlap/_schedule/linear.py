@@ -1,7 +1,8 @@
 """A linear layer's forward pass as one schedule, and what it shares with the backward pass.
 
 The caller's matrices may have any shape and strides. N and K are padded to multiples of 16 on the
-way: FP8 operands by their casts, all else by copies.
+way: FP8 operands by their casts, all else by copies. In forward, a weight that is not cast needs
+only a multiple of 8 as its N.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from .builder import Builder
 from .gather import Gather
 from .gather_gemm import gather_gemm
 from .gemm_scatter import gemm_scatter
-from .memory import Operand, Scales, Type, View, scale_grid, scale_shape
+from .memory import Operand, Scales, Type, View, round_up, scale_grid, scale_shape
 from .shards import Shards
 from .sources import Normalized, Source
 from .staging import padded
@@ -25,6 +26,8 @@ from .weights import INPUT_AMAX, NUM_STATS, WEIGHT_AMAX, Cache, Weights, weight_
 
 #: The rows of an amax history.
 INPUT, WEIGHT, GRADIENT = range(3)
+#: Such an N gives the output's rows a multiple of 16 bytes.
+_N_STEP = 8
 
 
 def activation_scaling(scaling: str) -> str:
@@ -134,7 +137,7 @@ class Layer(NamedTuple):
 def forward(builder: Builder, layer: Layer, x: View, products: Sequence[Product]) -> None:
     """The weights may be FP8 already. Matrices of all ranks' tokens are in sequence order."""
     # Weights first: the input's measuring pass leaves it in L2 for its cast and its GEMM.
-    weights = Weights(builder, layer, [product.weight for product in products])
+    weights = Weights(builder, layer, [*map(_trimmed, products)], _N_STEP)
     ns = [weight.data.rows for weight in weights.operands]
     weights.cast()
     biases = [
@@ -156,6 +159,12 @@ def forward(builder: Builder, layer: Layer, x: View, products: Sequence[Product]
         else:
             for product in products:
                 builder.gemm(MAIN, operand, product, options.fast_accum)
+
+
+def _trimmed(product: Product) -> Operand:
+    """The weight without rows of padding that the GEMM has no need of."""
+    data, n = product.weight.data, round_up(product.out.cols, _N_STEP)
+    return product.weight._replace(data=data.take_rows(0, min(data.rows, n)))
 
 
 def input_gather(builder: Builder, layer: Layer, own: Operand) -> Gather:

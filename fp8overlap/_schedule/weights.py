@@ -67,10 +67,15 @@ class Cache(NamedTuple):
 
 
 class Weights:
-    """The weights of one layer in one pass. They may be FP8 already."""
+    """The weights of one layer in one pass. They may be FP8 already.
 
-    def __init__(self, builder: Builder, layer: Layer, given: Sequence[Operand]) -> None:
-        self.builder, self.layer, self.given = builder, layer, given
+    Those of ``operands`` that are not cast have a multiple of ``row_step`` rows.
+    """
+
+    def __init__(
+        self, builder: Builder, layer: Layer, given: Sequence[Operand], row_step: int = PAD
+    ) -> None:
+        self.builder, self.layer, self.given, self._row_step = builder, layer, given, row_step
         self.k = padded(given[0].data.cols)
         self.ns = joined_rows(layer.scaling, [weight.data.rows for weight in given])
         #: Each weight's first row in the joined weight, and its number of rows.
@@ -166,7 +171,7 @@ class Weights:
         return [whole] if self.layer.joins and lie_so else self.given
 
     def _padded(self, weight: Operand) -> Operand:
-        (data, scales), rows = weight, padded(weight.data.rows)
+        (data, scales), rows = weight, round_up(weight.data.rows, self._row_step)
         if scales and scales.scaling in ("row", "1x128") and rows > scales.grid.rows:
             grid = staging.for_gemm(self.builder, scales.grid, rows, scales.grid.cols, Type.FP32)
             scales = scales._replace(grid=grid)

@@ -2,11 +2,15 @@
 
 import copy
 import io
+import tempfile
 
 import pytest
 import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from support.layers import (
     LAYERS,
+    OUTPUT_TOLERANCE,
     assert_identical,
     both_modes,
     buffer_on,
@@ -124,15 +128,15 @@ def test_a_bad_static_scale_is_refused(device, scaling, options, message):
 
 
 @pytest.mark.parametrize("tokens", [1, 7, 64])
-@pytest.mark.parametrize("k", [256, 251])
+@pytest.mark.parametrize(("n", "k"), [(144, 256), (40, 251)])
 @pytest.mark.parametrize("scaling", ["tensor", "static", "row", "128x128"])
-def test_few_tokens_take_two_launches_and_no_copy(device, scaling, k, tokens):
-    weight = fp8_weight(device, 144, k, scaling.replace("static", "tensor"))
+def test_few_tokens_take_two_launches_and_no_copy(device, scaling, n, k, tokens):
+    weight = fp8_weight(device, n, k, scaling.replace("static", "tensor"))
     options = {"input_scale": 1 / 64} if scaling == "static" else {}
-    bias, x = randn(2, 144, device=device), randn(0, tokens, k, device=device)
+    bias, x = randn(2, n, device=device), randn(0, tokens, k, device=device)
     layer = fo.Linear.from_quantized(weight, bias, **options)
     assert launches(layer, x) == [steps.SmallCast, steps.Gemm]
-    assert relative_error(layer(x), exact(x) @ exact(weight).T + bias) < 0.035
+    assert relative_error(layer(x), exact(x) @ exact(weight).T + bias) < OUTPUT_TOLERANCE
 
 
 def saved_and_loaded(layer):
@@ -176,3 +180,35 @@ def test_whatever_is_written_to_a_padded_weight_reaches_the_gemm(device):
         way(weight.data)
         layer.weight_scale.copy_(weight.scale)
         assert_identical(layer(x), fo.column_parallel_linear(x, weight))
+
+
+@pytest.mark.cpu
+def test_a_padded_layer_goes_through_safetensors(device):
+    import safetensors.torch
+
+    layer, other = (
+        fo.Linear.from_quantized(fp8_weight(device, 40, 72, "row", seed), input_scale=seed / 64)
+        for seed in (1, 2)
+    )
+    other.load_state_dict(safetensors.torch.load(safetensors.torch.save(layer.state_dict())))
+    x = randn(0, 3, 72, device=device)
+    assert_identical(other(x), layer(x))
+
+
+@on_ranks(2, batch="blocks")
+@every_kind
+def test_a_distributed_checkpoint_fills_padded_weights_and_static_scales(device, kind):
+    options = {"group": buffer_on(device), "sequence_parallel": False}
+    layer, other = (
+        LAYERS[kind].from_quantized(
+            fp8_weight(device, 40, 72, seed=n), input_scale=n / 64, **options
+        )
+        for n in (1, 2)
+    )
+    with tempfile.TemporaryDirectory() as own:
+        dist.broadcast_object_list(folders := [own], device=torch.device("cpu"))
+        dcp.save(fo.sharded_state_dict(layer), checkpoint_id=folders[0])
+        dcp.load(fo.sharded_state_dict(other), checkpoint_id=folders[0])
+        dist.all_reduce(torch.zeros(1))
+    x = randn(0, 3, layer.weight.shape[1], device=device)
+    assert_identical(other(x), layer(x))

@@ -124,6 +124,7 @@ def _race(variants: Mapping[str, timing.Variant], rounds: int) -> dict[str, timi
 
 def _alone(shape: Shape, rounds: int, installed: list[str]) -> list[Row]:
     plain = Plain(*shape[1:])
+    torch.compiler.reset()  # Each shape would count towards its limit of recompilations.
     modules: dict[str, nn.Module] = {"bf16": mlp_variants.compiled(plain, float8=False)}
     if "torchao" in installed:
         modules["torchao"] = mlp_variants.compiled(plain, float8=True)
