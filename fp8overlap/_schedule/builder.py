@@ -191,10 +191,13 @@ class Builder:
                 weight = self._dequantized.get(weight) or scaled_gemm.dequantize(
                     self, stream, weight
                 )
+                x, product = (
+                    scaled_gemm.dequantize(self, stream, x),
+                    product._replace(weight=weight),
+                )
                 self.gemm(
-                    stream, scaled_gemm.dequantize(self, stream, x), product._replace(weight=weight),
-                    False, accumulate=accumulate, tokens_inner=tokens_inner,
-                )  # fmt: skip
+                    stream, x, product, False, accumulate=accumulate, tokens_inner=tokens_inner
+                )
             return
         staging = self.matrix(1, _staging_bytes(x) + _staging_bytes(weight), Type.E4M3)
         size = WORKSPACE_BYTES // len(self.gemm_streams) // ALIGNMENT_BYTES * ALIGNMENT_BYTES

@@ -37,7 +37,10 @@ FORMS = list(zip(ACTIVATIONS, itertools.cycle([*NORMS, None]), itertools.cycle([
 
 
 def check_forms(device, scaling, **options):
+    world = rank_and_world()[1]
     for index, (activation, norm, gated) in enumerate(FORMS, SCALINGS.index(scaling)):
+        if device.type == "cpu" and world > 2 and index % 2 != world % 2:
+            continue  # Three and four CPU ranks are slow, and share the forms between them.
         form = {"activation": activation, "norm": norm, "gated": gated != (scaling == "row")}
         problem = BlockProblem(device, bias=index % 2, residual=index % 3 == 0, **form, **options)
         problem.check(fo.Recipe(scaling))

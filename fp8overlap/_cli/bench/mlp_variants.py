@@ -7,7 +7,6 @@ import copy
 import importlib
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -107,9 +106,10 @@ def with_userbuffers(plain: Plain, tokens: int, skips_amaxes: bool) -> Iterator[
     te, size = importlib.import_module("transformer_engine.pytorch"), dist.get_world_size()
     with contextlib.ExitStack() as stack:
         if skips_amaxes:
-            manager = "transformer_engine.pytorch.quantization.FP8GlobalStateManager"
-            nothing = staticmethod(lambda *arguments: None)
-            stack.enter_context(mock.patch(f"{manager}.reduce_tensor_across_group_op_max", nothing))
+            module = importlib.import_module("transformer_engine.pytorch.quantization")
+            manager, name = module.FP8GlobalStateManager, "reduce_tensor_across_group_op_max"
+            stack.callback(setattr, manager, name, vars(manager)[name])
+            setattr(manager, name, staticmethod(lambda *arguments: None))
         stack.callback(te.destroy_ub)
         te.initialize_ub(
             [tokens, plain.hidden], size, dtype=torch.bfloat16,
