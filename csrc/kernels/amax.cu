@@ -56,7 +56,7 @@ __global__ void __launch_bounds__(kTileThreads, Tile::kBlocksPerSm)
   const uint32_t num_tiles = remembered == 0 ? tiles.count : 0;
   float largest[Tile::kResults] = {};
   for (uint32_t index = blockIdx.x; index < num_tiles; index += num_blocks) {
-    const Corner corner(index, tiles);
+    const Corner corner = Corner::of(index, tiles);
     Tile tile(jobs->source, corner);
     tile.compute(jobs->source, corner);
 #pragma unroll

@@ -15,9 +15,16 @@ namespace {
 
 using steps::CastJob;
 
+// After a GEMM the kernel's code has left the caches, and the first tiles would wait for it piece
+// by piece. So the first few blocks, about two for each group of SMs that shares a cache, only
+// warm it up. They run through a tile outside all matrices, without waiting for the kernel before.
+constexpr uint32_t kWarmUpBlocks = 16;
+constexpr uint32_t kOutside = INT32_MAX;
+
 struct CastParams {
   Batch<CastJob> batch;
   Tiles tiles[Batch<CastJob>::kMaxJobs];  // By source.
+  uint32_t num_warm_up_blocks;
   bool power_of_two;
 };
 
@@ -72,7 +79,7 @@ __device__ __forceinline__ void cast_with_tensor_scale(Patch<kSource>& patch, co
   const steps::Target& target = either_target(job);
   float scale;
   if (target.given) {
-    scale = *target.operand.scales.data;
+    scale = corner.tile_row == kOutside ? 1.f : *target.operand.scales.data;
   } else {
     __syncthreads();
     scale = scale_of(largest_of_warp(warps.of_bounds[threadIdx.x % kTileWarps]), job, power_of_two);
@@ -209,16 +216,43 @@ __device__ __forceinline__ void cast_result(Patch<kSource>& patch, const CastJob
   __syncthreads();
   if (job.observed && threadIdx.x < 32) {
     const float amax = largest_of_warp(warps.of_tile[threadIdx.x % kTileWarps]);
-    if (threadIdx.x == 0) raise_to(job.observed.at<float>(0), amax);
+    if (threadIdx.x == 0 && amax != 0) raise_to(job.observed.at<float>(0), amax);
   }
 }
 
 // The list whose largest entry gives a job's tensor scale. Others get an empty one.
-__device__ __forceinline__ Matrix tensor_bounds(const CastJob& job) {
+__device__ __forceinline__ Matrix tensor_bounds(const CastJob& job, Corner corner) {
   const steps::Target& target = either_target(job);
   Matrix bounds = target.bounds;
-  if (target.operand.scales.scaling != Scaling::kTensor) bounds.rows = 0;
+  if (target.operand.scales.scaling != Scaling::kTensor || corner.tile_row == kOutside)
+    bounds.rows = 0;
   return bounds;
+}
+
+// Three results and the work on one of them exceed a thread's registers, and spills would go
+// through L2. So the first 16 words of the last result wait in shared memory.
+__device__ __forceinline__ uint4& parked(int vector) {
+  __shared__ uint4 vectors[4][kTileThreads];
+  return vectors[vector][threadIdx.x];
+}
+
+template <Type kType>
+__device__ __forceinline__ void park(const Patch<kType>& patch) {
+#pragma unroll
+  for (int row = 0; row < 4; ++row) {
+    const uint32_t* words = patch.lines[row].words;
+    parked(row) = {words[0], words[1], words[2], words[3]};
+  }
+}
+
+template <Type kType>
+__device__ __forceinline__ void unpark(Patch<kType>& patch) {
+#pragma unroll
+  for (int row = 0; row < 4; ++row) {
+    const uint4 vector = parked(row);
+    uint32_t* words = patch.lines[row].words;
+    words[0] = vector.x, words[1] = vector.y, words[2] = vector.z, words[3] = vector.w;
+  }
 }
 
 template <typename Tile>
@@ -227,7 +261,8 @@ __global__ void __launch_bounds__(kTileThreads, Tile::kBlocksPerSm)
   constexpr int kResults = Tile::kResults;
   __shared__ Shared shared;
   __shared__ WarpMaxima warps[kResults];
-  wait_for_prerequisites();
+  const bool warms_up = blockIdx.x < params.num_warm_up_blocks;
+  if (!warms_up) wait_for_prerequisites();
   launch_dependents();
   const CastJob* jobs = &params.batch.jobs[kResults == 1 ? blockIdx.y : 0];
   const Tiles& tiles = params.tiles[kResults == 1 ? blockIdx.y : 0];
@@ -238,18 +273,21 @@ __global__ void __launch_bounds__(kTileThreads, Tile::kBlocksPerSm)
     if (!(either_target(job).operand.data || job.sums || job.observed)) continue;
     if (!(job.corrects.bounds && guessed_right(job, warps[i]))) wanted |= 1 << i;
   }
-  for (uint32_t index = blockIdx.x; wanted && index < tiles.count; index += gridDim.x) {
+  const uint32_t first = warms_up ? 0 : blockIdx.x - params.num_warm_up_blocks;
+  for (uint32_t index = first; wanted && index < tiles.count; index += gridDim.x) {
     // Backwards: the pass before this one has left the last tiles in L2.
-    const Corner corner(tiles.count - 1 - index, tiles);
+    const Corner corner =
+        warms_up ? Corner{kOutside, kOutside} : Corner::of(tiles.count - 1 - index, tiles);
     Tile tile(jobs->source, corner);
     Entries bounds[kResults];
 #pragma unroll
-    for (int i = 0; i < kResults; ++i) bounds[i] = Entries(tensor_bounds(jobs[i]));
+    for (int i = 0; i < kResults; ++i) bounds[i] = Entries(tensor_bounds(jobs[i], corner));
 #pragma unroll
     for (int i = 0; i < kResults; ++i) {
-      put_largest_of_warp(bounds[i].largest(tensor_bounds(jobs[i])), warps[i].of_bounds);
+      put_largest_of_warp(bounds[i].largest(tensor_bounds(jobs[i], corner)), warps[i].of_bounds);
     }
     tile.compute(jobs->source, corner);
+    if constexpr (kResults > 2) park(tile.patches[2]);
     // The results take turns in the first patch, so that the code is there only once.
 #pragma unroll 1
     for (int i = 0; i < kResults; ++i) {
@@ -258,6 +296,7 @@ __global__ void __launch_bounds__(kTileThreads, Tile::kBlocksPerSm)
       }
 #pragma unroll
       for (int later = 1; later < kResults; ++later) tile.patches[later - 1] = tile.patches[later];
+      if constexpr (kResults > 2) unpark(tile.patches[1]);
     }
     __syncthreads();
   }
@@ -282,15 +321,18 @@ Tiles tiles_of(const CastJob* jobs, int num_results) {
 void steps::Cast::queue(const Context& context) const {
   for_each_batch(jobs, [&](const Batch<CastJob>& batch, auto tag) {
     using Tile = typename decltype(tag)::type;
-    CastParams params{batch, {}, power_of_two};
+    CastParams params{batch, {}, 0, power_of_two};
     dim3 blocks(0, batch.num_sources);
     for (unsigned i = 0; i < batch.num_sources; ++i) {
       params.tiles[i] = tiles_of(&batch.jobs[i], Tile::kResults);
       blocks.x = std::max(blocks.x, params.tiles[i].count);
     }
-    // A correction usually ends at once, and does so soonest as a single wave of blocks.
-    if (jobs[0].corrects.bounds) {
+    const auto corrects = [](const CastJob& job) { return bool(job.corrects.bounds); };
+    if (std::any_of(std::begin(batch.jobs), std::end(batch.jobs), corrects)) {
+      // A correction usually ends at once, and does so soonest as a single wave of blocks.
       blocks.x = std::min<unsigned>(blocks.x, current_device_info().num_sms * Tile::kBlocksPerSm);
+    } else if (blocks.x > kWarmUpBlocks) {
+      blocks.x += params.num_warm_up_blocks = kWarmUpBlocks;
     }
     launch(cast<Tile>, "casting to FP8", {blocks, kTileThreads}, context.stream, params);
   });

@@ -216,7 +216,7 @@ struct GradientInputs {
   }
 };
 
-// blockIdx.y is the panel.
+// blockIdx.x is the panel, so that a row's panels run at the same time and meet in L2.
 template <Type kType>
 __global__ void __launch_bounds__(kMaxThreads)
     find_gradients(const __grid_constant__ steps::NormGradient step) {
@@ -228,7 +228,7 @@ __global__ void __launch_bounds__(kMaxThreads)
   launch_dependents();
   const steps::Normalized& norm = step.norm;
   const float share = 1.f / static_cast<int>(norm.x.cols);
-  const auto own_col = [](int n) { return octet_col(blockIdx.y * kOctets + n); };
+  const auto own_col = [](int n) { return octet_col(blockIdx.x * kOctets + n); };
   Inputs held[kOctets], next[kOctets];
   Moments next_moments{};
   const auto load_next = [&](int64_t row) {
@@ -238,18 +238,18 @@ __global__ void __launch_bounds__(kMaxThreads)
     next_moments = {norm.mean ? *norm.mean.at<float>(row) : 0.f, *norm.rstd.at<float>(row)};
   };
   // Backwards: the gradient's last rows are the likeliest to be in L2.
-  int64_t row = norm.x.rows - 1 - blockIdx.x;
+  int64_t row = norm.x.rows - 1 - blockIdx.y;
   load_next(row);
   Floats weights[kOctets];
 #pragma unroll
   for (int n = 0; n < kOctets; ++n) weights[n] = load_weights(norm, own_col(n));
   float weight_sums[kOctets][8] = {}, bias_sums[kOctets][8] = {};
-  for (; row >= 0; row -= gridDim.x) {
+  for (; row >= 0; row -= gridDim.y) {
     const Moments moments = next_moments;
     float sums[2] = {};
 #pragma unroll 1
-    for (int n = 0; gridDim.y > 1 && n < gridDim.y * kOctets; ++n) {
-      if (n / kOctets == blockIdx.y) continue;
+    for (int n = 0; gridDim.x > 1 && n < gridDim.x * kOctets; ++n) {
+      if (n / kOctets == blockIdx.x) continue;
       const Inputs other = Inputs::load(step, row, octet_col(n)).values(step);
       other.add_to(sums, moments, load_weights(norm, octet_col(n)));
     }
@@ -258,8 +258,8 @@ __global__ void __launch_bounds__(kMaxThreads)
     for (int n = 0; n < kOctets; ++n) held[n] = next[n].values(step);
 #pragma unroll
     for (int n = 0; n < kOctets; ++n) residuals[n] = fetch<kType>(step.residual, row, own_col(n));
-    load_next(row - gridDim.x);
-    if (const int64_t later = row - 2 * gridDim.x; later >= 0 && threadIdx.x == blockDim.x - 1) {
+    load_next(row - gridDim.y);
+    if (const int64_t later = row - 2 * gridDim.y; later >= 0 && threadIdx.x == blockDim.x - 1) {
       prefetch_row(norm.x, later);
       prefetch_row(step.grad, later);
     }
@@ -294,8 +294,8 @@ __global__ void __launch_bounds__(kMaxThreads)
 #pragma unroll
   for (int n = 0; n < kOctets; ++n) {
     store_octet(Floats::from([&](int i) { return weight_sums[n][i]; }), step.weight_sums,
-                blockIdx.x, own_col(n));
-    store_octet(Floats::from([&](int i) { return bias_sums[n][i]; }), step.bias_sums, blockIdx.x,
+                blockIdx.y, own_col(n));
+    store_octet(Floats::from([&](int i) { return bias_sums[n][i]; }), step.bias_sums, blockIdx.y,
                 own_col(n));
   }
 }
@@ -337,7 +337,7 @@ void steps::NormGradient::queue(const Context& context) const {
     const Matrix& sums = weight_sums ? weight_sums : bias_sums;
     const int64_t resident = current_device_info().num_sms * (kMaxThreads / threads);
     const int64_t num_blocks = sums ? sums.rows : std::clamp<int64_t>(x.rows, 1, resident);
-    const dim3 blocks(num_blocks, std::max<int64_t>(ceil_div(x.cols, 8 * kOctets * threads), 1));
+    const dim3 blocks(std::max<int64_t>(ceil_div(x.cols, 8 * kOctets * threads), 1), num_blocks);
     launch(find_gradients<type()>, "finding a norm's gradients", {blocks, threads}, context.stream,
            *this);
   });

@@ -63,14 +63,15 @@ struct NormTile {
       const float4 bias = *reinterpret_cast<float4*>(&biases[patch_col() + half]);
 #pragma unroll
       for (int row = 0; row < 8; ++row) {
-        const Moments of_row = moments[patch_row() + row];
+        // Volatile, or all rows' statistics would be kept for the second half.
+        const volatile Moments& stored = moments[patch_row() + row];
+        const Moments of_row{stored.mean, stored.rstd};
         Octet<kType>& x = patches[0].lines[row];
         x.set_pair(half, of_row.output(x[half], weight.x, bias.x),
                    of_row.output(x[half + 1], weight.y, bias.y));
         x.set_pair(half + 2, of_row.output(x[half + 2], weight.z, bias.z),
                    of_row.output(x[half + 3], weight.w, bias.w));
       }
-      __syncwarp();
     }
     patches[0].clear_outside(norm.x, corner);
   }

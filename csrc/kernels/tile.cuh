@@ -28,8 +28,9 @@ struct Tiles {
 struct Corner {
   uint32_t tile_row, tile_col;
 
-  __device__ __forceinline__ Corner(uint32_t tile, Tiles tiles)
-      : tile_row(tile / tiles.cols), tile_col(tile % tiles.cols) {}
+  __device__ __forceinline__ static Corner of(uint32_t tile, Tiles tiles) {
+    return {tile / tiles.cols, tile % tiles.cols};
+  }
   __device__ __forceinline__ int64_t top() const { return int64_t{tile_row} * kBlock; }
   __device__ __forceinline__ int64_t left() const { return int64_t{tile_col} * kBlock; }
   // The first row and column of this thread's patch.
@@ -200,6 +201,11 @@ struct Patch {
       lines[row] =
           Octet<kType>::from([&](int i) { return row < rows && i < cols ? lines[row][i] : 0.f; });
     }
+  }
+
+  __device__ __forceinline__ void rotate_rows() {
+    rotate(lines);
+    if constexpr (is_fp8(kType)) rotate(scales);
   }
 
   __device__ __forceinline__ void forget_values() {

@@ -37,17 +37,13 @@ __device__ __forceinline__ void store_rowwise(Bytes (&rows)[8], const Matrix& ou
 template <Type kSource>
 __device__ __forceinline__ void store_wide(Patch<kSource>& patch, const Matrix& out,
                                            Corner corner) {
-  const auto advance = [&] {
-    rotate(patch.lines);
-    if constexpr (is_fp8(kSource)) rotate(patch.scales);
-  };
   with_wide_type(out.type, [&](auto type) {
     constexpr Type kTarget = type();
     const auto row_at = [&](int row) {
       return Octet<kTarget>::from([&](int i) { return patch(row, i); });
     };
     patch.forget_values();
-    store_rows<kTarget>(out, corner, row_at, advance);
+    store_rows<kTarget>(out, corner, row_at, [&] { patch.rotate_rows(); });
   });
 }
 

@@ -14,10 +14,11 @@ import torch.nn.functional as F
 from support.operations import E4M3, E5M2, OUT_DTYPES, randn
 from support.regions import CPU, DEVICE, LAYOUTS, Regions
 
+from fp8overlap._executor.plan import Plan
 from fp8overlap._executor.types import DTYPES
-from fp8overlap._schedule.memory import BLOCK, Operand, ceil_div, round_up
+from fp8overlap._schedule.memory import BLOCK, Operand, Scales, Type, View, ceil_div, round_up
 from fp8overlap._schedule.sources import Activated, Activation, Normalized, Result, matrix_of
-from fp8overlap._schedule.steps import MAIN, Amax, AmaxJob, Cast, CastJob, Guess, Target
+from fp8overlap._schedule.steps import MAIN, Amax, AmaxJob, Cast, CastJob, Guess, Schedule, Target
 
 FUNCTIONS = {
     Activation.SILU: F.silu,
@@ -229,3 +230,27 @@ def test_a_correction_casts_again_only_what_the_guess_did_not_cover(kind):
             needed += [CastJob(source, target)] * (share != 1)
         result = regions.after([Cast(MAIN, tuple(jobs), True)])
         result.assert_equals(regions.after([Cast(MAIN, tuple(needed), True)] if needed else []))
+
+
+@pytest.mark.gpu
+def test_rows_that_lie_up_to_5_gb_apart():
+    rows, cols, pitch = 300, 256, 1 << 23
+    inputs = randn(0, rows, 3 * cols, device=DEVICE)
+
+    def results(row_stride):
+        tensors = {"inputs": inputs.new_empty(rows, row_stride)}
+        tensors["inputs"][:, : 3 * cols] = inputs
+        tensors["out"] = torch.empty(rows, 2 * row_stride, dtype=E4M3, device=DEVICE)
+        tensors["scales"] = torch.ones(1, 1, device=DEVICE)
+        x, factor, grad = (
+            View("inputs", 2 * cols * i, rows, cols, Type.BF16, row_stride) for i in range(3)
+        )
+        scales = Scales("tensor", View.dense("scales", 1, 1, Type.FP32))
+        out = Operand(View("out", 0, rows, cols, Type.E4M3, 2 * row_stride), scales)
+        source = Activated(Activation.SILU, x, factor, grad, Result.X_GRAD)
+        step = Cast(MAIN, (CastJob(source, Target(out, given=True)),), True)
+        Plan("cast", Schedule((step,), 0, 0, ()), DEVICE).run(tensors)
+        return tensors["out"][:, :cols].float()
+
+    near = results(3 * cols)
+    assert near.any() and torch.equal(results(pitch), near)
