@@ -25,6 +25,8 @@ from ._stand_in import is_wrapped, redirected, stand_in
 
 HEAD_SIZES = ("head_dim", "head_size", "attention_head_size")
 _TOKENS = 3
+#: So many features rule most guesses out.
+_GLANCE = 32
 _CUTS = ("__getitem__", "split", "split_with_sizes", "chunk", "narrow", "tensor_split")
 _ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "silu": F.silu,
@@ -221,9 +223,13 @@ def _explains(form: Mlp, outputs: Mapping[str, torch.Tensor], hidden: torch.Tens
         parts = [half for part in parts for half in part.chunk(2, -1)]
     if len(parts) > 2 or any(part.shape != hidden.shape for part in parts):
         return False
-    # Equal formulas of an activation round differently, and the up projection magnifies that.
-    factor = parts[1] if len(parts) == 2 else 1
-    return _agree(hidden / factor, _ACTIVATIONS[form.activation](parts[0]))
+    for width in (_GLANCE, None):
+        gate, *up = (part[..., :width] for part in parts)
+        # Equal formulas of an activation round differently, and the up projection magnifies that.
+        activated = hidden[..., :width] / (up[0] if up else 1)
+        if not _agree(activated, _ACTIVATIONS[form.activation](gate)):
+            return False
+    return True
 
 
 def readers_of_norms(block: nn.Module, norms: Sequence[str], width: int) -> dict[str, str]:
