@@ -15,7 +15,8 @@ gpus() {
 has_all() {
   local modules=(torch numpy tqdm setuptools pybind11)
   [[ -z $2 ]] || modules+=(build hypothesis matplotlib mpi4py pytest)
-  [[ -z $2 ]] || modules+=(accelerate compressed_tensors peft safetensors transformers)
+  [[ -z $2 ]] || modules+=(accelerate peft safetensors transformers)
+  [[ -z $2 || -n $(gpus) ]] || modules+=(compressed_tensors) # Its tests run only without a GPU.
   [[ $2 != dev ]] || modules+=(clang_format mypy ruff)
   "$1" - "${modules[@]}" <<'PYTHON'
 import sys
