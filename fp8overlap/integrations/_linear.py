@@ -68,18 +68,17 @@ class Sharded(nn.Module):
         """This rank's part in a call: the features that it owns, or those that it needs."""
         if self._misplaced:
             membership.check(self.sharding.name, self.ranks, self._members)
-        # Module.__getattr__ is slow.
-        parameter: Any = self._parameters["weight"]
-        weight, bias = parameter.to_local(), _local(self._parameters.get("bias"))
+        parameter = self.weight
+        weight, bias = parameter.to_local(), _local(self.bias)
         recipe, exchange, fp8 = self.sharding.recipe, self.sharding.exchange, self.fp8
         if fp8 is not None:
             scale = _local(self._buffers[fp8.scale])
             scale = scale.view(-1, 1) if fp8.scaling == "row" else scale
-            static = fp8.input_scale and Stored(
-                _local(self._buffers[fp8.input_scale]).view(()), None
-            )
+            stored = None
+            if fp8.input_scale is not None:
+                stored = Stored(_local(self._buffers[fp8.input_scale]).view(()), None)
             weight = QuantizedTensor(weight, scale, fp8.scaling)
-            return Projection(weight, bias, recipe, None, False, static or None)
+            return Projection(weight, bias, recipe, None, False, stored)
         if self.transposed:
             weight = weight.t()
         if exchange is not None and exchanged:

@@ -22,6 +22,7 @@ ModuleT = TypeVar("ModuleT", bound=nn.Module)
 #: Called as ``wrapper(stand_in, forward, *args, **kwargs)``. It goes on by calling ``forward``.
 Wrapper = Callable[..., Any]
 
+#: Whether torch.compile can go through a module's ``__dict__``.
 _COMPILER_LISTS_ATTRIBUTES = torch.__version__ >= "2.13"
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
