@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import io
+import re
 import runpy
 from unittest import mock
 
@@ -15,6 +16,7 @@ import torch.nn.functional as F
 from support import ROOT
 from support.operations import randn, relative_error, shared_folder
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -45,6 +47,11 @@ class GatedMLP(nn.Module):
 
     def forward(self, x):
         return self.down(F.silu(self.gate(x)) * self.up(x))
+
+
+class TanhMLP(GatedMLP):
+    def forward(self, x):
+        return self.down(self.gate(x).tanh() * self.up(x))
 
 
 class Block(nn.Module):
@@ -116,11 +123,21 @@ def assert_matches(model, plain, mesh, layouts, bound, run=None):
     return errors
 
 
-def column_calls(run):
-    """How many column operations ``run`` makes, by the debugging flag's print-out."""
+def operations(run):
+    """The operations that ``run`` makes, as the debugging flag's print-out describes them."""
     with contextlib.redirect_stderr(io.StringIO()) as printed, fo.debug_alignment():
         run()
-    return printed.getvalue().count("] column_parallel_linear")
+    return re.split(r"\] (?=\w+parallel_?linear|mlp)", printed.getvalue(), flags=re.I)[1:]
+
+
+def kind_of(operation):
+    """Says "column", "row" or "mlp", with "+" if it has a norm."""
+    return re.match("column|row|mlp", operation.lower())[0] + "+" * ("norm_weight" in operation)
+
+
+def column_calls(run):
+    """How many operations ``run`` makes that start with column layers."""
+    return sum(name.startswith(("column_parallel_linear", "mlp")) for name in operations(run))
 
 
 @pytest.mark.ranks(2)
@@ -139,7 +156,12 @@ def test_a_gated_block_matches_and_gathers_once(device, scaling):
         errors = assert_matches(model, plain, mesh, (Shard(1), Shard(1)), bound)
         assert (errors["y"] > BF16_ERROR) == bool(scaling)
     x = randn(3, BATCH, SEQUENCE // 2, WIDTH, device=device).requires_grad_()
-    assert column_calls(lambda: model(x).sum().backward()) == 2  # One forward, one backward.
+    forward, backward = operations(lambda: model(x).sum().backward())
+    assert (forward[:4], backward[:12]) == ("mlp(", "mlp backward")
+    # Layers with hooks are called. The first two still gather once.
+    model.mlp.down.register_forward_hook(lambda *_: None)
+    assert_matches(model, plain, mesh, (Shard(1), Shard(1)), bound)
+    assert (len(operations(lambda: model(x))), column_calls(lambda: model(x))) == (2, 1)
 
 
 @pytest.mark.ranks(2)
@@ -232,11 +254,37 @@ def test_activation_checkpointing_changes_nothing(device, reentrant):
 
 
 @pytest.mark.ranks(2)
-def test_a_block_compiles_as_one_graph(device):
+@pytest.mark.parametrize(("checkpointed", "fused"), [(False, True), (True, True), (True, False)])
+def test_a_block_compiles_as_one_graph(device, checkpointed, fused):
     mesh, plain = line(device), Block()
+    plain.mlp = plain.mlp if fused else TanhMLP()
     model = sharded(plain, mesh, block_plan(BF16))
-    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    wrapped = checkpoint_wrapper(model) if checkpointed else model
+    compiled = torch.compile(wrapped, backend="aot_eager", fullgraph=True)
     assert_matches(model, plain, mesh, (Shard(1), Shard(1)), BF16_ERROR, compiled)
+    x = randn(3, BATCH, SEQUENCE // 2, WIDTH, device=device).requires_grad_()
+    assert column_calls(lambda: compiled(x)) == 1
+
+
+class Initialised(nn.Linear):
+    def reset_parameters(self):
+        nn.init.normal_(self.weight, std=0.1)
+        nn.init.ones_(self.bias)
+
+
+class Doubling(nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+@pytest.mark.ranks(2)
+def test_a_subclass_of_linear_is_taken_if_it_keeps_forward(device):
+    mesh, plain = line(device), Initialised(WIDTH, HIDDEN)
+    layer = copy.deepcopy(sharded(plain, mesh, ColwiseParallel(recipe=BF16)))
+    assert isinstance(layer, Initialised)
+    assert_matches(layer, plain, mesh, (Replicate(), Shard(-1)), BF16_ERROR)
+    with pytest.raises(TypeError, match=r"which integrations\.test_dtensor\.Doubling is not"):
+        sharded(Doubling(WIDTH, HIDDEN), mesh, ColwiseParallel())
 
 
 @pytest.mark.ranks(2)
@@ -256,7 +304,7 @@ def test_delayed_scaling_keeps_a_history_until_weights_are_loaded(device):
 def test_new_weights_clear_the_histories(device, change):
     model = sharded(Block(), line(device), block_plan(fo.Recipe("delayed")))
     model(randn(3, BATCH, SEQUENCE // 2, WIDTH, device=device)).sum().backward()
-    histories = model.mlp.up.siblings.amax_history, model.mlp.down.amax_history
+    histories = model.mlp.up.amax_history, model.mlp.down.amax_history
     assert all(history.any() for history in histories)
     for layer in (model.mlp.up, model.mlp.down):
         if change == "assign":

@@ -1,0 +1,202 @@
+"""``parallelize``: first decides everything, and only then changes the model."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from ..._nn import peers
+from ..._nn.recipe import DEFAULT_RECIPE, Recipe, check_recipe
+from ..._ops.overlap import check_method
+from .._classes import is_from
+from .._collectives import Exchange
+from .._linear import Fp8Weight, Sharded, check_mesh, convert, expect_fp8, features_of
+from .._probes import head_size
+from .._replicated import replicate_the_rest
+from .._siblings import join
+from .._stand_in import wrap_forward
+from . import batches, decoding, formats, fusion, lora, methods, sequence, trainer, vocabulary
+from .plan import WHOLE, Resolved, parent_of, resolve, sharding_of
+from .report import Report, whole_shares
+
+#: Layers that transformers' decoders call on one input. A wrong guess costs time, but no more.
+_SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+
+
+def parallelize(
+    model: nn.Module,
+    group: dist.ProcessGroup | DeviceMesh | None = None,
+    *,
+    plan: Mapping[str, str] | None = None,
+    recipe: Recipe = DEFAULT_RECIPE,
+    method: str = "auto",
+    sequence_parallel: bool = False,
+    shard_vocab: bool = False,
+) -> Report:
+    """Shards a model's linear layers over the ranks, in place, and returns what it did.
+
+    All ranks call it, and then feed the model the same inputs. Every parameter becomes a DTensor
+    of rank 0's values, so build the optimiser afterwards. ``model.generate`` then samples the same
+    tokens on all ranks, and ``model.save_pretrained``, called on all, writes a whole checkpoint.
+
+    Args:
+        model: a transformers model, also with PEFT's LoRA; or with a ``plan`` any module. A
+            refusal leaves it unchanged.
+        group: a ProcessGroup, a 1-D DeviceMesh, or None for the world. A mesh also names the
+            device, to which each rank moves only its share.
+        plan: {pattern: "colwise" | "rowwise"}, in place of the model's ``tp_plan``.
+        recipe: how to quantise.
+        method: "fused", "split", "sequential", or "auto".
+        sequence_parallel: shards the tokens between the layers. Inputs and outputs stay whole.
+        shard_vocab: shards the embedding and the output head. With ``labels`` the logits are then
+            never gathered, and come back as a DTensor.
+    """
+    options = Options(plan, recipe, method, sequence_parallel, shard_vocab)
+    options.check("parallelize")
+    _check_parameters(model)
+    mesh = mesh_of("parallelize", group, any(each.is_cuda for each in model.parameters()))
+    base = lora.base_model_of(model)
+    with lora.adapters_set_aside(base):
+        report = shard(base, mesh, options, {})
+    if base is not model:
+        lora.adopt_peft_model(model, mesh)
+    return report
+
+
+class Options(NamedTuple):
+    """See ``parallelize``."""
+
+    plan: Mapping[str, str] | None
+    recipe: Recipe
+    method: str
+    sequence_parallel: bool
+    shard_vocab: bool
+
+    def check(self, name: str) -> None:
+        check_recipe(name, self.recipe)
+        check_method(name, self.method)
+
+
+def shard(
+    model: nn.Module, mesh: DeviceMesh, options: Options, fp8: Mapping[str, Fp8Weight]
+) -> Report:
+    """``fp8`` names the layers of a model on "meta" that a checkpoint will fill in FP8."""
+    world = mesh.size()
+    resolved = resolve(model, options.plan, world)
+    layout = sequence.lay_out(model, resolved) if options.sequence_parallel else sequence.NO_LAYOUT
+    words = vocabulary.find(model, world) if options.shard_vocab else None
+    if words and words.head in fp8:
+        raise ValueError(
+            f"from_pretrained: shard_vocab is set, but {words.head} is FP8. Leave the option out."
+        )
+
+    layers = _convert_layers(model, resolved, mesh, options, layout, fp8)
+    if not getattr(getattr(model, "config", None), "is_encoder_decoder", False):
+        _join_siblings(model, layers, resolved.layers)
+    if words:
+        vocabulary.shard(model, words, mesh)
+    summed = [module for name in resolved.summed for module in model.get_submodule(name).modules()]
+    replicate_the_rest(model, mesh, summed)
+    if world > 1:
+        sequence.install(model, layout, mesh)
+    fused = fusion.install(model, resolved, layout.on_all_tokens)
+    if hasattr(model, "generate"):
+        decoding.install(model, resolved)
+    # A module that starts with a row layer takes each rank's own features.
+    takes_whole = hasattr(model, "config") or next(iter(resolved.layers.values()), "") != "rowwise"
+    if world > 1 and takes_whole:
+        wrap_forward(model, functools.partial(batches.compare_inputs, peers.identify(mesh)))
+    parents = [model.get_submodule(name) for name in resolved.regions]
+    methods.install(model, mesh, world > 1 and any(map(head_size, parents)))
+    lora.watch_for_adapters()
+    if is_from(model, "transformers"):
+        trainer.watch_for_trainers()
+    converted = resolved.layers | {name: "vocabulary" for name in words or () if name}
+    left_alone = {name: why for name, why in resolved.left_alone.items() if name not in converted}
+    report = Report(converted, resolved.summed, left_alone)
+    report.whole.update(whole_shares(model))
+    report.fused.update(fused)
+    return report
+
+
+def _check_parameters(model: nn.Module) -> None:
+    for name, parameter in model.named_parameters():
+        if isinstance(parameter, DTensor):
+            raise ValueError(
+                f"parallelize: {name} is a DTensor already. Load the model without tp_plan or "
+                "distributed_config, and call parallelize once, before fully_shard."
+            )
+
+
+def mesh_of(name: str, group: object, prefers_gpu: bool) -> DeviceMesh:
+    if isinstance(group, DeviceMesh):
+        check_mesh(name, group)
+        return group
+    if group is None:
+        if not dist.is_initialized():
+            raise RuntimeError(
+                f"{name}: torch.distributed is not initialised. Start the program with "
+                "torchrun, and call init_process_group first."
+            )
+        group = dist.group.WORLD
+    if not isinstance(group, dist.ProcessGroup):
+        raise TypeError(
+            f"{name}: group is a {type(group).__name__}; DTensors need a ProcessGroup of "
+            "which this rank is a member, a 1-D DeviceMesh, or None for the world."
+        )
+    serves_cpu = "cpu:" in dist.get_backend_config(group)
+    return DeviceMesh.from_group(group, "cuda" if prefers_gpu or not serves_cpu else "cpu")
+
+
+def _convert_layers(
+    model: nn.Module,
+    resolved: Resolved,
+    mesh: DeviceMesh,
+    options: Options,
+    layout: sequence.Layout,
+    fp8: Mapping[str, Fp8Weight],
+) -> dict[str, Sharded]:
+    layers = {}
+    for name in dict.fromkeys((*resolved.layers, *fp8)):
+        style, recipe = resolved.layers.get(name, WHOLE), options.recipe
+        if name in fp8:
+            recipe = formats.recipe_for(fp8[name], recipe)
+        module, exchange = model.get_submodule(name), None
+        features, needs = features_of(module), resolved.needs_of(name)
+        if features and needs and mesh.size() > 1:
+            exchange = Exchange.plan(needs, features[1], mesh.get_local_rank())
+        sharding = dataclasses.replace(
+            sharding_of(name, style, recipe, options.method), exchange=exchange,
+            sequence_parallel=name in layout.layers, decodes_wide=hasattr(model, "generate"),
+        )  # fmt: skip
+        layers[name] = convert(module, sharding, mesh, 0)
+        if name in fp8:
+            expect_fp8(layers[name], fp8[name])
+            formats.check_slices(name, layers[name])
+    for name, region in resolved.regions.items():
+        vars(model.get_submodule(name)).update(region.attributes)
+    return layers
+
+
+def _join_siblings(
+    model: nn.Module, layers: Mapping[str, Sharded], styles: Mapping[str, str]
+) -> None:
+    families = collections.defaultdict(list)
+    for name, layer in layers.items():
+        last = name.rpartition(".")[2]
+        for names in _SIBLINGS:
+            is_static = layer.fp8 and layer.fp8.input_scale  # Each has its own, and its own cast.
+            if last in names and layer.sharding.kind == "column" and not is_static:
+                scaling = layer.fp8 and layer.fp8.scaling
+                traits = names, styles[name], layer.in_features, layer.weight.dtype, scaling
+                families[parent_of(name), traits].append(last)
+    for (parent, _), members in families.items():
+        join(model.get_submodule(parent), members)
