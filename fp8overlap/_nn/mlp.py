@@ -21,6 +21,7 @@ from .mlp_calls import Mlp
 from .norms import NormModule
 from .recipe import DEFAULT_RECIPE, Recipe, check_recipe
 from .serial import Serial
+from .uncalled import work_left_out
 
 ACTIVATIONS = tuple(each.name.lower() for each in Activation)
 _OPTIONS = ("group", "sequence_parallel", "sequence_dim", "recipe", "method")
@@ -91,6 +92,8 @@ def _apply(
     role, up, tensors = "gate_up" if packed else "up", firsts[-1], {"x": x}
     try:
         _check_activation(name, activation)
+        if firsts[0].weight is None and firsts[0] is not up and not packed:
+            raise ValueError(f"{name}: there is a gate_bias but no gate. Pass both, or neither.")
         if packed and len(firsts) > 1:
             raise ValueError(
                 f"{name}: packed is set, so up and up_bias hold the gate's rows too. Leave out "
@@ -324,7 +327,7 @@ def _check_part(block: MLP, key: str, layer: Any, kind: type[nn.Module], up: Any
         flaw = "has a norm"
     elif layer._peers != up._peers:
         flaw = "has other ranks than up"
-    else:
+    elif not (flaw := work_left_out(layer)):
         return
     raise TypeError(
         f"{type(block).__name__}: {key} {flaw}. An MLP only reads its layers' parameters, so it "

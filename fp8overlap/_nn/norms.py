@@ -13,6 +13,7 @@ from .._ops.arguments import Arguments, Result
 from .._schedule.builder import Builder
 from .._schedule.memory import Type, View
 from .._schedule.sources import Normalized
+from .uncalled import work_left_out
 
 NormModule = nn.RMSNorm | nn.LayerNorm
 #: The names of its parameters, of its saved statistics, and of the parameters' gradients.
@@ -94,6 +95,11 @@ def kind_of(name: str, norm: object) -> str:
                 raise ValueError(
                     f"{name}: the norm is over {list(norm.normalized_shape)}; it must be over the "
                     "last dimension alone. Apply it before this call."
+                )
+            if flaw := work_left_out(norm):
+                raise TypeError(
+                    f"{name}: the norm {flaw}, but a fused norm is never called. Apply it before "
+                    "this call."
                 )
             return kind
     raise TypeError(

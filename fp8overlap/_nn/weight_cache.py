@@ -23,10 +23,11 @@ from .calls import Forward, Linear
 
 
 class _Entry(NamedTuple):
-    #: They remove the entry when a weight is freed, since another may then get its id.
-    references: list[weakref.ref[torch.Tensor]]
-    #: What shows that the promise was broken, where anything does.
-    state: list[object]
+    #: They remove the entry when a weight's storage is freed, since another may then get its id.
+    #: A reference to the weight itself would make ``torch.utils.swap_tensors`` refuse it.
+    references: list[weakref.ref[torch.UntypedStorage]]
+    #: The weights' version counters, which show changes in place.
+    versions: list[int]
     quantized: torch.Tensor
 
 
@@ -88,20 +89,21 @@ def add_cached(layer: Linear, tensors: Tensors) -> None:
         return
     # Another stream would not wait for the cast.
     stream = _torch.current_stream(x.device.index) if x.is_cuda else 0
-    key = (layer.scaling, layer.role, stream, *map(id, weights.values()))
-    state: list[object] = [
-        (each.shape, each.device, each.is_inference() or _torch.version_of(each))
-        for each in weights.values()
-    ]
+    storages = [each.untyped_storage() for each in weights.values()]
+    views = ((w.storage_offset(), w.shape, w.stride(), w.dtype) for w in weights.values())
+    key = (layer.scaling, layer.role, stream, *map(id, storages), *views)
+    versions = [0 if each.is_inference() else _torch.version_of(each) for each in weights.values()]
     entry = _entries.get(key)
-    if entry is None or entry.state != state:
-        references = [weakref.ref(w, lambda _: _entries.pop(key, None)) for w in weights.values()]
+    if entry is None or entry.versions != versions:
+        references = [weakref.ref(each, lambda _: _entries.pop(key, None)) for each in storages]
         alone = layer._replace(tokens=layer.tokens._replace(rank=0, world=1, counts=None))
         try:
-            prepared.run(_Quantize(alone), weights)
+            # A later pass may save the entry for backward.
+            with torch.inference_mode(False), torch.no_grad():
+                prepared.run(_Quantize(alone), weights)
         except (TypeError, ValueError):
             return  # The layer's own call finds the same fault, and tells its peers.
-        entry = _entries[key] = _Entry(references, state, weights[layer.regions.cache])
+        entry = _entries[key] = _Entry(references, versions, weights[layer.regions.cache])
     tensors[layer.regions.cache] = entry.quantized
 
 

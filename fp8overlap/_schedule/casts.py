@@ -4,9 +4,10 @@ However many matrices there are, each of the two is one step. A matrix may be a 
 activation's result (sources.py), which both steps then compute as they go. For one small matrix in
 memory, as in generation, a single step does both.
 
-A large matrix's tensor scale is guessed from a sample of its rows, with headroom. The cast measures
-the whole as it goes, and a second cast, which usually ends at once, corrects a scale that was too
-small. So nothing saturates. Scales are powers of two, so headroom changes only what underflows.
+A large E5M2 matrix's tensor scale is guessed from a sample of its rows, with headroom. The cast
+measures the whole as it goes, and a second cast, which usually ends at once, corrects a scale that
+was too small. So nothing saturates. Scales are powers of two, so headroom changes only what
+underflows. E4M3 has no range to spare for that, and is always measured.
 """
 
 from __future__ import annotations
@@ -41,8 +42,8 @@ _SMALL_VALUES, _SMALL_ROWS, _SMALL_COLS = 1 << 21, 512, 1 << 16
 _CLUSTER_VALUES, _BLOCK_VALUES = 1 << 19, 1 << 16
 #: A tensor scale is guessed if measuring it would read this many bytes; from one row in so many.
 _GUESSED_BYTES, _SAMPLE_STEP = 24 << 20, 31
-#: By FP8 type: how far the largest magnitude may exceed the sample's before a guess is wrong.
-_GUESS_HEADROOM = {Type.E4M3: 4.0, Type.E5M2: 16.0}
+#: How far the largest magnitude may exceed the sample's before a guess is wrong.
+_GUESS_HEADROOM = 16.0
 
 #: The magnitudes from which the scales of a part's two results follow.
 _Bounds = tuple[View | None, View | None]
@@ -81,7 +82,7 @@ class Delay(NamedTuple):
     margin: int
 
 
-class Sample(NamedTuple):
+class _Sample(NamedTuple):
     """What a tensor scale is guessed from."""
 
     #: A short FP32 column whose maximum is the largest magnitude of values like the matrix's.
@@ -99,30 +100,26 @@ def quantize(
     delay: Delay | None = None,
     reset: View | None = None,
     bounds: View | None = None,
-    sample: Sample | None = None,
-) -> View | None:
+) -> None:
     """Casts the parts, all in one scaling. Results that name the same row scales share them.
 
-    Adjacent parts that are different results of one activation take one pass together. With one
-    tensor scale and no delay it returns their ``bounds``, if those are left in memory.
+    Adjacent parts that are different results of one activation take one pass together.
 
     Args:
         apart: each part gets a tensor scale of its own.
         reset: with tensor scales it is zeroed first. The default is the delay's ``observed``; an
-            empty view lets that gather the amax of several calls. Without a delay its last entry
-            may get their amax.
+            empty view lets that gather the amax of several calls.
         bounds: a short FP32 column whose maximum is the parts' largest magnitude. With tensor
             scales it saves the measuring pass.
-        sample: with tensor scales it saves that pass for small parts too. ``reset`` is empty then.
     """
     parts = [part for part in parts if part.rowwise or part.columnwise or part.sums]
     if not parts:
-        return None
+        return
     source, rowwise, *others = parts[0]
-    is_plain = len(parts) == 1 and not (any(others) or delay or reset or sample)
+    is_plain = len(parts) == 1 and not (any(others) or delay or reset)
     if is_plain and rowwise and (small := _small(builder, source, rowwise)):
         builder.add(SmallCast(MAIN, small, rowwise, False, power_of_two))
-        return None
+        return
     jobs = [_job(builder, part) for part in parts]
     scaling = next((each.scaling for part in parts for each in part.fp8_results), None)
     chosen = [
@@ -133,13 +130,10 @@ def quantize(
     measured = [parts[index] for index in chosen]
     found: Sequence[_Bounds] = [(None, None)] * len(measured)
     headroom, observed = (2.0**delay.margin, delay.observed) if delay else (1.0, None)
-    may_guess = power_of_two and not (delay or bounds or (apart and len(measured) > 1))
-    if measured and scaling == "tensor" and may_guess:
-        sample = _sample(builder, measured, reset) or sample
-    else:
-        sample = None
+    may_guess = scaling == "tensor" and power_of_two and not (delay or bounds or reset or apart)
+    sample = _sample(builder, measured) if may_guess else None
     if sample:
-        headroom = _GUESS_HEADROOM[measured[0].fp8_results[0].data.type]
+        headroom = _GUESS_HEADROOM
         found, observed = [(sample.bounds, sample.bounds)] * len(measured), sample.observed
     elif measured and scaling == "tensor":
         history, reset = delay and delay.history, reset or (delay and delay.observed)
@@ -154,24 +148,24 @@ def quantize(
     pairs = zip(jobs, parts, strict=True)
     if sums := tuple(Sum(job.sums, part.sums) for job, part in pairs if job.sums and part.sums):
         builder.add(SumRows(MAIN, sums))
-    return observed or found[0][0] if measured and scaling == "tensor" and not delay else None
 
 
-def _sample(builder: Builder, parts: Sequence[Part], reset: View | None) -> Sample | None:
+def _sample(builder: Builder, parts: Sequence[Part]) -> _Sample | None:
     """Measures some of the parts' rows, if a guess pays."""
+    if {result.data.type for part in parts for result in part.fp8_results} != {Type.E5M2}:
+        return None
     sources = [sample_of(part.source, _SAMPLE_STEP) for part in parts]
     matrices = {matrix for part in parts for matrix in matrices_of(part.source)}
     if not all(sources) or sum(each.num_bytes for each in matrices) < _GUESSED_BYTES:
         return None
-    if not (reset and reset.cols):
-        reset = builder.matrix(1, 1, Type.FP32)
+    observed = builder.matrix(1, 1, Type.FP32)
     rows = [Part(source, None) for source in sources if source]
-    (bounds, _), *_ = _measure_tensors(builder, rows, False, None, reset, None)
+    (bounds, _), *_ = _measure_tensors(builder, rows, False, None, observed, None)
     assert bounds
-    return Sample(bounds, reset.take_cols(reset.cols - 1, 1))
+    return _Sample(bounds, observed)
 
 
-def _correction(job: CastJob, sample: Sample) -> CastJob:
+def _correction(job: CastJob, sample: _Sample) -> CastJob:
     again = _bounded(job, sample.observed, sample.observed)
     return CastJob(*again[:3], corrects=Guess(sample.bounds, job.headroom))
 

@@ -97,8 +97,6 @@ class _Forward:
         self.activated, self._num_bands = mlp.activated(self.first), 0
         num_numbers = NUM_STATS + num_band_scales("tensor", builder.topology.world)
         self._numbers = mlp.second.saved_scales or builder.matrix(1, num_numbers, Type.FP32)
-        #: The largest magnitude of the last band.
-        self._bounds: View | None = None
         #: The activation's result, as the second GEMM takes it.
         self.result = self._new_result(mlp.hidden.rows)
 
@@ -118,18 +116,13 @@ class _Forward:
             scales = builder.scales(result.scaling, rows, data.cols) if result.scaling else None
             casts.quantize(builder, [casts.Part(source, Operand(data, scales))])
             return Operand(data, scales)
-        # The first band clears the amax that all raise, and every band's slot. A slot starts with
-        # the scale. A later band guesses that from the one before, and has its amax beside it.
+        # The first band clears the amax that all raise, and every band's slot for its scale.
         is_first, numbers = not self._num_bands, self._numbers
-        slot = numbers.take_cols(NUM_STATS + _SCALE_PITCH * self._num_bands, _SCALE_PITCH)
-        band = Operand(data, Scales("tensor", slot.take_cols(0, 1)))
-        bounds = casts.quantize(
-            builder, [casts.Part(source, band)], delay=layer.delay(INPUT),
-            reset=numbers.take_cols(INPUT_AMAX, (numbers.cols - INPUT_AMAX) * is_first),
-            sample=self._bounds and casts.Sample(self._bounds, slot.take_cols(1, 1)),
-        )  # fmt: skip
+        slot = numbers.take_cols(NUM_STATS + _SCALE_PITCH * self._num_bands, 1)
+        band = Operand(data, Scales("tensor", slot))
+        reset = numbers.take_cols(INPUT_AMAX, (numbers.cols - INPUT_AMAX) * is_first)
+        casts.quantize(builder, [casts.Part(source, band)], delay=layer.delay(INPUT), reset=reset)
         self._num_bands += 1
-        self._bounds = bounds if rows else self._bounds
         return band
 
     def cast_weights(self) -> None:

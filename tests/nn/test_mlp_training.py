@@ -26,6 +26,7 @@ from support.layers import (
 from support.operations import relative_error
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import fp8overlap as fo
@@ -292,6 +293,15 @@ def with_part(**parts):
     return block(torch.zeros(3, 64))
 
 
+def pruned(module):
+    return prune.identity(module, "weight")
+
+
+def patched(module):
+    module.forward = torch.neg
+    return module
+
+
 def function(**changes):
     arguments = {"x": torch.zeros(3, 64), "up": torch.zeros(96, 64), "down": torch.zeros(64, 96)}
     return fo.mlp(**arguments | changes)
@@ -308,13 +318,17 @@ MISTAKES = {
     "there is no norm": lambda: function(zero_centered_norm=True),
     "Pass packed=True": lambda: function(up=torch.zeros(192, 64)),
     "Leave out gate": lambda: function(gate=torch.zeros(96, 64), packed=True),
-    "gate_weight is a NoneType": lambda: function(gate_bias=torch.zeros(96)),
+    "a gate_bias but no gate": lambda: function(gate_bias=torch.zeros(96)),
     r"down_bias is torch.float32 of shape \[96\]": lambda: function(down_bias=torch.zeros(96)),
     "which a function cannot": lambda: function(recipe=fo.Recipe("delayed")),
     "all of gate and up": lambda: function(gate=fo.quantize(torch.ones(96, 64))),
     "down the reverse": lambda: fo.MLP.from_linears(nn.Linear(64, 96), nn.Linear(64, 96)),
     "up is a torch.nn.modules.linear.Linear": lambda: with_part(up=nn.Linear(64, 96)),
     "up has a norm": lambda: with_part(up=fo.ColumnParallelLinear(64, 96, norm=nn.RMSNorm(64))),
+    "down has a hook that": lambda: with_part(down=pruned(fo.RowParallelLinear(96, 64))),
+    "norm has a hook that": lambda: with_part(norm=pruned(nn.RMSNorm(64))),
+    "up has had its forward": lambda: with_part(up=patched(fo.ColumnParallelLinear(64, 96))),
+    "norm has had its forward": lambda: function(norm=patched(nn.LayerNorm(64))),
     "same recipe": lambda: with_part(gate=fo.ColumnParallelLinear(64, 96, recipe=fo.Recipe("row"))),
 }
 

@@ -154,7 +154,7 @@ def test_both_passes_of_a_reentrant_checkpoint_have_the_same_scales(device, weig
 
 @pytest.mark.parametrize("outlier", [1, 3, 1000, torch.inf])
 def test_a_guessed_tensor_scale_saturates_nothing(device, outlier):
-    """Large matrices' scales come from a sample of their rows, which misses row 5."""
+    """Large gradients' scales come from a sample of their rows, which misses row 5."""
     problem = BlockProblem(device, tokens=(200,), norm=None, activation="relu")
     for tensor in (problem.full_x, problem.full_grad, problem.full.down.weight.detach()):
         tensor[5] *= outlier
@@ -165,7 +165,20 @@ def test_a_guessed_tensor_scale_saturates_nothing(device, outlier):
         guessed = problem.run(block)
     prepared.cache.clear()
     corrections = [s for plan in plans for s in steps_of(plan, steps.Cast) if s.jobs[0].corrects]
-    assert len(corrections) == 6  # Two weights, two inputs and two gradients.
+    assert len(corrections) == 2  # Each layer's gradient.
     for name, result in guessed.items():
         assert result.isfinite().all() == measured[name].isfinite().all() == (outlier < torch.inf)
         assert outlier == torch.inf or relative_error(result, measured[name].double()) < 4e-3
+
+
+def test_an_outlier_costs_a_large_input_no_more_accuracy_than_a_small_one(device):
+    """Any headroom in E4M3 would make the other values underflow."""
+    layer = fo.Linear(64, 32, device=device, dtype=torch.bfloat16)
+    x = torch.randn(200, 64, device=device, dtype=torch.bfloat16, requires_grad=True)
+    x.data[0, 5] = 3e4
+    small = layer(x)
+    prepared.cache.clear()
+    with mock.patch.object(casts, "_GUESSED_BYTES", 0):
+        large = layer(x)
+    prepared.cache.clear()
+    assert_identical(large, small)

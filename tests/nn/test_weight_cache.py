@@ -108,18 +108,31 @@ def test_changes_that_can_be_seen_are_heeded(device):
         lambda: layer.weight.detach().mul_(2),
         lambda: setattr(layer, "weight", nn.Parameter(-layer.weight.detach())),
         lambda: setattr(layer, "recipe", fo.Recipe("row")),
-        layer.float,
+        lambda: setattr(layer.weight, "data", 3 * layer.weight.data),
+        lambda: torch.utils.swap_tensors(layer.weight, nn.Parameter(layer.weight.detach() + 1)),
+        lambda: layer.to(torch.float8_e5m2).float(),
     ]
     with fo.cache_weights():
         with fo.cache_weights():
             layer(x)
         assert weight_cache._entries
         for change in changes:
+            before = layer(x).detach()
             change()
+            assert not torch.equal(layer(x), before)
             assert_identical(layer(x), copy.deepcopy(layer)(x))
         changes = change = layer = None
         gc.collect()
         assert not weight_cache._entries
+
+
+def test_an_entry_from_inference_mode_serves_training(device):
+    layer, x = new_layer(device, fo.Recipe()), shard(0, device).requires_grad_()
+    expected = torch.autograd.grad(layer(x).sum(), [x, layer.weight])
+    with fo.cache_weights():
+        with torch.inference_mode():
+            layer(x)
+        assert_identical(torch.autograd.grad(layer(x).sum(), [x, layer.weight]), expected)
 
 
 @on_two_ranks
