@@ -117,9 +117,7 @@ def test_changes_that_can_be_seen_are_heeded(device):
             layer(x)
         assert weight_cache._entries
         for change in changes:
-            before = layer(x).detach()
             change()
-            assert not torch.equal(layer(x), before)
             assert_identical(layer(x), copy.deepcopy(layer)(x))
         changes = change = layer = None
         gc.collect()

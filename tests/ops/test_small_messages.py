@@ -42,7 +42,8 @@ def shots(count):
 )
 def test_one_step_is_all_of_the_communication(case, world):
     found = plan(case, world)[1].schedule.steps
-    (collective,) = (s for s in found if not isinstance(s, steps.Gemm | steps.Amax | steps.Cast))
+    local = steps.Gemm | steps.Amax | steps.Cast | steps.SmallCast
+    (collective,) = (step for step in found if not isinstance(step, local))
     assert isinstance(collective, steps.SmallCollective) and collective.is_call
     assert sum(isinstance(step, steps.Gemm) for step in found) == 1
     assert {step.stream for step in found} == {steps.MAIN}
