@@ -98,6 +98,7 @@ def test_with_both_options_a_rank_holds_its_share_and_gathers_no_logits(device, 
     assert (model.lm_head.weight is model.model.embed_tokens.weight) == tied
     assert not report.left_alone
     seen, ids = [], tokens(1, device)
+    model(ids)  # Setting up and growing the buffer are no part of it.
     model.model.layers[1].register_forward_pre_hook(lambda _, args: seen.append(args[0]))
     with torch.autograd.profiler.profile() as profile:
         output = model(ids, labels=ids)
@@ -169,7 +170,7 @@ def test_key_value_heads_need_not_divide(device, family, heads, key_heads, scali
 def test_the_sharded_loss_takes_what_the_plain_one_does(device):
     plain, ids = tiny(num_hidden_layers=1, tie_word_embeddings=True), tokens(1)
     model, _ = converted(plain, device, recipe=BF16, **BOTH)
-    ids[0, :3] = 0  # Padding, whose embedding gets no gradient.
+    ids[0, 1:4] = 0  # Padding, whose embedding gets no gradient. Every query still has a key.
     labels = ids.masked_fill(ids < 20, -100)
     assert_trains_alike(model, plain, device, ids, labels=labels, attention_mask=ids > 0)
     count = torch.tensor(7)
