@@ -139,7 +139,7 @@ def test_the_suites_write_their_rows(tmp_path):
         assert row["shape"] == [1024, 512, 512]
         variants.setdefault((row["suite"], row["link"]), set()).add(row["variant"])
     for suite in ("gemm", "gemm_promoted", "gemm_block"):
-        assert variants[suite, "none"] == {"scaled_mm", "gemm", "kernel"}
+        assert variants[suite, "none"] == {"scaled_mm", "gemm", "cublaslt", "kernel"}
     for suite in ("all_gather", "reduce_scatter"):
         for link in simulated.LINKS:
             assert variants[suite, link] == {"gemm", "link", *METHODS}
