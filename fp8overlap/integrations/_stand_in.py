@@ -41,7 +41,7 @@ def stand_in(module: ModuleT) -> ModuleT:
     return copy
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _attributes_in_use(kind: type) -> tuple[str, ...]:
     """Those of all the class's instances. The compiler runs this once, and gives it no instance."""
     instances = (each for each in gc.get_referrers(kind) if type(each) is kind)

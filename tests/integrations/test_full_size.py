@@ -248,6 +248,7 @@ def test_ranks_with_different_batches_all_raise_and_can_go_on(device):
     ids, x = tokens(1, device), torch.randn(2, 13, 64).to(device)
     for call in [
         lambda: model(tokens(rank, device)),
+        lambda: model.model(tokens(rank, device)),
         lambda: model(ids.roll(rank, 0)),
         lambda: model(ids[:, : 12 + rank]),
         lambda: model(ids, labels=ids + rank),
@@ -257,6 +258,33 @@ def test_ranks_with_different_batches_all_raise_and_can_go_on(device):
         with pytest.raises(ValueError, match="the ranks were given different inputs"):
             call()
     model(inputs_embeds=x * (1 + 1e-3 * rank))
+    assert_trains_alike(model, plain, device, tokens(1))
+
+
+class Cached(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(32, 64), nn.Linear(64, 32)
+
+    def forward(self, x, cache):
+        return self.down(self.up(x) + cache)
+
+
+@pytest.mark.ranks(2)
+def test_a_users_module_may_take_each_ranks_own_tensors_after_its_input(device):
+    plain, rank, x, cache = Cached(), dist.get_rank(), torch.randn(4, 32), torch.randn(4, 64)
+    model, _ = converted(plain, device, plan={"up": "colwise", "down": "rowwise"}, recipe=BF16)
+    own = cache.chunk(2, 1)[rank].to(device)
+    assert relative_error(model(x.to(device), own).cpu(), plain(x, cache)) <= BF16_ERROR
+    with pytest.raises(ValueError, match="the ranks were given different inputs"):
+        model(x=x.roll(rank, 0).to(device), cache=own)
+
+
+@pytest.mark.ranks(2)
+def test_a_packed_attention_that_counts_its_heads_in_another_way_stays_whole(device):
+    plain = tiny("mpt", num_hidden_layers=1)
+    model, report = converted(plain, device, recipe=BF16)
+    assert {name.split(".")[-2] for name in report.converted} == {"ffn"}
     assert_trains_alike(model, plain, device, tokens(1))
 
 

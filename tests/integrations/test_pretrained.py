@@ -150,11 +150,13 @@ def test_a_loaded_model_is_the_saved_one(device, family, options):
 
     def write(folder):
         plain.save_pretrained(folder, max_shard_size="1GB" if family == "gpt2" else "100KB")
-        if family == "gpt2":  # As published: without the base model's prefix.
-            edit_tensors(
-                folder,
-                lambda s: s.update({k.removeprefix("transformer."): s.pop(k) for k in list(s)}),
-            )
+        if family == "gpt2":
+            edit_tensors(folder, as_published)
+
+    def as_published(state):
+        """Without the base model's prefix, and with the tied head written out."""
+        state.update({key.removeprefix("transformer."): state.pop(key) for key in list(state)})
+        state["lm_head.weight"] = state["wte.weight"].clone()
 
     with checkpoint(write) as folder:
         model = fo.from_pretrained(folder, recipe=BF16, **options)
@@ -281,6 +283,7 @@ FAULTS = {
     r"has shape \[384, 64\], but config.json makes it \[64, 64\]": lambda folder: edit_config(
         folder, intermediate_size=64
     ),
+    "ties lm_head.weight in .* but they differ": lambda f: edit_config(f, tie_word_embeddings=True),
     "has quant_method='awq'": with_quantization(quant_method="awq"),
     r"weight_block_size=\[1, 32\]": with_quantization(
         quant_method="fp8", weight_block_size=[1, 32]

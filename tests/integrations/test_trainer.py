@@ -1,6 +1,5 @@
 """transformers' own ``Trainer`` on a parallelized model, against a plain loop on the plain one."""
 
-import copy
 from pathlib import Path
 
 import pytest
@@ -39,8 +38,9 @@ def trained(model):
 @pytest.mark.ranks(2, gpu_only=[4])
 @pytest.mark.parametrize("replicas", [1, 2])
 def test_a_step_and_an_evaluation_are_the_plain_models(device, world, replicas):
-    plain = tiny(num_hidden_layers=1, tie_word_embeddings=True)
-    model, seen = copy.deepcopy(plain).to(device), []
+    plain, seen = tiny(num_hidden_layers=1, tie_word_embeddings=True), []
+    # The ranks start from different weights; rank 0's count, in all groups.
+    model = tiny(seed=dist.get_rank(), num_hidden_layers=1, tie_word_embeddings=True).to(device)
     mesh = init_device_mesh(device.type, (replicas, world // replicas), mesh_dim_names=("dp", "tp"))
     fo.parallelize(model, mesh["tp"], recipe=BF16, **BOTH)
     with shared_folder() as folder:
@@ -96,7 +96,11 @@ def test_a_resumed_run_ends_as_an_unbroken_one(device, lora):
 def test_other_trainers_and_options_that_cannot_be_served(device):
     fo.parallelize(model := tiny(num_hidden_layers=1).to(device))
     with shared_folder() as folder:
-        with pytest.raises(ValueError, match="sharded by fp8overlap, but eval_use_gather_object"):
-            trainer_of(model, folder, device, eval_use_gather_object=True)
+        for name, value in [
+            ("eval_use_gather_object", True),
+            ("average_tokens_across_devices", False),
+        ]:
+            with pytest.raises(ValueError, match=f"sharded by fp8overlap, but {name}"):
+                trainer_of(model, folder, device, **{name: value})
         loader = trainer_of(tiny(num_hidden_layers=1), folder, device).get_train_dataloader()
     assert len(loader) == len(DATA) // 2 // dist.get_world_size()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +11,9 @@ from torch import nn
 
 from ..._nn import functional, peers
 from ..._torch import PLAIN_TYPES
+from .._classes import is_from
 from .._sharding import WIDE
+from .._stand_in import wrap_forward
 
 _DIFFERENT = (
     "parallelize: the ranks were given different inputs. Each holds a part of one model, so all "
@@ -22,12 +25,32 @@ _SAMPLES = 4096
 _TOLERANCE = 0.02
 
 
-def compare_inputs(
-    ranks: peers.Peers, _: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+def install(model: nn.Module, ranks: peers.Peers) -> None:
+    """A loss of the user's own may skip the head, and call a transformers model's base model."""
+    is_known = is_from(model, "transformers")
+    for module in dict.fromkeys(
+        [model, getattr(model, "base_model", model) if is_known else model]
+    ):
+        wrap_forward(module, functools.partial(_compare_inputs, ranks, is_known))
+
+
+def _compare_inputs(
+    ranks: peers.Peers,
+    compares_all: bool,
+    _: nn.Module,
+    forward: Callable[..., Any],
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
-    """A wrapper for the whole model's ``forward``. It makes the host wait for the device once."""
+    """It makes the host wait for the device.
+
+    Of a module of the user's own it compares only the first input. The others may be each rank's
+    own, such as the cache of its heads.
+    """
     values = [*args, *(kwargs[name] for name in sorted(kwargs))]
-    tensors = [v for v in values if type(v) in PLAIN_TYPES and v.layout == torch.strided]
+    compared = values if compares_all else [*args, *kwargs.values()][:1]
+    tensors = [v for v in compared if type(v) in PLAIN_TYPES and v.layout == torch.strided]
     if tensors and not _continues_a_sequence(values, tensors):
         if torch.compiler.is_compiling():
             # The compiler moves this to the device, if the message is a literal.

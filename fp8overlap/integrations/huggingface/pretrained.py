@@ -60,6 +60,7 @@ def from_pretrained(
     fp8 = formats.fp8_layers(model, entries)
     report = shard(model, mesh, options, fp8)
     _fill(model, _match(model, entries), mesh)
+    _check_ties(model, entries, mesh)
     _check_scales(model, fp8, entries)
     model.parallelize_report = report
     return model.eval()
@@ -190,6 +191,22 @@ def _read(like: torch.Tensor, entry: Entry, mesh: DeviceMesh) -> torch.Tensor:
     if not isinstance(like, DTensor):
         return local
     return DTensor.from_local(local, mesh, like.placements, shape=like.shape, stride=like.stride())
+
+
+@torch.no_grad()
+def _check_ties(model: nn.Module, entries: Mapping[str, Entry], mesh: DeviceMesh) -> None:
+    """A checkpoint may hold a tied weight twice. transformers unties copies that differ."""
+    firsts: dict[torch.Tensor, Entry] = {}
+    for key, parameter in model.named_parameters(remove_duplicate=False):
+        entry = entries.get(key)
+        if entry is None or (first := firsts.setdefault(parameter, entry)) is entry:
+            continue
+        fits = entry.shape == first.shape
+        if not (fits and torch.equal(_local(_read(parameter, entry, mesh)), _local(parameter))):
+            raise ValueError(
+                f"from_pretrained: config.json ties {entry} to {first.key}, but they differ. Set "
+                "tie_word_embeddings to false in it."
+            )
 
 
 def _check_scales(

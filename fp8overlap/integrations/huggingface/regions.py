@@ -142,10 +142,13 @@ def _packed_attention(
     if not cuts_into(module, first, [query_width, key_width, key_width]):
         return None
     attributes = heads.local_counts(module)
+    others = (name for name in vars(module) if name not in (*attributes, *HEAD_SIZES))
+    if world > 1 and any("head" in name and _is(module, name, heads.queries) for name in others):
+        return None  # It reshapes by a count of another name, and perhaps so does its model.
     attributes |= {
-        name: value // world
-        for name, value in vars(module).items()
-        if type(value) is int and value == query_width and name not in HEAD_SIZES
+        name: query_width // world
+        for name in vars(module)
+        if _is(module, name, query_width) and name not in HEAD_SIZES
     }
     if (config := vars(module).get("config")) is not None:
         attributes["config"] = _LocalConfig(config, heads.local_counts(config))
@@ -161,3 +164,8 @@ def _packed_attention(
         for rank in range(world)
     ]
     return Region({first: needs}, attributes)
+
+
+def _is(module: nn.Module, attribute: str, number: int) -> bool:
+    value = vars(module)[attribute]
+    return type(value) is int and value == number

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import functools
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -22,7 +21,6 @@ from .._linear import Fp8Weight, Sharded, check_mesh, convert, expect_fp8, featu
 from .._probes import head_size
 from .._replicated import replicate_the_rest
 from .._siblings import join
-from .._stand_in import wrap_forward
 from . import batches, decoding, formats, fusion, lora, methods, sequence, trainer, vocabulary
 from .plan import WHOLE, Resolved, parent_of, resolve, sharding_of
 from .report import Report, whole_shares
@@ -113,7 +111,7 @@ def shard(
     # A module that starts with a row layer takes each rank's own features.
     takes_whole = hasattr(model, "config") or next(iter(resolved.layers.values()), "") != "rowwise"
     if world > 1 and takes_whole:
-        wrap_forward(model, functools.partial(batches.compare_inputs, peers.identify(mesh)))
+        batches.install(model, peers.identify(mesh))
     parents = [model.get_submodule(name) for name in resolved.regions]
     methods.install(model, mesh, world > 1 and any(map(head_size, parents)))
     lora.watch_for_adapters()

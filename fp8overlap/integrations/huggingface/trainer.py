@@ -11,7 +11,7 @@ import functools
 import importlib.util
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -53,7 +53,7 @@ def _adapt(trainer: Any, mesh: DeviceMesh) -> None:
     accelerator._prepare_device_mesh = lambda: grid
     accelerator.dataloader_config.dispatch_batches = False
     trainer.get_tp_size = mesh.size
-    wrap_method(accelerator, "prepare_model", _prepare_model)
+    wrap_method(accelerator, "prepare_model", _prepare_model, replicas)
     wrap_method(accelerator, "prepare_data_loader", _prepare_loader, replicas)
     wrap_method(accelerator, "clip_grad_norm_", _whole_result)
     wrap_method(accelerator, "gather_for_metrics", _gather_for_metrics, accelerator, replicas)
@@ -72,6 +72,8 @@ def _check(trainer: Any, mesh: DeviceMesh) -> None:
     options = ("fsdp", "deepspeed", "parallelism_config", "eval_use_gather_object")
     if option := next((name for name in options if getattr(args, name, None)), None):
         flaw = f"{option} is set. Leave it out"
+    elif mesh.size() > 1 and not args.average_tokens_across_devices:
+        flaw = "average_tokens_across_devices is False, which would scale the loss. Set it to True"
     elif args.save_strategy != "no" and not hasattr(trainer.model, "save_pretrained"):
         flaw = 'it is inside a module without save_pretrained. Pass save_strategy="no"'
     elif args.world_size != dist.get_world_size() or args.n_gpu > 1:
@@ -86,8 +88,18 @@ def _check(trainer: Any, mesh: DeviceMesh) -> None:
     raise ValueError(f"Trainer: the model is sharded by fp8overlap, but {flaw}.")
 
 
-def _prepare_model(prepare: Callable[..., Any], model: nn.Module, *_: Any, **options: Any) -> Any:
-    """In "evaluation mode" accelerate adds autocast and compilation, and no data parallelism."""
+def _prepare_model(
+    prepare: Callable[..., Any], replicas: DeviceMesh, model: nn.Module, *_: Any, **options: Any
+) -> Any:
+    """Starts all groups from the first one's weights, as DistributedDataParallel would."""
+    with torch.no_grad():
+        for parameter in model.parameters() if replicas.size() > 1 else ():
+            # FP8 weights come from a checkpoint, and fully_shard's are no replicas.
+            is_replica = isinstance(parameter, DTensor) and parameter.device_mesh.ndim == 1
+            if is_replica and parameter.dtype.itemsize > 1:
+                local = cast(DTensor, parameter).to_local()
+                dist.broadcast(local, group=replicas.get_group(), group_src=0)
+    # In "evaluation mode" accelerate adds autocast and compilation, and no data parallelism.
     return prepare(model, device_placement=False, evaluation_mode=True)
 
 
