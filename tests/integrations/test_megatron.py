@@ -308,7 +308,7 @@ def test_the_spec_fuses_the_mlp_and_the_norms_unless_a_hook_watches():
     example, grads = load()[2], []
     for kinds in (["column+", "row", "mlp+"], ["column", "row", "column", "row"]):
         model = example.build(fo.Recipe(None), num_layers=1, layernorm_zero_centered_gamma=True)
-        (layer,) = model.module.decoder.layers
+        (layer,) = model.module.module.decoder.layers
         for module in (layer.input_layernorm, layer.mlp.linear_fc2) if grads else ():
             module.register_forward_hook(lambda *_: None)
         calls = operations(functools.partial(example.forward_backward, model, 0))

@@ -26,12 +26,19 @@ _TOLERANCE = 0.02
 
 
 def install(model: nn.Module, ranks: peers.Peers) -> None:
-    """A loss of the user's own may skip the head, and call a transformers model's base model."""
     is_known = is_from(model, "transformers")
-    for module in dict.fromkeys(
-        [model, getattr(model, "base_model", model) if is_known else model]
-    ):
-        wrap_forward(module, functools.partial(_compare_inputs, ranks, is_known))
+    wrap_forward(model, functools.partial(_compare_inputs, ranks, is_known))
+    if is_known and (base := getattr(model, "base_model", model)) is not model:
+        wrap_forward(base, functools.partial(_compare_eagerly, ranks))
+
+
+def _compare_eagerly(
+    ranks: peers.Peers, base: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """A loss of the user's own may call just the base model. A compiled model compares once."""
+    if torch.compiler.is_compiling():
+        return forward(*args, **kwargs)
+    return _compare_inputs(ranks, True, base, forward, *args, **kwargs)
 
 
 def _compare_inputs(
