@@ -97,9 +97,15 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
     held_out, training = windows.split([options.windows, options.steps])
 
     model = fo.from_pretrained(options.folder, sequence_parallel=True, shard_vocab=True)
-    results = {"FP8": perplexity(model, held_out)}
+    results: dict[str, float] = {}
+
+    def measure(name: str, model: Any) -> None:
+        results[name] = perplexity(model, held_out)
+        say(f"perplexity on {held_out.numel()} tokens, {name}: {results[name]:.3f}")
+
+    measure("FP8", model)
     if dist.get_rank() == 0:
-        results["dequantised"] = perplexity(dequantised(options.folder).to(device), held_out)
+        measure("dequantised", dequantised(options.folder).to(device))
     prompt = tokenizer(options.prompt, return_tensors="pt").to(device)
     say(tokenizer.decode(model.generate(**prompt, max_new_tokens=12, do_sample=False)[0]))
 
@@ -112,10 +118,8 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
         optimizer.step()
         optimizer.zero_grad()
         say(f"step {step}: loss {loss.item():.3f}")
-    results["FP8 with LoRA"] = perplexity(model.eval(), held_out)
+    measure("FP8 with LoRA", model.eval())
     model.save_pretrained(options.folder / "adapter")
-    for name, value in results.items():
-        say(f"perplexity on {held_out.numel()} tokens, {name}: {value:.3f}")
     return results
 
 
