@@ -96,7 +96,7 @@ checksums() { find "$@" -type f -exec cksum {} + 2>/dev/null | sort || true; }
 # Goes by content, since copying a checkout to another machine changes its files' times.
 build_extension() {
   local inputs
-  inputs="$python $FP8OVERLAP_ARCHS ${CUDACXX:-} ${CUDA_HOME:-}"
+  inputs="$python $FP8OVERLAP_ARCHS ${CUDACXX:-} ${CUDA_HOME:-} ${CUDAFLAGS:-} ${CMAKE_BUILD_TYPE:-}"
   inputs+=" $(checksums CMakeLists.txt setup.py csrc)"
   [[ "$inputs $(checksums fp8overlap/_C.*.so)" != "$(cat build/built 2>/dev/null)" ]] || return 0
   say "building for ${FP8OVERLAP_ARCHS:-the CPU}"

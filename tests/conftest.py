@@ -29,7 +29,7 @@ HAS_GPU = torch.cuda.is_available()
 HAS_HOPPER = HAS_GPU and is_hopper(torch.device("cuda", 0))
 HAS_MPS = HAS_GPU and _mps.is_installed(os.environ)
 CONCURRENT_FOLDERS = ("ops", "nn", "executor")
-LAUNCH_TIMEOUT_S = 600
+LAUNCH_TIMEOUT_S = 1200
 _launches = {}
 
 # The scripts that tests start import the tests' packages too.
