@@ -100,17 +100,6 @@ __device__ __forceinline__ void arrive_in_blocks(uint64_t& barrier, uint32_t num
       : "memory");
 }
 
-// The same for a cluster of two, with a plain arrival in the warp's own block. Only that shows
-// compute-sanitizer that the warp has finished with what it read from shared memory itself.
-__device__ __forceinline__ void arrive_here_and_in_partner(uint64_t& barrier) {
-  asm volatile(
-      "{.reg .b32 twin; .reg .pred p; setp.eq.u32 p, %1, 0; mapa.shared::cluster.u32 twin, %0, %2;"
-      " @p mbarrier.arrive.shared::cluster.b64 _, [twin];"
-      " @p mbarrier.arrive.shared::cta.b64 _, [%0];}" ::"r"(shared_address(&barrier)),
-      "r"(threadIdx.x % 32), "r"(~blockIdx.x % 2)
-      : "memory");
-}
-
 // Four floats at the same place in a block of the cluster.
 __device__ __forceinline__ float4 load_in_block(const float* at, uint32_t block) {
   float4 values;

@@ -136,11 +136,7 @@ class Mainloop {
     wait_barrier(barriers().loaded[stage_.index], stage_.parity);
   }
   __device__ __forceinline__ void hand_back(int stage) const {
-    if constexpr (Config::kBlockwise) {
-      arrive_here_and_in_partner(barriers().consumed[stage]);
-    } else {
-      arrive_in_blocks(barriers().consumed[stage], kClusterSize);
-    }
+    arrive_in_blocks(barriers().consumed[stage], kClusterSize);
   }
 
   // Queues the product of the current stage, for the weight's rows from `first_col` on.
