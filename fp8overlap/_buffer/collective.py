@@ -119,7 +119,7 @@ class CollectiveTransport(Transport):
         while not control.failed:
             if self._closing.wait(_WATCH_MS / 1000):
                 return
-            self._heed(self.sockets.departed())
+            self.heed_departures()
         if self._committed:  # Until then the sockets are needed, to fall back.
             self.explain()
         if self.link is not None:
@@ -133,10 +133,10 @@ class CollectiveTransport(Transport):
                 self._queueing.release()
             self._backend.abort()
 
-    def _heed(self, departed: dict[int, LastWords]) -> None:
+    def heed_departures(self) -> None:
         """Fails the buffer if a peer has failed it, or has left this rank waiting in a call."""
         control, now, lost = self.control, time.monotonic(), []
-        for peer, words in departed.items():
+        for peer, words in self.sockets.departed().items():
             if words.progress:
                 control.fail(core.Cause.STALLED, -1, "")
             elif words.failed:
@@ -340,6 +340,8 @@ class _Machine(cpu.Machine):
                 work.wait()
 
     def run_finish(self, step: steps.Finish) -> None:
+        # Peers that have given up on this rank may have sent all their data first.
+        self._transport.heed_departures()
         if not self._transport.control.finish():
             self._transport.raise_if_failed()
         self._started.clear()

@@ -259,6 +259,18 @@ def test_fault(trial):
     pool.run(suffer, trial, dying=[VICTIM] * (trial.fault == "kill"))
 
 
+def suffer_unwatched(me, trial):
+    watch = (lambda self: None) if me.rank == VICTIM else CollectiveTransport._watch
+    with mock.patch.object(CollectiveTransport, "_watch", watch):
+        suffer(me, trial)
+
+
+@cpu
+def test_a_late_rank_fails_the_call_although_its_peers_data_are_there():
+    """It may be quicker to finish than its watching thread is to hear that they gave up."""
+    pool.run(suffer_unwatched, Trial("collective", "call", "freeze"))
+
+
 @pytest.fixture(scope="module")
 def side_by_side():
     with concurrent_pool:
