@@ -104,8 +104,6 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
         say(f"perplexity on {held_out.numel()} tokens, {name}: {results[name]:.3f}")
 
     measure("FP8", model)
-    if dist.get_rank() == 0:
-        measure("dequantised", dequantised(options.folder).to(device))
     prompt = tokenizer(options.prompt, return_tensors="pt").to(device)
     say(tokenizer.decode(model.generate(**prompt, max_new_tokens=12, do_sample=False)[0]))
 
@@ -120,6 +118,9 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
         say(f"step {step}: loss {loss.item():.3f}")
     measure("FP8 with LoRA", model.eval())
     model.save_pretrained(options.folder / "adapter")
+    # This comes last: on a slow CPU, ranks that waited for it in a collective would time out.
+    if dist.get_rank() == 0:
+        measure("dequantised", dequantised(options.folder).to(device))
     return results
 
 
