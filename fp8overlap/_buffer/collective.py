@@ -137,6 +137,8 @@ class CollectiveTransport(Transport):
         """Fails the buffer if a peer has failed it, or has left this rank waiting in a call."""
         control, now, lost = self.control, time.monotonic(), []
         for peer, words in self.sockets.departed().items():
+            if words.failed and self._is_behind(words):
+                continue  # A fault in a later call is no reason to fail this one.
             if words.progress:
                 control.fail(core.Cause.STALLED, -1, "")
             elif words.failed:
@@ -153,6 +155,12 @@ class CollectiveTransport(Transport):
                 core.Cause.RAISED, 0, str(self.sockets.departure(control.call_of(0), lost))
             )
 
+    def _completed(self) -> int:
+        return self.control.count_of(0) - self.control.in_call
+
+    def _is_behind(self, words: LastWords) -> bool:
+        return words.completed is not None and failures.lead(words.completed, self._completed()) > 0
+
     def _linger(self) -> dict[int, LastWords]:
         deadline = time.monotonic() + _LINGER_S
         departed = self.sockets.departed()
@@ -167,14 +175,18 @@ class CollectiveTransport(Transport):
             if self._explanation:
                 return self._explanation
             text = super().explain()
+            # NCCL is about to be aborted, which spoils the peers' earlier calls too.
+            completed = self._completed() if self.link is None else None
             if control.failure[0] == core.Cause.STALLED:
                 call, progress = control.call_of(0), [control.count_of(0), len(self.started)]
                 text = failures.stalled(call, [], control.timeout)
                 if self._committed:
-                    sockets.leave(LastWords(text, failed=True, progress=progress))
+                    sockets.leave(
+                        LastWords(text, failed=True, completed=completed, progress=progress)
+                    )
                     text = failures.stalled(call, self._stragglers(progress), control.timeout)
             elif self._committed:
-                sockets.leave(LastWords(text, failed=True))
+                sockets.leave(LastWords(text, failed=True, completed=completed))
             self._explanation = failures.with_aftermath(text)
             return self._explanation
 

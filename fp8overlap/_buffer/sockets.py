@@ -56,7 +56,7 @@ class LastWords(NamedTuple):
     #: What the rank did, as in "closed its buffer"; or with ``failed``, the whole error message.
     text: str = failures.DIED
     failed: bool = False
-    #: For a rank that left in order, the count of its calls, all of which it completed.
+    #: The count of the calls that the rank completed, if its peers can still complete them too.
     completed: int | None = None
     #: For a rank that timed out without knowing on whom: how far it had got itself.
     progress: list[int] | None = None

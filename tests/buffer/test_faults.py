@@ -600,7 +600,7 @@ def test_ctrl_c(transport, phase):
     pool.run(interrupt, transport, phase)
 
 
-def lag_behind_a_fault(me):
+def lag_behind_a_fault(me, transport):
     """Rank 2 is still in the first call when rank 0 finds that rank 1 will not make the second."""
     multiply = Machine.run_gemm
 
@@ -608,7 +608,7 @@ def lag_behind_a_fault(me):
         time.sleep(0.3 * (me.rank == 2))
         multiply(machine, step)
 
-    buffer = fo.UserBuffer(device="cpu", transport="host", timeout=AMPLE_S)
+    buffer = fo.UserBuffer(device="cpu", transport=transport, timeout=AMPLE_S)
     x = torch.ones(8, 16, dtype=torch.bfloat16)
     with mock.patch.object(Machine, "run_gemm", slowly):
         assert (fo.all_gather_gemm(x, x, buffer, method="sequential") == 16).all()
@@ -625,8 +625,9 @@ def lag_behind_a_fault(me):
 
 
 @pytest.mark.cpu
-def test_a_fault_leaves_a_slower_ranks_earlier_call_alone():
-    pool.run(lag_behind_a_fault)
+@pytest.mark.parametrize("transport", ["host", "collective"])
+def test_a_fault_leaves_a_slower_ranks_earlier_call_alone(transport):
+    pool.run(lag_behind_a_fault, transport)
 
 
 def drop(me, transport):
