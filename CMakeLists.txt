@@ -41,6 +41,8 @@ pybind11_add_module(_C NO_EXTRAS
   csrc/bindings/steps.cpp
   csrc/bindings/tensors.cpp)
 target_link_libraries(_C PRIVATE core)
+# As one unit, since pybind11's headers take most of each file's time.
+set_target_properties(_C PROPERTIES UNITY_BUILD ON)
 # Keeps the static CUDA runtime's symbols apart from those of the runtime that torch loads.
 target_link_options(_C PRIVATE LINKER:--exclude-libs,ALL)
 

@@ -63,9 +63,12 @@ provide_nvcc() {
   ln -s lib "$CUDA_HOME/lib64" # nvcc looks for its libraries there.
 }
 
+# The interpreter from which .venv is made.
+base_python=python3
+
 make_venv() {
   say "installing into $root/.venv"
-  python3 -m venv .venv
+  "$base_python" -m venv .venv
   python=$root/.venv/bin/python
   if [[ -n $(gpus) ]]; then pip_install 'torch>=2.11'; else pip_install torch==2.13.0; fi
   provide_nvcc
