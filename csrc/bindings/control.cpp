@@ -56,6 +56,7 @@ void bind_control(py::module_& module) {
       .def_property_readonly("failure", &Control::failure)
       .def_property_readonly("failure_note",
                              [](const Control& self) { return lenient(self.failure_note()); })
+      .def_property_readonly("completed", &Control::completed)
       .def_property_readonly("completed_all", &Control::completed_all)
       .def_property_readonly("in_call", &Control::in_call)
       .def("inbox",

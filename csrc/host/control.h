@@ -54,13 +54,11 @@ class Control {
   // `note` is the whole message for kRaised, and otherwise the call that was hit, if known.
   void fail(Cause cause, int culprit, std::string_view note = {});
   bool failed() const { return acquire(page().failed) != 0; }
+  // The count of this rank's calls that have run to their end.
+  uint32_t completed() const { return acquire(status(rank).finished); }
   // Whether every call that was issued has run to its end. Graph replays are not issued.
-  bool completed_all() const {
-    return static_cast<uint16_t>(status(rank).issued) == acquire(status(rank).finished);
-  }
-  bool in_call() const {
-    return count_in(acquire(status(rank).begun)) != acquire(status(rank).finished);
-  }
+  bool completed_all() const { return static_cast<uint16_t>(status(rank).issued) == completed(); }
+  bool in_call() const { return count_in(acquire(status(rank).begun)) != completed(); }
 
   // The steps of a CPU rank. The first two return false if the buffer has failed, and after a
   // short while in any case, so that the caller can handle signals.

@@ -155,11 +155,9 @@ class CollectiveTransport(Transport):
                 core.Cause.RAISED, 0, str(self.sockets.departure(control.call_of(0), lost))
             )
 
-    def _completed(self) -> int:
-        return self.control.count_of(0) - self.control.in_call
-
     def _is_behind(self, words: LastWords) -> bool:
-        return words.completed is not None and failures.lead(words.completed, self._completed()) > 0
+        theirs = words.completed
+        return theirs is not None and failures.lead(theirs, self.control.completed) > 0
 
     def _linger(self) -> dict[int, LastWords]:
         deadline = time.monotonic() + _LINGER_S
@@ -176,7 +174,7 @@ class CollectiveTransport(Transport):
                 return self._explanation
             text = super().explain()
             # NCCL is about to be aborted, which spoils the peers' earlier calls too.
-            completed = self._completed() if self.link is None else None
+            completed = control.completed if self.link is None else None
             if control.failure[0] == core.Cause.STALLED:
                 call, progress = control.call_of(0), [control.count_of(0), len(self.started)]
                 text = failures.stalled(call, [], control.timeout)
