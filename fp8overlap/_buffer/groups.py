@@ -20,6 +20,8 @@ from . import failures
 from .deadline import Deadline
 
 Record = dict[str, Any]
+#: A dead rank, and Gloo's error that showed it.
+_Death = tuple[int, RuntimeError]
 
 DEFAULT_TIMEOUT_S = 600.0
 _POLL_S = 0.002
@@ -102,27 +104,44 @@ class _TorchGroup(Group):
             ) from error
 
     def collect(self, timeout: float, check: Callable[[], None]) -> list[Record]:
-        deadline, probed = Deadline(timeout), time.monotonic()
         records: dict[int, Record] = {}
         with self._store_errors():
-            while missing := self._read(records):
-                try:
-                    check()
-                    if deadline.passed():
-                        raise PeerError(_late(failures.name_ranks(missing), timeout))
-                    time.sleep(_POLL_S)
-                except BaseException:
-                    # The missing ranks may never count this round, so it is used again.
-                    self._store.set(self._published.pop(), "null")
-                    self._store.add(self._counter, -1)
-                    raise
-                if time.monotonic() - probed > _PROBE_S:
-                    probed = time.monotonic()
-                    self._probe(missing)
+            try:
+                dead = self._wait(records, timeout, check)
+            except dist.DistError:
+                raise
+            except BaseException:  # Ctrl-C too, which can land on any line of the wait.
+                # The missing ranks may never count this round, so it is used again.
+                self._store.set(self._published.pop(), "null")
+                self._store.add(self._counter, -1)
+                raise
+        _raise_reported(records)
+        if dead:
+            rank, error = dead
+            raise PeerError(
+                f"UserBuffer: rank {rank} died or exited before it joined the set-up. "
+                "Its own output shows why."
+            ) from error
         return [records[rank] for rank in range(self.world)]
 
+    def _wait(
+        self, records: dict[int, Record], timeout: float, check: Callable[[], None]
+    ) -> _Death | None:
+        """Fills ``records`` until all have come, one reports an error, or a rank is found dead."""
+        deadline, probed = Deadline(timeout), time.monotonic()
+        while missing := self._read(records):
+            check()
+            if deadline.passed():
+                raise PeerError(_late(failures.name_ranks(missing), timeout))
+            time.sleep(_POLL_S)
+            if time.monotonic() - probed > _PROBE_S:
+                probed = time.monotonic()
+                if dead := self._probe(missing):
+                    return dead
+        return None
+
     def _read(self, records: dict[int, Record]) -> list[int]:
-        """Adds the records that have come, and returns the ranks whose records have not."""
+        """Adds the records that have come, and returns the ranks that are still awaited."""
         store, keys = self._store, [f"{self._round}/{rank}" for rank in range(self.world)]
         if store.check(keys):
             records.clear()  # One that was read earlier may since have been replaced.
@@ -131,22 +150,21 @@ class _TorchGroup(Group):
                 continue
             if record := json.loads(store.get(key)):
                 records[rank] = record
-        _raise_reported(records)
+        if any("error" in record for record in records.values()):
+            return []
         return [rank for rank in range(self.world) if rank not in records]
 
-    def _probe(self, ranks: list[int]) -> None:
+    def _probe(self, ranks: list[int]) -> _Death | None:
         """Gloo refuses a receive from a dead rank at once; one from a live rank stays unmatched."""
         if "gloo" not in dist.get_backend_config(self._group):
-            return
+            return None
         for rank in ranks:
             try:
                 self._group.recv([torch.empty(1, device="cpu")], rank, _PROBE_TAG)
             except RuntimeError as error:
                 if rank in self._read({}):
-                    raise PeerError(
-                        f"UserBuffer: rank {rank} died or exited before it joined the set-up. "
-                        "Its own output shows why."
-                    ) from error
+                    return rank, error
+        return None
 
     def forget(self) -> None:
         for key in self._published:

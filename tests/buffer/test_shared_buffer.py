@@ -402,11 +402,17 @@ def test_it_comes_back_after_close(apart):
     run(close, apart)
 
 
-def interrupt_the_first_call(me):
+@contextlib.contextmanager
+def ctrl_c_in(method):
+    with pytest.raises(KeyboardInterrupt), planted(groups._TorchGroup, method, KeyboardInterrupt):
+        yield
+
+
+def interrupt_the_first_call(me, method):
     layer = fo.ColumnParallelLinear(FEATURES, 32, device=me.device)
     x = torch.ones(16, FEATURES, device=me.device)
     if me.rank == 0:
-        with ctrl_c():
+        with ctrl_c_in(method) if method else ctrl_c():
             layer(x)
     me.meet("interrupted")
     if me.rank == 1:
@@ -416,8 +422,9 @@ def interrupt_the_first_call(me):
 
 
 @cpu
-def test_a_first_call_that_one_rank_gave_up_raises_on_the_others():
-    run(interrupt_the_first_call)
+@pytest.mark.parametrize("method", [None, "_read", "_probe"], ids=["anywhere", "read", "probe"])
+def test_a_first_call_that_one_rank_gave_up_raises_on_the_others(method):
+    run(interrupt_the_first_call, method)
 
 
 def raise_in_different_calls(me):
@@ -450,7 +457,7 @@ def lose_a_rank(me, how, apart):
             return dist.destroy_process_group(group)
         os.kill(os.getpid(), signal.SIGKILL)
     # Only Gloo can tell of a death, and most groups have none.
-    with mock.patch.object(groups._TorchGroup, "_probe"):
+    with mock.patch.object(groups._TorchGroup, "_probe", return_value=None):
         started = time.monotonic()
         for batch in range(3, 6):
             job.fail(batch, "rank 1 died or exited")
