@@ -67,7 +67,7 @@ uint64_t Control::issue(uint64_t hash, std::string_view name, uint32_t identity)
 }
 
 void Control::announce(uint64_t signature) {
-  release(status(rank).begun, make_stamp(acquire(status(rank).finished) + 1, signature));
+  release(status(rank).begun, make_stamp(completed() + 1, signature));
 }
 
 void Control::refuse(std::string_view note) {
