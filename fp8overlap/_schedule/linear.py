@@ -18,9 +18,10 @@ from .gather_gemm import gather_gemm
 from .gemm_scatter import gemm_scatter
 from .memory import Operand, Scales, Type, View, round_up, scale_grid, scale_shape
 from .shards import Shards
+from .shared_input import multiply_each
 from .sources import Normalized, Source
 from .staging import padded
-from .steps import MAIN, Product
+from .steps import Product
 from .topology import Options
 from .weights import INPUT_AMAX, NUM_STATS, WEIGHT_AMAX, Cache, Weights, weight_scaling
 
@@ -157,8 +158,7 @@ def forward(builder: Builder, layer: Layer, x: View, products: Sequence[Product]
         elif layer.kind == "row":
             gemm_all_reduce(builder, operand, first, options)
         else:
-            for product in products:
-                builder.gemm(MAIN, operand, product, options.fast_accum)
+            multiply_each(builder, operand, products, options)
 
 
 def _trimmed(product: Product) -> Operand:

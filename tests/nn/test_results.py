@@ -25,6 +25,7 @@ from support.layers import (
 from support.operations import exact, randn, relative_error
 
 import fp8overlap as fo
+from fp8overlap._native import is_hopper
 from fp8overlap._schedule import steps
 
 list_scalings = pytest.mark.parametrize("scaling", ["tensor", "row", "block", None])
@@ -366,6 +367,18 @@ def test_unneeded_gradients_are_skipped(device, kind, sequence_parallel, scaling
 def test_several_weights(device, scaling, sequence_parallel, widths):
     options = {"bias": (True, False, True), "sequence_parallel": sequence_parallel}
     Problem(device, "column", widths=widths, **options).check(fo.Recipe(scaling))
+
+
+@list_scalings
+@pytest.mark.parametrize("method", ["auto", "split"])
+@pytest.mark.parametrize("widths", [(128, 64, 64), (130, 47, 96)], ids=["even", "odd"])
+def test_narrow_weights_share_one_kernel(device, scaling, method, widths):
+    problem = Problem(device, "column", tokens=(300,), widths=widths, bias=(True, False, True))
+    with recorded_plans() as plans:
+        problem.check(fo.Recipe(scaling), method=method)
+    joins = scaling is not None and method == "auto" and is_hopper(device)
+    gemms = steps_of(plans[0], steps.Gemm, steps.FusedGemm)
+    assert [*map(type, gemms)] == ([steps.FusedGemm] if joins else [steps.Gemm] * 3)
 
 
 @on_ranks(2)
