@@ -75,6 +75,15 @@ def allocator(gpu: int | None) -> Allocator:
     return _on_gpu if gpu == _current_gpu() else _public_allocator(f"cuda:{gpu}")
 
 
+def _public_alias(base: torch.Tensor, sizes: Any, strides: Any, offset: int) -> torch.Tensor:
+    """A view that starts ``offset`` elements after its base."""
+    return base.as_strided(sizes, strides, base.storage_offset() + offset)
+
+
+#: The same for plain tensors, unseen by autograd and by whatever watches the operators.
+alias = _find("torch:_C._dynamo.guards._reinterpret_tensor", _public_alias)
+
+
 # What watches the operators. If one cannot be asked, every call goes through the dispatcher.
 
 
@@ -195,11 +204,11 @@ def _is_asked_for(node: Any) -> bool:
         was_enabled = torch.is_grad_enabled()
         try:
             _set_grad_enabled(True)
-            alias = leaf[...].grad_fn
+            view = leaf[...].grad_fn
         finally:
             _set_grad_enabled(was_enabled)
-        if alias and alias.next_functions[0][0] is node:
-            return alias(leaf) is not None
+        if view and view.next_functions[0][0] is node:
+            return view(leaf) is not None
     try:
         return bool(_will_execute(node))
     except RuntimeError as error:

@@ -18,7 +18,16 @@ from .._ops.operands import Names
 from .._ops.operators import Operator
 from .._torch import PLAIN_TYPES
 from . import norms, weight_cache
-from .calls import ACCUMULATED, GATE_HISTORY, NOTHING, RETURNED, Backward, Forward, Linear
+from .calls import (
+    ACCUMULATED,
+    GATE_HISTORY,
+    JOINED_GRADS,
+    NOTHING,
+    RETURNED,
+    Backward,
+    Forward,
+    Linear,
+)
 from .mlp_calls import Mlp, MlpBackward, MlpForward
 from .padding import drop_stale
 
@@ -33,6 +42,8 @@ class _Roles:
 
     def __init__(self, names: tuple[Names, ...], *given: str) -> None:
         self.weights = [each.weight for each in names]
+        #: Each weight, the result that holds its returned gradient, and its main gradient.
+        self.weight_grads = [(each.weight, JOINED_GRADS[each], each.main_grad) for each in names]
         self.outs = list(dict.fromkeys(each.out for each in names))
         self.grads = list(dict.fromkeys(each.grad for each in names))
         self._biases = [each.bias if each.bias in given else "" for each in names]
@@ -201,7 +212,8 @@ class _Linear(torch.autograd.Function):
             vectors += [None] * len(roles.norm) if rows is None else rows.unbind()
         if call.wants_weights == RETURNED:
             return None, tensors.get("grad_x"), tensors["grad_weights"], *vectors
-        return None, tensors.get("grad_x"), *_weight_grads(call, changing, tensors), *vectors
+        weights = _weight_grads(call.wants_weights, roles, changing, tensors)
+        return None, tensors.get("grad_x"), *weights, *vectors
 
 
 def _add_changing(
@@ -223,24 +235,22 @@ def _add_changing(
                     changing[key] = history.clone()
 
 
-def _weight_grads(call: AnyBackward, changing: Tensors, tensors: Tensors) -> list[Any]:
+def _weight_grads(wants: str, roles: _Roles, changing: Tensors, tensors: Tensors) -> list[Any]:
+    """A layer's returned gradients are the rows of one result."""
     grads: list[Any] = []
-    for layer in call.layer.layers:
-        regions = layer.regions
-        wants = call.wants_weights[len(grads) : len(grads) + layer.num_weights]
-        joined = tensors.get(regions.grad_weights)
-        if wants == RETURNED:
-            grads.append(joined)
-            continue
-        pieces = (
-            () if joined is None else joined.split_with_sizes(layer.returned_rows(tensors, wants))
-        )
-        for index, (names, want) in enumerate(zip(regions.weights, wants, strict=True)):
-            if want == RETURNED:
-                grads.append(pieces[index])
+    last, start, is_observed = None, 0, _torch.is_observed()
+    for want, (weight, region, main_grad) in zip(wants, roles.weight_grads):  # noqa: B905
+        if want == RETURNED:
+            joined, (rows, cols) = tensors[region], tensors[weight].shape
+            last, start = joined, start if joined is last else 0
+            if is_observed or type(joined) is not torch.Tensor:
+                grads.append(joined[start : start + rows])
             else:
-                owner = changing.get(f"owner of {names.main_grad}") if want != NOTHING else None
-                grads.append(None if owner is None else _megatron_placeholder(owner))
+                grads.append(_torch.alias(joined, (rows, cols), (cols, 1), start * cols))
+            start += rows
+        else:
+            owner = changing.get(f"owner of {main_grad}") if want == ACCUMULATED else None
+            grads.append(None if owner is None else _megatron_placeholder(owner))
     return grads
 
 

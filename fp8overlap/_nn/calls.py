@@ -64,6 +64,13 @@ _REGIONS = {
     },
 }
 _REGIONS["gate_up"] = _REGIONS["up"]
+#: By a weight's names: the result that holds its returned gradient.
+JOINED_GRADS = {
+    names: regions.grad_weights
+    for by_count in _REGIONS.values()
+    for regions in by_count.values()
+    for names in regions.weights
+}
 
 
 def input_scale_of(names: Names) -> str:
