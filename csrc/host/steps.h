@@ -90,6 +90,7 @@ FO_STEP(Reduce, (List<Operand>, parts)(List<Flag>, waits)(Matrix, bias)(Matrix, 
 FO_STEP(Rescale, (Operand, source)(Matrix, factors)(Matrix, bias)(Matrix, out)(bool, accumulate));
 FO_STEP(SetScalar, (Matrix, target)(float, value));
 FO_STEP(SmallCast, (Matrix, source)(Operand, target)(bool, given)(bool, power_of_two));
+FO_STEP(RowCast, (Source, source)(Operand, target)(bool, power_of_two));
 FO_STEP(Amax, (List<AmaxJob>, jobs)(Matrix, history)(Matrix, reset));
 FO_STEP(Cast, (List<CastJob>, jobs)(bool, power_of_two));
 FO_STEP(NormStatistics, (Normalized, norm)(float, eps)(Matrix, partials));
@@ -101,8 +102,8 @@ FO_STEP(UpdateAmaxHistory, (Matrix, history)(List<Matrix>, observed));
 
 using Step = std::variant<RecordEvent, WaitEvent, Begin, Share, Finish, Copy, Signal,
                           StreamWaitFlag, KernelWaitFlag, Exchange, SmallCollective, Zero, Repack,
-                          Gemm, FusedGemm, Reduce, Rescale, SetScalar, SmallCast, Amax, Cast,
-                          NormStatistics, NormGradient, SumRows, UpdateAmaxHistory>;
+                          Gemm, FusedGemm, Reduce, Rescale, SetScalar, SmallCast, RowCast, Amax,
+                          Cast, NormStatistics, NormGradient, SumRows, UpdateAmaxHistory>;
 
 // Its matrices are unbound: each holds an offset into its region.
 struct Schedule {

@@ -196,6 +196,29 @@ __device__ __forceinline__ uint32_t larger_pair(uint32_t known, uint32_t pair) {
   return known;
 }
 
+template <Type kType>
+__device__ __forceinline__ float largest_of_pair(uint32_t pair) {
+  const float2 both = unpack_pair<kType>(pair);
+  return larger(fabsf(both.x), both.y);
+}
+
+// The largest magnitude in some octets of a 16- or 32-bit type.
+template <Type kType, int kCount>
+__device__ __forceinline__ float largest_of(const Octet<kType> (&octets)[kCount]) {
+  if constexpr (kType == Type::kFP32) {
+    float largest = 0;
+#pragma unroll
+    for (int i = 0; i < 8 * kCount; ++i) largest = larger(largest, octets[i / 8][i % 8]);
+    return largest;
+  } else {
+    uint32_t pair = 0;
+#pragma unroll
+    for (int i = 0; i < 4 * kCount; ++i)
+      pair = larger_pair<kType>(pair, octets[i / 4].words[i % 4]);
+    return largest_of_pair<kType>(pair);
+  }
+}
+
 __device__ __forceinline__ float plus(float a, float b) { return a + b; }
 
 // Combines the values of each group of `kLanes` adjacent lanes, for all of them.

@@ -222,11 +222,8 @@ struct Patch {
   }
 
   __device__ __forceinline__ float largest() const {
-    if constexpr (size_of(kType) == 2) {
-      uint32_t pair = 0;
-#pragma unroll
-      for (int i = 0; i < 32; ++i) pair = larger_pair<kType>(pair, lines[i / 4].words[i % 4]);
-      return largest_of_pair(pair);
+    if constexpr (!is_fp8(kType)) {
+      return largest_of(lines);
     } else {
       float result = 0;
 #pragma unroll
@@ -247,7 +244,7 @@ struct Patch {
           if (i) pair = larger_pair<kType>(pair, lines[row].words[i]);
           if (row) all.words[i] = larger_pair<kType>(all.words[i], lines[row].words[i]);
         }
-        of_rows[row] = largest_of_pair(pair);
+        of_rows[row] = largest_of_pair<kType>(pair);
       }
 #pragma unroll
       for (int col = 0; col < 8; ++col) of_cols[col] = fabsf(all[col]);
@@ -262,12 +259,6 @@ struct Patch {
     const float of_row = largest_across_patches(of_rows);
     if (threadIdx.x % 2) maxima.rows[threadIdx.x / 2] = of_row;
     maxima.cols.put(of_cols, larger);
-  }
-
- private:
-  __device__ __forceinline__ static float largest_of_pair(uint32_t pair) {
-    const float2 both = unpack_pair<kType>(pair);
-    return larger(fabsf(both.x), both.y);
   }
 };
 

@@ -193,6 +193,9 @@ class Machine:
         target = steps.Target(step.target, given=step.given)
         self._store(self.tensor(step.source).float(), target, step.power_of_two, 1.0)
 
+    def run_row_cast(self, step: steps.RowCast) -> None:
+        self._store(self._source(step.source), steps.Target(step.target), step.power_of_two, 1.0)
+
     def run_amax(self, step: steps.Amax) -> None:
         if step.reset:
             self.tensor(step.reset).zero_()

@@ -241,7 +241,9 @@ class Forward(NamedTuple):
             return None, 0
         if layer.role == "down":  # Backward computes its input again.
             bands = layer.tokens.world if layer.shards_tokens else 1
-            return None, linear.num_stats(layer.scaling) + mlp.num_band_scales(layer.scaling, bands)
+            delays, tokens = layer.recipe.startswith("delayed"), math.prod(x_shape[:-1])
+            num_scales = mlp.num_activation_scales(layer.scaling, delays, tokens, bands)
+            return None, linear.num_stats(layer.scaling) + num_scales
         if not self.saves_input:
             return None, linear.num_stats(layer.scaling)
         gathers = layer.shards_tokens and layer.kind == "column"

@@ -2,7 +2,8 @@
 
 However many matrices there are, each of the two is one step. A matrix may be a norm's or an
 activation's result (sources.py), which both steps then compute as they go. For one small matrix in
-memory, as in generation, a single step does both.
+memory, as in generation, a single step does both. So it does for one matrix that needs only its
+rows' scales.
 
 A large E5M2 matrix's tensor scale is guessed from a sample of its rows, with headroom. The cast
 measures the whole as it goes, and a second cast, which usually ends at once, corrects a scale that
@@ -15,10 +16,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from . import staging
 from .builder import Builder
 from .gather import Gather
 from .memory import BLOCK, Operand, Scales, Segments, Type, View, ceil_div
-from .sources import Source, matrices_of, matrix_of, sample_of
+from .sources import Normalized, Source, matrices_of, matrix_of, sample_of
 from .steps import (
     MAIN,
     Amax,
@@ -27,6 +29,7 @@ from .steps import (
     CastJob,
     Guess,
     Move,
+    RowCast,
     SmallCast,
     Sum,
     SumRows,
@@ -40,6 +43,8 @@ _MAX_PARTIALS = 528
 _SMALL_VALUES, _SMALL_ROWS, _SMALL_COLS = 1 << 21, 512, 1 << 16
 #: The most values for which it measures a tensor scale: with clusters of blocks, and without.
 _CLUSTER_VALUES, _BLOCK_VALUES = 1 << 19, 1 << 16
+#: The longest row of a ``RowCast``.
+_ROW_BYTES = 1 << 16
 #: A tensor scale is guessed if measuring it would read this many bytes; from one row in so many.
 _GUESSED_BYTES, _SAMPLE_STEP = 24 << 20, 31
 #: How far the largest magnitude may exceed the sample's before a guess is wrong.
@@ -61,7 +66,7 @@ class Part(NamedTuple):
     columnwise: Operand | None = None
     #: A row of any 16- or 32-bit type, which gets the sums of the source's columns.
     sums: View | None = None
-    #: A column of the tensor scales that the same values got in earlier casts to the same type.
+    #: A column of the scales that the same values got in earlier casts to the same type.
     #: With tensor scaling the part then takes the largest: it is neither measured nor observed,
     #: and shares no scale with the other parts.
     earlier_scales: View | None = None
@@ -120,6 +125,9 @@ def quantize(
     if is_plain and rowwise and (small := _small(builder, source, rowwise)):
         builder.add(SmallCast(MAIN, small, rowwise, False, power_of_two))
         return
+    if is_plain and rowwise and _takes_whole_rows(builder, source, rowwise):
+        builder.add(RowCast(MAIN, source, rowwise, power_of_two))
+        return
     jobs = [_job(builder, part) for part in parts]
     scaling = next((each.scaling for part in parts for each in part.fp8_results), None)
     chosen = [
@@ -177,8 +185,11 @@ def _job(builder: Builder, part: Part) -> CastJob:
     sums = part.sums and builder.matrix(ceil_div(matrix.rows, BLOCK), matrix.cols, Type.FP32)
     job = CastJob(part.source, rowwise, columnwise, sums)
     if part.earlier_scales and results and results[0].scaling == "tensor":
-        job = _bounded(job, part.earlier_scales, part.earlier_scales)
-        return job._replace(headroom=results[0].data.type.largest)
+        bounds: _Bounds = (part.earlier_scales, part.earlier_scales)
+        if part.earlier_scales.rows > _MAX_PARTIALS:  # Each of the cast's blocks reads them all.
+            column = Part(Operand(part.earlier_scales), None)
+            (bounds,) = _measure_tensors(builder, [column], False, None, None, None)
+        return _bounded(job, *bounds)._replace(headroom=results[0].data.type.largest)
     return job
 
 
@@ -228,6 +239,17 @@ def _small(builder: Builder, source: Source, target: Operand, given: bool = Fals
         most = _CLUSTER_VALUES if builder.topology.hopper else _BLOCK_VALUES
         fits = target.scaling == "tensor" and rows * cols <= most
     return source.data if fits and rows * max(cols, BLOCK) <= _SMALL_VALUES else None
+
+
+def _takes_whole_rows(builder: Builder, source: Source, target: Operand) -> bool:
+    """Whether a ``RowCast`` can do it."""
+    (_, _, rows, cols, *_), type = target.data, matrix_of(source).type
+    if target.scaling != "row" or isinstance(source, Normalized) or type.size == 1:
+        return False
+    if not rows or cols % 8 or not 0 < cols * type.size <= _ROW_BYTES:
+        return False
+    views = [*((each, type) for each in matrices_of(source)), (target.data, target.data.type)]
+    return all(staging.fits(builder, view, rows, cols, type) for view, type in views)
 
 
 def _measure_tensors(

@@ -3,6 +3,9 @@
 It is a column layer that joins its weights, an activation, and a row layer. The activation's input
 is all that is stored between them: it is cast as it is computed, in backward for a second time.
 The tokens never leave shard order, since each is treated by itself.
+
+To measure a tensor scale for the activation would take a pass of its own. So in forward each token
+gets its own scale where the GEMM takes those for free, and backward uses the largest of them.
 """
 
 from __future__ import annotations
@@ -22,16 +25,18 @@ from .scatter import Scatter
 from .shards import Shards
 from .sources import Activated, Activation
 from .staging import padded
-from .steps import MAIN, Move, Product
+from .steps import MAIN, Move, Product, Zero
 from .weights import INPUT_AMAX, NUM_STATS, Weights
 
 #: cuBLASLt reads a scale from a multiple of 16 bytes.
 _SCALE_PITCH = 4
 
 
-def num_band_scales(scaling: str | None, world: int) -> int:
-    """What the second layer saves after its other numbers: room for a scale from each band."""
-    return _SCALE_PITCH * world if scaling == "tensor" else 0
+def num_activation_scales(scaling: str | None, delays: bool, tokens: int, bands: int) -> int:
+    """What the second layer saves after its other numbers: a scale from each band, or token."""
+    if scaling != "tensor":
+        return 0
+    return _SCALE_PITCH * bands if delays else tokens
 
 
 class Mlp(NamedTuple):
@@ -52,13 +57,10 @@ class Mlp(NamedTuple):
         return Activated(self.activation, x, factor[0] if factor else None)
 
     @property
-    def band_scales(self) -> View | None:
-        """A column with the tensor scales of the activation's bands, and zeros."""
+    def activation_scales(self) -> View | None:
+        """A column with the scales that the activation got in forward, and zeros."""
         saved = self.second.saved_scales
-        if saved is None:
-            return None
-        start, count = saved.take_cols(NUM_STATS, 0), (saved.cols - NUM_STATS) // _SCALE_PITCH
-        return start._replace(rows=count, cols=1, row_stride=_SCALE_PITCH)
+        return saved and saved.take_cols(NUM_STATS, saved.cols - NUM_STATS).transposed()
 
 
 class Projection(NamedTuple):
@@ -95,34 +97,44 @@ class _Forward:
         (self.down,), type = self.second.operands, mlp.second.out_type
         self.bias = down.bias and staging.for_gemm(builder, down.bias, 1, self.first.k, type)
         self.activated, self._num_bands = mlp.activated(self.first), 0
-        num_numbers = NUM_STATS + num_band_scales("tensor", builder.topology.world)
-        self._numbers = mlp.second.saved_scales or builder.matrix(1, num_numbers, Type.FP32)
         #: The activation's result, as the second GEMM takes it.
         self.result = self._new_result(mlp.hidden.rows)
 
     def _new_result(self, rows: int) -> Operand:
-        layer, shape = self.mlp.second, (rows, self.activated.x.cols)
+        builder, layer, saved = self.builder, self.mlp.second, self.mlp.activation_scales
         if layer.scaling is None:
-            return Operand(self.builder.matrix(*shape, layer.compute_type))
-        return self.builder.quantized(*shape, Type.E4M3, layer.activation_scaling)
+            return Operand(builder.matrix(rows, self.activated.x.cols, layer.compute_type))
+        result = builder.quantized(rows, self.activated.x.cols, Type.E4M3, layer.activation_scaling)
+        if layer.scaling != "tensor" or layer.history or layer.input_scales:
+            return result
+        if builder.topology.hopper:
+            by_token = Scales("row", saved) if saved else builder.scales("row", rows, 1)
+            return result._replace(scales=by_token)
+        if saved and rows:  # Each band's scale will stand in its first token's place.
+            builder.add(Zero(MAIN, saved))
+        return result
 
     def activate(self, start: int, rows: int) -> Operand:
         """Casts a band of the activation, which gets scales of its own."""
-        builder, layer, result = self.builder, self.mlp.second, self.result
-        source, data = self.activated.take_rows(start, rows), result.data.take_rows(start, rows)
+        builder, layer, saved = self.builder, self.mlp.second, self.mlp.activation_scales
+        source, band = self.activated.take_rows(start, rows), self.result.take_rows(start, rows)
         if layer.input_scales:
-            return casts.quantize_by_largest(builder, source, data, layer.input_scales)
-        if result.scaling != "tensor":
-            scales = builder.scales(result.scaling, rows, data.cols) if result.scaling else None
-            casts.quantize(builder, [casts.Part(source, Operand(data, scales))])
-            return Operand(data, scales)
-        # The first band clears the amax that all raise, and every band's slot for its scale.
-        is_first, numbers = not self._num_bands, self._numbers
-        slot = numbers.take_cols(NUM_STATS + _SCALE_PITCH * self._num_bands, 1)
-        band = Operand(data, Scales("tensor", slot))
-        reset = numbers.take_cols(INPUT_AMAX, (numbers.cols - INPUT_AMAX) * is_first)
+            return casts.quantize_by_largest(builder, source, band.data, layer.input_scales)
+        reset = None
+        if layer.history:
+            assert saved and layer.saved_scales
+            # The first band clears the amax that all raise, and every band's slot for its scale.
+            reset = layer.saved_scales.take_cols(
+                INPUT_AMAX, 0 if self._num_bands else 1 + saved.rows
+            )
+            slot = saved.take_rows(_SCALE_PITCH * self._num_bands, 1)
+            band = band._replace(scales=Scales("tensor", slot))
+            self._num_bands += 1
+        elif band.scaling == "tensor" and saved and rows:
+            band = band._replace(scales=Scales("tensor", saved.take_rows(start, 1)))
+        elif band.scaling in ("tensor", "1x128"):
+            band = band._replace(scales=builder.scales(band.scaling, rows, band.data.cols))
         casts.quantize(builder, [casts.Part(source, band)], delay=layer.delay(INPUT), reset=reset)
-        self._num_bands += 1
         return band
 
     def cast_weights(self) -> None:
@@ -221,4 +233,4 @@ def _activation_again(
         plain = builder.matrix(tokens, width, layer.compute_type)
         return casts.Part(activated, Operand(plain)), Operand(plain.transposed())
     result = builder.quantized(width, padded(tokens), Type.E4M3, layer.activation_scaling)
-    return casts.Part(activated, None, result, earlier_scales=mlp.band_scales), result
+    return casts.Part(activated, None, result, earlier_scales=mlp.activation_scales), result

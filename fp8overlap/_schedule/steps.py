@@ -338,6 +338,19 @@ class SmallCast(NamedTuple):
     power_of_two: bool
 
 
+class RowCast(NamedTuple):
+    """The same for row scales and any number of rows, in one pass over the source.
+
+    The source is a 16- or 32-bit matrix or an activation's value, of the target's shape. The rows
+    of all matrices are aligned, and a multiple of 8 long.
+    """
+
+    stream: int
+    source: Source
+    target: Operand
+    power_of_two: bool
+
+
 class AmaxJob(NamedTuple):
     """A matrix and where its magnitudes go: as a list of ``partials``, or by row and column.
 
@@ -480,6 +493,7 @@ DataStep = (
     | Rescale
     | SetScalar
     | SmallCast
+    | RowCast
     | Amax
     | Cast
     | NormStatistics

@@ -18,7 +18,17 @@ from fp8overlap._executor.plan import Plan
 from fp8overlap._executor.types import DTYPES
 from fp8overlap._schedule.memory import BLOCK, Operand, Scales, Type, View, ceil_div, round_up
 from fp8overlap._schedule.sources import Activated, Activation, Normalized, Result, matrix_of
-from fp8overlap._schedule.steps import MAIN, Amax, AmaxJob, Cast, CastJob, Guess, Schedule, Target
+from fp8overlap._schedule.steps import (
+    MAIN,
+    Amax,
+    AmaxJob,
+    Cast,
+    CastJob,
+    Guess,
+    RowCast,
+    Schedule,
+    Target,
+)
 
 FUNCTIONS = {
     Activation.SILU: F.silu,
@@ -82,10 +92,10 @@ def test_extreme_inputs_give_the_cpus_non_finite_results(activation, dtype):
         assert torch.equal(result.isfinite(), expected.isfinite())
 
 
-def new_sources(regions, rng, kind, shape, dtype, poison=None):
+def new_sources(regions, rng, kind, shape, dtype, poison=None, layouts=LAYOUTS):
     """The sources of one step. ``poison`` replaces one value of each input."""
 
-    def matrix(rows, cols, dtype, poison=None, layouts=LAYOUTS):
+    def matrix(rows, cols, dtype, poison=None):
         values = randn(rng.getrandbits(30), rows, cols, device=CPU, dtype=torch.float32)
         values *= torch.linspace(0.1, 3, rows)[:, None] * torch.linspace(2, 0.5, cols)
         if poison and values.numel():
@@ -212,6 +222,28 @@ def test_more_tiles_than_the_gpu_holds_at_once(kind, scaling):
     regions, rng = Regions(), random.Random(f"{kind} {scaling}")
     sources = new_sources(regions, rng, kind, MANY_TILES, torch.bfloat16)
     assert_casts_as_the_cpu(regions, rng, sources, scaling)
+
+
+@pytest.mark.parametrize("dtype", OUT_DTYPES, ids=str)
+@pytest.mark.parametrize("kind", ["stored", "activation"])
+def test_a_row_cast_gives_the_bits_of_measuring_and_casting(kind, dtype):
+    longest = (1 << 16) // dtype.itemsize
+    shapes = [(1, 16), (3, 1008), (140, 16), (140, 1040), (140, 4096), (2, longest), (133, longest)]
+    for seed, (shape, poison) in enumerate(
+        zip(shapes * 2, [None] * 7 + NON_FINITE * 3, strict=False)
+    ):
+        regions, rng = Regions(), random.Random(f"{kind} {dtype} {seed}")
+        source = new_sources(regions, rng, kind, shape, dtype, poison, LAYOUTS[:1])[0]
+        target = regions.quantized(*shape, rng.choice([E4M3, E5M2]), "row")
+        amaxes, power_of_two = regions.holding(torch.zeros(shape[0], 1)), rng.random() < 0.5
+        expected = regions.after(
+            [
+                Amax(MAIN, (AmaxJob(source, None, amaxes),)),
+                Cast(MAIN, (CastJob(source, Target(target, amaxes)),), power_of_two),
+            ]
+        )
+        result = regions.after([RowCast(MAIN, source, target, power_of_two)])
+        result.assert_equals(expected, apart_from=[amaxes])
 
 
 @pytest.mark.parametrize("kind", ["stored", "activation", "gradients"])

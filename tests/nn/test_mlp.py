@@ -29,6 +29,8 @@ from support.operations import exact, relative_error, transports
 from torch import nn
 
 import fp8overlap as fo
+from fp8overlap import _settings
+from fp8overlap._native import is_hopper
 from fp8overlap._schedule import steps
 
 on_two_ranks = on_ranks(2, batch="blocks")
@@ -200,6 +202,19 @@ def test_down_may_have_a_recipe_of_its_own(device, scalings, sequence_parallel):
     block.down.recipe = fo.Recipe(scalings[1])
     separate = problem.layers_of(copy.deepcopy(block))
     problem.assert_as_close(problem.run(block), problem.run(separate))
+
+
+@on_two_ranks
+@pytest.mark.parametrize("hopper_kernels", [True, False])
+@pytest.mark.parametrize("method", ["split", "sequential"])
+def test_backward_takes_the_largest_of_the_activations_scales(device, method, hopper_kernels):
+    """The last token's activation is far larger than the others, among more than a block reads."""
+    problem = BlockProblem(device, norm=None, counts=[20, 600])
+    problem.full_x[-1] *= 8
+    with _settings.withholding(hopper_kernels=not hopper_kernels, cublas_scales=not hopper_kernels):
+        with fo.UserBuffer(device=device) as problem.options["group"], recorded_plans() as plans:
+            problem.check(fo.Recipe("tensor"), method=method)
+        assert any(steps_of(plan, steps.RowCast) for plan in plans) == is_hopper(device)
 
 
 def test_norms_without_parameters(device):

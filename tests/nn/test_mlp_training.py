@@ -130,10 +130,10 @@ def test_delayed_scaling_records_what_the_layers_would(device, method):
 def test_evaluation_and_a_new_gate_do_not_use_the_history(device):
     problem = BlockProblem(device, norm=None)
     block, x = problem.fused(fo.Recipe("delayed")), 8 * problem.local(problem.full_x)
-    measuring = problem.fused(fo.Recipe("tensor"))
     problem.run(block)
     with torch.no_grad():
-        assert_identical(block(x), measuring(x))
+        assert_identical(block(x), problem.fused(fo.Recipe("tensor"))(x))
+    measuring = problem.fused(fo.Recipe("delayed"))  # Its history is empty.
     for each in (block, measuring):
         each.gate.weight = nn.Parameter(8 * each.gate.weight.detach())
     block.down.amax_history.zero_()

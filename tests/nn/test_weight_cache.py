@@ -39,6 +39,7 @@ def weight_casts(plans):
 
     def sources(plan):
         yield from (step.source for step in steps_of(plan, steps.SmallCast))
+        yield from (matrix_of(step.source) for step in steps_of(plan, steps.RowCast))
         yield from (matrix_of(j.source) for step in steps_of(plan, steps.Cast) for j in step.jobs)
 
     return sum(any("weight" in view.region for view in sources(plan)) for plan in plans)

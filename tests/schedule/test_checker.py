@@ -234,7 +234,7 @@ FAULTS = {
         SCATTER, "direct", change_both(Reduce, reverse_waits), Rule.ARRIVAL,
     ),
     "row maxima start as garbage": (
-        Forward(Layer(recipe=("row", 0), rows=600)), "direct", remove(Zero), Rule.ARRIVAL,
+        Forward(Layer(recipe=("row", 0), rows=600, k=61)), "direct", remove(Zero), Rule.ARRIVAL,
     ),
     "garbage is sent, then summed": (
         ReduceScatter("sequential", fp8_wire=True), "collective", remove(Cast), Rule.ARRIVAL,

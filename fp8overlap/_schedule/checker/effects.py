@@ -56,6 +56,8 @@ def effects(step: steps.DataStep | steps.Begin) -> list[Effect]:
         case steps.SmallCast():
             target = steps.Target(step.target, given=step.given)
             return [_cast(steps.CastJob(Operand(step.source), target))]
+        case steps.RowCast():
+            return [_cast(steps.CastJob(step.source, steps.Target(step.target)))]
         case steps.Amax():
             return [Effect(reads=[step.history], writes=[step.reset]), *map(_amax, step.jobs)]
         case steps.Cast():
