@@ -36,7 +36,8 @@ struct alignas(16) Tile {
 struct alignas(16) Barriers {
   Tile tiles[kRingLength];
   uint64_t loaded[kMaxStages];
-  uint64_t consumed[kMaxStages];
+  uint64_t consumed[kMaxStages];     // Each warp of the cluster has multiplied the operands.
+  uint64_t scales_read[kMaxStages];  // Each thread of the block has read the block scales.
   uint64_t claimed[kRingLength];
   uint64_t stored[kRingLength];
   uint64_t running_out;  // The loads are near the end of a tile.

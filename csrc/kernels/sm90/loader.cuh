@@ -85,7 +85,7 @@ __device__ __forceinline__ void load_scales(const PersistentParams& params,
     const float* rows = row_scale(params, tile, lane);
     const float* cols = weight.scales.at(first_col);
     for (int step = 0; step < params.k_steps; ++step, stage.advance(Config::kStages)) {
-      sleep_on_barrier(barriers.consumed[stage.index], stage.parity ^ 1);
+      sleep_on_barrier(barriers.scales_read[stage.index], stage.parity ^ 1);
       auto& scales = shared.scales[stage.index];
       copy_floats_async<kTileM>(scales.rows, rows, shard.scale_row_stride, rows_left);
       copy_floats_async<kNumCols>(scales.cols, cols, weight.scales.row_stride,

@@ -229,6 +229,7 @@ class Mainloop {
     if constexpr (kStartsNext) await_stage();
     add_part<2 * kCount - kPartN>(sums, part, factors, stage);
     if constexpr (kStartsNext) start_part<kX, kWeight>(part, 0);
+    if constexpr (Config::kBlockwise) ptx::mbarrier_arrive(&barriers().scales_read[stage]);
   }
 
   template <Type kX, Type kWeight>
@@ -241,19 +242,14 @@ class Mainloop {
   }
 
   // Waits for the product of a stage's columns from kFirst on, and adds it. After the last columns
-  // it hands the stage back.
+  // it hands the stage's operands back.
   template <int kFirst, int kCount>
   __device__ __forceinline__ void add_part(float (&sums)[kCount], Part& part,
                                            const Factors& factors, int stage) const {
     constexpr int kRun = Config::kScaleRun;
-    const auto release = [&] {
-      if (kFirst + kPartN < 2 * kCount) return;
-      __syncwarp();
-      hand_back(stage);
-    };
     wgmma_wait<0>();
     pin(part);
-    if (kMode != Mode::kBlockRows) release();
+    if (kFirst + kPartN == 2 * kCount) hand_back(stage);
     float* to = &sums[kFirst / 2];
     if constexpr (kMode == Mode::kBlockRows) {
       add_scaled(to, part, factors[0], &shared_.scales[stage].cols[kFirst]);
@@ -269,7 +265,6 @@ class Mainloop {
       }
     }
     pin(sums);  // Or the next part starts first, in registers that do not exist.
-    if (kMode == Mode::kBlockRows) release();
   }
 
   // Applies tensor and row scales. `rows` are those of the lane's two rows of x.

@@ -20,6 +20,7 @@ __device__ __forceinline__ void set_up(const PersistentParams& params, Barriers&
   if (index < kMaxStages) {
     ptx::mbarrier_init(&barriers.loaded[index], Config::kBlockwise ? 1 + 32 : 1);
     ptx::mbarrier_init(&barriers.consumed[index], kClusterSize * Config::kWarpsATile);
+    if (Config::kBlockwise) ptx::mbarrier_init(&barriers.scales_read[index], 32 * kConsumerWarps);
   }
   if (index < kRingLength) {
     ptx::mbarrier_init(&barriers.claimed[index], 1);

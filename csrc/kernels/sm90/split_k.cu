@@ -101,7 +101,7 @@ class Block {
   __device__ __forceinline__ void set_up(int num_consumers) const {
     if (threadIdx.x < kMaxStages) {
       ptx::mbarrier_init(&header_.loaded[threadIdx.x], blockwise() ? 1 + 32 : 1);
-      ptx::mbarrier_init(&header_.consumed[threadIdx.x], num_consumers);
+      ptx::mbarrier_init(&header_.consumed[threadIdx.x], 32 * num_consumers);
       if (threadIdx.x == 0) ptx::mbarrier_init(&header_.scales_loaded, 32);
       ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);
     }
@@ -193,8 +193,7 @@ class Block {
       wait_barrier(header_.loaded[stage.index], stage.parity);
       finish(index);
       start();
-      __syncwarp();
-      if (lane() == 0) ptx::mbarrier_arrive(&header_.consumed[index]);
+      ptx::mbarrier_arrive(&header_.consumed[index]);
     }
     finish(stage.index);
     if (kBlockwise) return;
