@@ -18,8 +18,8 @@ __device__ __forceinline__ void wait_for_prerequisites() {
 #endif
 }
 
-// Lets the next kernel's blocks take SMs as they come free. A kernel must not call this before its
-// last wait for a flag: those blocks would hold the SMs for as long as it waits.
+// Lets the next kernel's blocks take SMs as they come free. They hold them until this kernel ends,
+// so it must not call this while anything that it waits for may still need an SM.
 __device__ __forceinline__ void launch_dependents() {
 #if __CUDA_ARCH__ == 900  // Some of cuBLAS's Blackwell kernels read their scalars too early.
   cudaTriggerProgrammaticLaunchCompletion();

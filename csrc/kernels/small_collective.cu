@@ -1,8 +1,14 @@
 // A small collective as one kernel. Each warp sends its share, and then adds or copies its share of
 // what arrives. No warp waits for another of its rank.
 //
-// A warp whose patience runs out notes where it stopped, and ends. The last block to end then waits
-// alone, for as long as it takes, and finishes what was left.
+// A warp whose patience runs out notes where it stopped, and ends. The grid's last block outlasts
+// the others. It then waits alone, for as long as it takes, and finishes what was left.
+//
+// That block also sends the headers, and blocks start in order. So once the peers' headers are
+// here, all ranks' blocks have their SMs, and the next kernel may take the others.
+//
+// Code that runs once is slow for want of instructions. So each block's last warp is a scout, which
+// goes ahead of the others with items that are empty, and leaves the code in the SM's cache.
 #include <algorithm>
 
 #include "cuda/context.h"
@@ -13,7 +19,7 @@ namespace fp8overlap {
 namespace {
 
 // One block needs no counter, which outweighs its lower bandwidth up to this many received chunks.
-constexpr int kLoneBlockChunks = 36, kLeastWarps = 4;
+constexpr int kLoneBlockChunks = 24, kLeastWarps = 8;
 // A rank whose last block worked alone is late for its next call. Its peers' patience has to cover
 // that, or the ranks would take turns at running out of it.
 constexpr uint64_t kLeastPatienceNs = 200'000, kPatienceNsPerChunk = 200;
@@ -23,18 +29,24 @@ enum Phase : uint32_t { kHeaders = 1, kSums, kCopies, kEnd };
 constexpr int kPhaseShift = 24;
 
 __device__ __forceinline__ uint32_t warps_a_block() { return blockDim.x / 32; }
-__device__ __forceinline__ uint32_t num_warps() { return gridDim.x * warps_a_block(); }
+// Those that work: all but the scouts.
+__device__ __forceinline__ uint32_t num_warps() { return gridDim.x * (warps_a_block() - 1); }
+__device__ __forceinline__ bool is_last_of_grid() { return blockIdx.x == gridDim.x - 1; }
 
-// Does a warp's items of a phase, from `item` on. Returns where it stopped.
+// Does a warp's items of a phase, from `item` on. Returns where it stopped. A scout takes the item
+// after the last, which is empty.
 template <Type kType>
 __device__ __forceinline__ uint32_t run_phase(const SmallParams& params, SmallWarp<kType>& worker,
                                               uint32_t phase, uint32_t item, bool& faulty,
-                                              bool alone) {
+                                              bool alone, bool scouts = false) {
   if (phase == kHeaders) {
-    const bool checks = item == num_warps() - 1;
-    return !checks || worker.check_headers(faulty, alone) ? 0 : phase << kPhaseShift | item;
+    if (item != num_warps() - 1) return 0;
+    if (!worker.check_headers(faulty, alone)) return phase << kPhaseShift | item;
+    launch_dependents();
+    return 0;
   }
-  const uint32_t end = phase == kSums ? params.num_sums() : params.num_copies();
+  uint32_t end = phase == kSums ? params.num_sums() : params.num_copies();
+  if (scouts && end) item = end++;
 #pragma unroll 1
   for (; item < end; item += num_warps()) {
     bool done;
@@ -78,39 +90,60 @@ __device__ __noinline__ bool finish_alone(const SmallParams& params) {
 // Fields of the word in which the blocks count themselves.
 constexpr uint32_t kEnded = 1, kStopped = 1 << 10, kFaulty = 1 << 20;
 
-// Returns the total of all blocks in the last one, and otherwise 0.
-__device__ __forceinline__ uint32_t count_block(DeviceState& state, bool stopped, bool faulty) {
+// Returns the total of all blocks in the grid's last one, and otherwise 0.
+__device__ __forceinline__ uint32_t count_block(const Peers& peers, bool stopped, bool faulty) {
   __shared__ uint32_t total;
   const uint32_t mine =
       kEnded + kStopped * !!__syncthreads_or(stopped) + kFaulty * !!__syncthreads_or(faulty);
   if (gridDim.x == 1) return mine;
+  DeviceWord<uint32_t> others(peers.state->blocks_done);
+  if (!is_last_of_grid()) {
+    if (threadIdx.x == 0) others.fetch_add(mine, cuda::memory_order_release);
+    return 0;
+  }
   if (threadIdx.x == 0) {
-    total =
-        DeviceWord<uint32_t>(state.blocks_done).fetch_add(mine, cuda::memory_order_acq_rel) + mine;
+    // The others end within their patience, so the page is hardly ever read.
+    constexpr uint64_t kAmpleNs = 1'000'000'000;
+    LongWait wait;
+    uint32_t sum;
+    while ((sum = mine + others.load(cuda::memory_order_acquire)) % kStopped != gridDim.x) {
+      if (wait.waited_ns() < kAmpleNs || !wait.gives_up(peers)) continue;
+      sum = kFaulty;
+      break;
+    }
+    total = sum;
   }
   __syncthreads();
-  return total % kStopped == gridDim.x ? total : 0;
+  return total;
 }
 
 template <Type kType>
 __global__ void __launch_bounds__(32 * kMaxSmallWarpsABlock, 1)
     small_collective(const __grid_constant__ SmallParams params) {
-  wait_for_prerequisites();
+  const uint32_t warp = __shfl_sync(~0u, threadIdx.x / 32, 0) * gridDim.x + blockIdx.x;
+  const bool scouts = warp >= num_warps();
+  if (!scouts) {  // A scout uses nothing that it reads, and writes nothing.
+    wait_for_prerequisites();
+    if (!is_last_of_grid()) launch_dependents();
+  }
   const Peers& peers = params.peers;
   DeviceState& state = *peers.state;
-  const uint32_t warp = __shfl_sync(~0u, threadIdx.x / 32, 0) * gridDim.x + blockIdx.x;
   SmallWarp<kType> worker(params);
   if (warp == num_warps() - 1) worker.send_headers();
+  const uint32_t num_sends = params.num_sends();
 #pragma unroll 1
-  for (uint32_t item = warp; item < params.num_sends(); item += num_warps()) worker.send(item);
+  for (uint32_t item = scouts ? num_sends : warp; item < num_sends + scouts; item += num_warps()) {
+    worker.send(item);
+  }
   bool faulty = false;
   uint32_t stop = 0;
 #pragma unroll 1
   for (uint32_t phase = kHeaders; phase < kEnd && !stop; ++phase) {
-    stop = run_phase(params, worker, phase, warp, faulty, false);
+    stop = run_phase(params, worker, phase, warp, faulty, false, scouts);
   }
+  if (scouts) wait_for_prerequisites();
   if (stop && threadIdx.x % 32 == 0) state.small_stops[warp] = stop;
-  const uint32_t total = count_block(state, stop, faulty);
+  const uint32_t total = count_block(peers, stop, faulty);
   if (!total) return;
 
   faulty = total >= kFaulty;
@@ -141,12 +174,12 @@ VectorRows rows_of(const Matrix& matrix) {
       (reinterpret_cast<uintptr_t>(matrix.data) % 16 && !matrix.empty())) {
     throw std::logic_error("a small collective needs rows of whole 16-byte vectors");
   }
-  return {matrix.data, gap, static_cast<uint32_t>(matrix.line_bytes() / 16)};
+  return {matrix.data, gap, Divisor::of(matrix.line_bytes() / 16)};
 }
 
 // Sets each rank's part, and the length of the longest message.
 void divide(const steps::SmallCollective& step, SmallParams& params) {
-  const uint32_t world = params.peers.world, per_row = params.out.per_row;
+  const uint32_t world = params.peers.world, per_row = params.out.per_row.value;
   const uint32_t all = step.out.data.rows * per_row;
   const uint32_t share = ceil_div(ceil_div(all, kChunkVectors), world) * kChunkVectors;
   uint32_t start = 0, most = 0;
@@ -165,7 +198,8 @@ void divide(const steps::SmallCollective& step, SmallParams& params) {
   params.scale_chunks = ceil_div(most / per_row * params.scales_per_row, kChunkVectors);
   params.slot_bytes = Mailbox::kHalfBytes / (world - 1) / kChunkBytes * kChunkBytes;
   if (params.data_chunks * kChunkBytes + params.scale_chunks * kPacketRowBytes >
-      params.slot_bytes) {
+          params.slot_bytes ||
+      std::max(start, all) > Divisor::kLimit) {
     throw std::logic_error("a small collective is too large for the mailbox");
   }
 }
@@ -186,6 +220,7 @@ void steps::SmallCollective::queue(const Context& context) const {
     params.scales_per_row = out.scales.blockwise() ? ceil_div(out.data.cols, kBlock) : 1;
   }
   params.poisoned = out.data;
+  params.num_peers = Divisor::of(params.peers.world - 1);
   divide(*this, params);
 
   const int64_t received = (params.data_chunks + params.scale_chunks) * (params.peers.world - 1);
@@ -196,7 +231,7 @@ void steps::SmallCollective::queue(const Context& context) const {
   const int64_t most = std::min(current_device_info().num_sms, kMaxSmallBlocks) * 3 / 4;
   const int64_t blocks =
       received < kLoneBlockChunks ? 1 : std::min(ceil_div(warps, kLeastWarps), most);
-  const int threads = 32 * std::min<int64_t>(ceil_div(warps, blocks), kMaxSmallWarpsABlock);
+  const int threads = 32 * std::min<int64_t>(ceil_div(warps, blocks) + 1, kMaxSmallWarpsABlock);
   const Type type = out.data.type;
   const auto kernel = params.pattern == Pattern::kGather ? small_collective<Type::kE4M3>
                       : type == Type::kBF16              ? small_collective<Type::kBF16>

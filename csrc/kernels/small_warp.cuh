@@ -10,14 +10,29 @@
 
 namespace fp8overlap {
 
+// Divides by a multiplication. That is exact up to kLimit, which a message's vectors stay below.
+struct Divisor {
+  static constexpr uint32_t kLimit = 1 << 20;
+  uint32_t value;
+  uint64_t inverse;
+
+  static Divisor of(uint32_t value) {
+    return {value, value ? static_cast<uint64_t>(ceil_div(int64_t{1} << 40, value)) : 0};
+  }
+  __device__ __forceinline__ uint32_t quotient(uint32_t n) const { return n * inverse >> 40; }
+  __device__ __forceinline__ uint32_t remainder(uint32_t n) const {
+    return n - quotient(n) * value;
+  }
+};
+
 // A matrix as a sequence of 16-byte vectors.
 struct VectorRows {
   char* data;
   int64_t gap_bytes;  // Between two rows.
-  uint32_t per_row;
+  Divisor per_row;
 
   __device__ __forceinline__ uint4* at(uint32_t vector) const {
-    return reinterpret_cast<uint4*>(data + (gap_bytes ? vector / per_row * gap_bytes : 0)) + vector;
+    return reinterpret_cast<uint4*>(data + per_row.quotient(vector) * gap_bytes) + vector;
   }
 };
 
@@ -35,6 +50,7 @@ struct SmallParams {
   uint32_t data_chunks, scale_chunks;
   steps::Pattern pattern;
   bool is_call;
+  Divisor num_peers;
   Peers peers;
   Part parts[kMaxRanks];
   int64_t heap_distances[kMaxRanks];
@@ -132,8 +148,8 @@ class SmallWarp {
       if (kGathers) chunk.store(params_.out, chunk.start, values);
       return;
     }
-    const int peer = receiver(item % (peers_.world - 1) + 1);
-    const Chunk chunk(params_.parts[peer], item / (peers_.world - 1));
+    const int peer = receiver(params_.num_peers.remainder(item) + 1);
+    const Chunk chunk(params_.parts[peer], params_.num_peers.quotient(item));
     const Vectors values = chunk.load(params_.source, chunk.start);
     if (chunk.has(0)) values.send(outbox(peer, first_round()) + chunk.offset(), first_round());
   }
@@ -147,19 +163,23 @@ class SmallWarp {
     Sums sums;
 #pragma unroll 1
     for (int first = 0; first < num_slots; first += kAtOnce) {
-      Packets packets[kAtOnce];
+      Packets packets[kAtOnce] = {};
+      // Reading again what has come would take bandwidth from the rank that is late.
+      bool missing[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) missing[i] = first + i < num_slots && chunk.has(0);
       const bool arrived = await([&] {
         bool all = true;
 #pragma unroll
         for (int i = 0; i < kAtOnce; ++i) {
-          if (first + i < num_slots)
-            packets[i].load(inbox(first + i, first_round()) + chunk.offset());
+          if (missing[i]) packets[i].load(inbox(first + i, first_round()) + chunk.offset());
         }
 #pragma unroll
         for (int i = 0; i < kAtOnce; ++i) {
-          all &= first + i >= num_slots || packets[i].are_of(first_round());
+          missing[i] &= !packets[i].are_of(first_round());
+          all &= !missing[i];
         }
-        return all || !chunk.has(0);
+        return all;
       });
       if (!arrived) return false;
 #pragma unroll
@@ -179,23 +199,24 @@ class SmallWarp {
 
   // Copies a chunk of a peer's part into the output.
   __device__ __forceinline__ bool copy(uint32_t item) const {
-    const uint32_t slot = item % (peers_.world - 1), index = item / (peers_.world - 1);
+    const uint32_t slot = params_.num_peers.remainder(item),
+                   index = params_.num_peers.quotient(item);
     const SmallParams::Part part = params_.parts[slot + (slot >= peers_.rank)];
     const char* message = inbox(slot, last_round());
     if (kGathers && index >= params_.data_chunks) {
       const ScaleChunk chunk(params_, part, index - params_.data_chunks);
-      uint4 packet;
+      uint4 packet{};
       const bool arrived = await([&] {
-        packet = load_packet(message + chunk.offset());
+        if (chunk.has(0)) packet = load_packet(message + chunk.offset());
         return packet.w == last_round() || !chunk.has(0);
       });
       if (arrived) chunk.store({packet.x, packet.y, packet.z});
       return arrived;
     }
     const Chunk chunk(part, index);
-    Packets packets;
+    Packets packets{};
     const bool arrived = await([&] {
-      packets.load(message + chunk.offset());
+      if (chunk.has(0)) packets.load(message + chunk.offset());
       return packets.are_of(last_round()) || !chunk.has(0);
     });
     if (arrived) chunk.store(params_.out, chunk.start, packets.vectors());
@@ -223,7 +244,8 @@ class SmallWarp {
       Vectors values{};
 #pragma unroll
       for (int i = 0; i < kLaneVectors; ++i) {
-        if (has(i)) values.each[i] = __ldcg(matrix.at(first + vector(i)));
+        const uint4* at = matrix.at(first + vector(i));
+        if (has(i)) values.each[i] = __ldcg(at);
       }
       return values;
     }
@@ -231,7 +253,8 @@ class SmallWarp {
                                           const Vectors& values) const {
 #pragma unroll
       for (int i = 0; i < kLaneVectors; ++i) {
-        if (has(i)) *matrix.at(first + vector(i)) = values.each[i];
+        uint4* at = matrix.at(first + vector(i));
+        if (has(i)) *at = values.each[i];
       }
     }
   };
@@ -247,8 +270,8 @@ class SmallWarp {
     __device__ __forceinline__ ScaleChunk(const SmallParams& params, SmallParams::Part part,
                                           uint32_t index)
         : params(params),
-          first_row(part.start / params.out.per_row),
-          rows(part.count / params.out.per_row),
+          first_row(params.out.per_row.quotient(part.start)),
+          rows(params.out.per_row.quotient(part.count)),
           index(index) {}
     __device__ __forceinline__ uint32_t scale(int i) const {
       return index * kChunkVectors + 32 * i + lane();
@@ -353,11 +376,11 @@ class SmallWarp {
   }
 
   __device__ __forceinline__ Vectors load_bias(const Chunk& chunk) const {
-    Vectors bias;
+    Vectors bias{};
 #pragma unroll
     for (int i = 0; i < kLaneVectors; ++i) {
-      const uint32_t col = (chunk.start + chunk.vector(i)) % params_.out.per_row;
-      bias.each[i] = __ldcg(reinterpret_cast<const uint4*>(params_.bias) + col);
+      const uint32_t col = params_.out.per_row.remainder(chunk.start + chunk.vector(i));
+      if (chunk.has(i)) bias.each[i] = __ldcg(reinterpret_cast<const uint4*>(params_.bias) + col);
     }
     return bias;
   }
