@@ -93,6 +93,9 @@ __global__ void __launch_bounds__(kMaxThreads)
 }  // namespace
 
 void steps::RowCast::queue(const Context& context) const {
+  if (source.normalized.x || source.activated.grad) {
+    throw std::logic_error("a row cast computes no norm and no gradient");
+  }
   const bool activates = !source.stored.data;
   RowCastParams params{source.activated, target, power_of_two};
   params.source.x = matrix_of(source);

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from .._schedule import steps
 from .._schedule.memory import BLOCK, Operand, Scales, Segments, View
-from .._schedule.sources import Activated, Normalized, Source
+from .._schedule.sources import Activated, Normalized, Source, is_stored_or_value
 from . import formulas
 from .types import DTYPES
 
@@ -194,6 +194,7 @@ class Machine:
         self._store(self.tensor(step.source).float(), target, step.power_of_two, 1.0)
 
     def run_row_cast(self, step: steps.RowCast) -> None:
+        assert is_stored_or_value(step.source), "the kernel computes no norm and no gradient"
         self._store(self._source(step.source), steps.Target(step.target), step.power_of_two, 1.0)
 
     def run_amax(self, step: steps.Amax) -> None:

@@ -20,7 +20,7 @@ from . import staging
 from .builder import Builder
 from .gather import Gather
 from .memory import BLOCK, Operand, Scales, Segments, Type, View, ceil_div
-from .sources import Normalized, Source, matrices_of, matrix_of, sample_of
+from .sources import Source, is_stored_or_value, matrices_of, matrix_of, sample_of
 from .steps import (
     MAIN,
     Amax,
@@ -244,7 +244,7 @@ def _small(builder: Builder, source: Source, target: Operand, given: bool = Fals
 def _takes_whole_rows(builder: Builder, source: Source, target: Operand) -> bool:
     """Whether a ``RowCast`` can do it."""
     (_, _, rows, cols, *_), type = target.data, matrix_of(source).type
-    if target.scaling != "row" or isinstance(source, Normalized) or type.size == 1:
+    if target.scaling != "row" or not is_stored_or_value(source) or type.size == 1:
         return False
     if not rows or cols % 8 or not 0 < cols * type.size <= _ROW_BYTES:
         return False

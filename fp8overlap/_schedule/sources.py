@@ -79,6 +79,11 @@ def matrix_of(source: Source) -> View:
     return source.data if isinstance(source, Operand) else source.x
 
 
+def is_stored_or_value(source: Source) -> bool:
+    """Whether it is a matrix in memory or an activation's value: no norm, and no gradient."""
+    return isinstance(source, Operand) or (isinstance(source, Activated) and not source.grad)
+
+
 def sample_of(source: Source, step: int) -> Source | None:
     """The first of every ``step`` rows. None for FP8 and for a norm, whose bounds are known."""
     if isinstance(source, Activated):

@@ -70,9 +70,13 @@ def test_activation_checkpointing_changes_no_bit(device, scaling):
 
 @on_two_ranks
 @both_modes
-@pytest.mark.parametrize("scaling", ["delayed", "row", None])
-def test_any_tensor_may_be_frozen_or_trained_alone(device, scaling, sequence_parallel):
-    problem = BlockProblem(device, norm="layer", residual=True, sequence_parallel=sequence_parallel)
+@pytest.mark.parametrize(
+    ("scaling", "gated"), [("delayed", True), ("row", True), ("row", False), (None, True)]
+)
+def test_any_tensor_may_be_frozen_or_trained_alone(device, scaling, gated, sequence_parallel):
+    problem = BlockProblem(
+        device, gated=gated, norm="layer", residual=True, sequence_parallel=sequence_parallel
+    )
     block = problem.fused(fo.Recipe(scaling))
     everything, outcomes = problem.run(copy.deepcopy(block)), []
     names = [name for name in everything if name != "y"]
