@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import io
 import json
 import re
 from pathlib import Path
@@ -284,6 +285,12 @@ FAULTS = {
         folder, intermediate_size=64
     ),
     "ties lm_head.weight in .* but they differ": lambda f: edit_config(f, tie_word_embeddings=True),
+    "has code of its own": lambda folder: edit_config(
+        folder, model_type="own", auto_map={"AutoConfig": "own.Config"}
+    ),
+    "code of its own, which this function does not run": lambda folder: edit_config(
+        folder, model_type="vit", architectures=["Own"], auto_map={"AutoModelForCausalLM": "o.Own"}
+    ),
     "has quant_method='awq'": with_quantization(quant_method="awq"),
     r"weight_block_size=\[1, 32\]": with_quantization(
         quant_method="fp8", weight_block_size=[1, 32]
@@ -301,6 +308,17 @@ FAULTS = {
         weight=FP8_WEIGHT, weight_scale=torch.ones(1), input_scale=torch.zeros(1)
     ),
 }
+
+
+@pytest.mark.cpu
+@pytest.mark.ranks(2)
+def test_the_first_rank_shows_its_progress():
+    with (
+        checkpoint(tiny(num_hidden_layers=1).save_pretrained) as folder,
+        contextlib.redirect_stderr(io.StringIO()) as shown,
+    ):
+        fo.from_pretrained(folder)
+    assert ("Loading this rank's slices: 100%" in shown.getvalue()) == (dist.get_rank() == 0)
 
 
 @pytest.mark.cpu

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import os
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, cast
 
 import torch
@@ -75,14 +76,23 @@ def _empty_model(source: str, revision: str | None, dtype: torch.dtype | None) -
             'from_pretrained needs transformers: pip install "fp8overlap[hf]"', name=error.name
         ) from error
 
-    config: Any = transformers.AutoConfig.from_pretrained(source, revision=revision)
+    with _without_own_code(source):
+        config: Any = transformers.AutoConfig.from_pretrained(
+            source, revision=revision, trust_remote_code=False
+        )
     if quantization := getattr(config, "quantization_config", None):
         formats.check_config(quantization)
         if quantization.get("kv_cache_scheme"):
             quantization["kv_cache_scheme"] = None  # Its scales are neither used nor saved.
     kind = getattr(transformers, (config.architectures or ["none"])[0], None)
-    build = transformers.AutoModelForCausalLM.from_config if kind is None else kind._from_config
-    with nn.modules.module.register_module_parameter_registration_hook(cast(Any, _on_meta)):
+    causal = functools.partial(
+        transformers.AutoModelForCausalLM.from_config, trust_remote_code=False
+    )
+    build = causal if kind is None else kind._from_config
+    with (
+        _without_own_code(source),
+        nn.modules.module.register_module_parameter_registration_hook(cast(Any, _on_meta)),
+    ):
         model = build(config, dtype=dtype or config.dtype or torch.float32)
     if model.can_generate():
         with contextlib.suppress(OSError):  # The checkpoint need not have one.
@@ -90,6 +100,20 @@ def _empty_model(source: str, revision: str | None, dtype: torch.dtype | None) -
                 source, revision=revision or "main"
             )
     return model
+
+
+@contextlib.contextmanager
+def _without_own_code(source: str) -> Iterator[None]:
+    """transformers' own error advises an argument that ``from_pretrained`` does not have."""
+    try:
+        yield
+    except ValueError as error:
+        if "trust_remote_code" not in str(error):
+            raise
+        raise ValueError(
+            f"from_pretrained: {source} has code of its own, which this function does not run. "
+            "Load it with transformers, and call parallelize."
+        ) from None
 
 
 def _on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
