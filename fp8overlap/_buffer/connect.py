@@ -179,6 +179,7 @@ def _learn_the_machine(transport: Transport, safe: bool) -> None:
     rate = link_checks.measure_rate(transport)
     if all(each["autotunes"] for each in records):
         transport.topology = transport.topology._replace(link_rate=rate, timings=Timings())
-    elif transport.sockets.one_host:  # Noise must not change the plans, and so the bits.
+    elif transport.sockets.one_host and transport.topology.route != "staged":
+        # Noise must not change the plans, and so the bits. Host memory is always across PCIe.
         nearest = min(_NVLINK_RATE, _PCIE_RATE, key=lambda usual: abs(math.log(usual / rate)))
         transport.topology = transport.topology._replace(link_rate=nearest)
