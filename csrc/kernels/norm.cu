@@ -18,9 +18,6 @@ namespace {
 constexpr int kMaxThreads = 512;
 constexpr int kMaxWarps = kMaxThreads / 32;
 
-// The first column of this thread's n-th octet of a row.
-__device__ __forceinline__ int octet_col(int n) { return (n * blockDim.x + threadIdx.x) * 8; }
-
 // Eight of a norm's effective weights, from their stored bits. They are zero beyond the last
 // column.
 __device__ __forceinline__ Floats weights_from(const Floats& bits, const steps::Normalized& norm,

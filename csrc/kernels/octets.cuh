@@ -15,6 +15,9 @@ __device__ __forceinline__ int clamped(int64_t count, int most) {
   return count < 0 ? 0 : count > most ? most : static_cast<int>(count);
 }
 
+// The first column of this thread's n-th octet, where a block's threads share one row.
+__device__ __forceinline__ int octet_col(int n) { return (n * blockDim.x + threadIdx.x) * 8; }
+
 // Whether the octets that start in this column, a multiple of 8, are whole and aligned.
 template <Type kType>
 FO_ANYWHERE bool in_vectors(const Matrix& matrix, int64_t col) {

@@ -19,9 +19,6 @@ struct RowCastParams {
   bool power_of_two;
 };
 
-// The first column of this thread's n-th octet.
-__device__ __forceinline__ int octet_col(int n) { return (n * blockDim.x + threadIdx.x) * 8; }
-
 template <Type kType, int kCount>
 __device__ __forceinline__ void load_row(Octet<kType> (&octets)[kCount], const Matrix& matrix,
                                          int64_t row) {
