@@ -120,10 +120,18 @@ class Builder:
 
     # Streams.
 
-    def add(self, step: Step) -> None:
-        if step.stream != MAIN:
-            self._side_streams.add(step.stream)
-        self._steps.append(step)
+    def add(self, *steps: Step) -> None:
+        self._side_streams.update(step.stream for step in steps if step.stream != MAIN)
+        self._steps += steps
+
+    @contextlib.contextmanager
+    def held_back(self) -> Iterator[list[Step]]:
+        """The block's steps end up in the list, not in the schedule."""
+        start = len(self._steps)
+        held: list[Step] = []
+        yield held
+        held += self._steps[start:]
+        del self._steps[start:]
 
     def record(self, stream: int) -> int:
         self._num_events += 1

@@ -16,6 +16,7 @@ from .builder import Builder
 from .gather import Gather
 from .gather_gemm import gather_gemm
 from .gemm_scatter import gemm_scatter
+from .joint_casts import plan_jointly
 from .memory import Operand, Scales, Type, View, round_up, scale_grid, scale_shape
 from .shards import Shards
 from .shared_input import multiply_each
@@ -137,15 +138,14 @@ class Layer(NamedTuple):
 
 def forward(builder: Builder, layer: Layer, x: View, products: Sequence[Product]) -> None:
     """The weights may be FP8 already. Matrices of all ranks' tokens are in sequence order."""
-    # Weights first: the input's measuring pass leaves it in L2 for its cast and its GEMM.
     weights = Weights(builder, layer, [*map(_trimmed, products)], _N_STEP)
     ns = [weight.data.rows for weight in weights.operands]
-    weights.cast()
     biases = [
         bias and staging.for_gemm(builder, bias, 1, n, layer.out_type)
         for (_, bias, _), n in zip(products, ns, strict=True)
     ]
-    operand = input_operand(builder, layer, x)
+    # Weights first: the input's measuring pass leaves it in L2 for its cast and its GEMM.
+    _, operand = plan_jointly(builder, weights.cast, lambda: input_operand(builder, layer, x))
     with staging.written_padded(builder, [product.out for product in products], ns) as outs:
         products = [Product(*each) for each in zip(weights.operands, biases, outs, strict=True)]
         first, options = products[0], layer.options

@@ -11,6 +11,7 @@ from .builder import Builder
 from .gather import Gather
 from .gather_gemm import gather_gemm
 from .gemm_scatter import SequentialScatter, fill_scatter, scatter_problem
+from .joint_casts import plan_jointly
 from .linear import GRADIENT, INPUT, WEIGHT, Layer, input_gather, plain_input
 from .memory import BLOCK, Operand, Segments, Type, View
 from .scatter import Scatter
@@ -111,8 +112,12 @@ class Backward:
         """Both gradients. ``extra`` is cast with the outputs' gradients; ``filler`` may need it."""
         builder, layer = self.builder, self.layer
         gather = self._send_input() if layer.output_shards and self.wgrads else None
-        weight = self.weights.transposed if self.has_dgrad else None
-        joined, transposed = self.output_gradients(extra)
+        weight, outputs = plan_jointly(
+            builder,
+            lambda: self.weights.transposed if self.has_dgrad else None,
+            lambda: self.output_gradients(extra),
+        )
+        joined, transposed = outputs
 
         def wgrad(half: int | None = None) -> None:
             if gather:
