@@ -176,10 +176,11 @@ def _learn_the_machine(transport: Transport, safe: bool) -> None:
         transport.topology = transport.topology._replace(sends_need_sms=need)
     if in_turns:
         return
-    rate = link_checks.measure_rate(transport)
     if all(each["autotunes"] for each in records):
+        rate = link_checks.measure_rate(transport)
         transport.topology = transport.topology._replace(link_rate=rate, timings=Timings())
     elif transport.sockets.one_host and transport.topology.route != "staged":
         # Noise must not change the plans, and so the bits. Host memory is always across PCIe.
+        rate = link_checks.measure_rate(transport)
         nearest = min(_NVLINK_RATE, _PCIE_RATE, key=lambda usual: abs(math.log(usual / rate)))
         transport.topology = transport.topology._replace(link_rate=nearest)
