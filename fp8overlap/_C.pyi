@@ -29,6 +29,18 @@ def layouts(tensors: dict[str, Tensor], /) -> bytes | None:
     negated, without memory or larger than its storage.
     """
 
+def bind_regions(
+    regions: tuple[str, ...],
+    tensors: dict[str, Tensor],
+    wanted: tuple[tuple[str, object, object, object], ...],
+    allocate: Callable[..., Tensor],
+    /,
+) -> list[int]:
+    """Adds the ``wanted`` tensors, each from a name and ``allocate``'s three arguments.
+
+    Returns where the regions start. The scratch is aligned, and the heap is left at 0.
+    """
+
 def anonymous_file() -> int:
     """A descriptor from memfd_create."""
 
@@ -156,14 +168,6 @@ class Program:
     @property
     def regions(self) -> tuple[str, ...]:
         """The scratch, the heap, and all others that the steps name."""
-    def bind(
-        self,
-        tensors: dict[str, Tensor],
-        wanted: tuple[tuple[object, ...], ...],
-        allocate: Callable[..., Tensor],
-        /,
-    ) -> list[int]:
-        """Adds tensors, each from a name and ``allocate``'s arguments. Returns the addresses."""
     def check(self, addresses: Sequence[int], /) -> None: ...
     def algorithm(self, index: int, /) -> str: ...
     def prepare(

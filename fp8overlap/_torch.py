@@ -147,7 +147,12 @@ _running_node = _find("torch:_C._current_autograd_node")
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """``function.apply`` without its support for functorch, which takes most of its time."""
+    """``function.apply`` without its support for functorch, which takes most of its time.
+
+    Its nodes also call ``backward`` at once, and do not first look for a ``vjp``.
+    """
+    if node := getattr(function, "_backward_cls", None):
+        node.apply = function.backward
     return getattr(super(torch.autograd.Function, function), "apply", function.apply)
 
 
@@ -186,14 +191,23 @@ def asked_for(ctx: Any) -> Sequence[bool]:
     """For each input of a Function but its first: whether the running backward pass wants it."""
     if _computes_all_gradients():
         return ctx.needs_input_grad[1:]  # type: ignore[no-any-return]
-    return [node is not None and _is_asked_for(node) for node, _ in ctx.next_functions]
+    return _are_asked_for(ctx.next_functions)
 
 
 def leaves_of_partial_pass() -> list[tuple[torch.Tensor, bool]]:
     """The running node's leaves, and whether each one's gradient is wanted. Empty if all are."""
     running = None if _computes_all_gradients() else _running_node()
-    nodes = [node for node, _ in getattr(running, "next_functions", ())]
-    return [(node.variable, _is_asked_for(node)) for node in nodes if hasattr(node, "variable")]
+    edges = [e for e in getattr(running, "next_functions", ()) if hasattr(e[0], "variable")]
+    return list(zip((node.variable for node, _ in edges), _are_asked_for(edges), strict=True))
+
+
+def _are_asked_for(edges: Iterable[tuple[Any, int]]) -> list[bool]:
+    was_enabled = torch.is_grad_enabled()
+    try:
+        _set_grad_enabled(True)
+        return [node is not None and _is_asked_for(node) for node, _ in edges]
+    finally:
+        _set_grad_enabled(was_enabled)
 
 
 def _is_asked_for(node: Any) -> bool:
@@ -201,12 +215,7 @@ def _is_asked_for(node: Any) -> bool:
     # so an alias of the leaf is asked for a gradient. That is much quicker than the exception.
     leaf: Any = getattr(node, "variable", None)
     if type(leaf) in PLAIN_TYPES:
-        was_enabled = torch.is_grad_enabled()
-        try:
-            _set_grad_enabled(True)
-            view = leaf[...].grad_fn
-        finally:
-            _set_grad_enabled(was_enabled)
+        view = leaf[...].grad_fn
         if view and view.next_functions[0][0] is node:
             return view(leaf) is not None
     try:

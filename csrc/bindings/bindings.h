@@ -20,10 +20,4 @@ void bind_tensors(py::module_& module);
 steps::Schedule read_schedule(std::string name, py::handle steps, py::handle inputs,
                               py::handle outputs);
 
-// Adds tensors to the dict. Each of `wanted` is a name, then the arguments of `allocate`.
-void add_tensors(const py::dict& tensors, const py::tuple& wanted, py::handle allocate);
-
-// Where the tensors of those names start. The scratch is aligned, and the heap is left at 0.
-Addresses addresses_of(const py::tuple& regions, const py::dict& tensors);
-
 }  // namespace fp8overlap

@@ -73,12 +73,6 @@ void bind_program(py::module_& module) {
         return self;
       }))
       .def_readonly("regions", &Program::regions)
-      .def("bind",
-           [](const Program& self, const py::dict& tensors, const py::tuple& wanted,
-              py::handle allocate) {
-             add_tensors(tensors, wanted, allocate);
-             return addresses_of(self.regions, tensors);
-           })
       .def("check", [](const Program& self,
                        const Addresses& addresses) { check_schedule(self.schedule, addresses); })
       .def("algorithm", []([[maybe_unused]] const Program& self, [[maybe_unused]] size_t index) {

@@ -1,7 +1,8 @@
 // Reads tensors through DLPack's C exchange interface. That needs no link to torch, and takes a
 // fifth of the time that asking each tensor from Python does.
-#include <cstring>
-
+//
+// Every call of the library comes through here twice. pybind11's dispatcher and casts would take as
+// long as the work itself, so these are plain functions of Python's C interface.
 #include "bindings/bindings.h"
 #include "host/alignment.h"
 
@@ -32,8 +33,10 @@ const ExchangeApi& find_api() {
   if (!capsule.is_none()) api = capsule.cast<py::capsule>().get_pointer<ExchangeApi>();
   while (api && api->major != 1) api = api->older;
   if (!api || !api->view) {
-    throw std::runtime_error(
+    PyErr_SetString(
+        PyExc_RuntimeError,
         "this torch lacks version 1 of DLPack's C exchange interface. Use torch 2.11 or later.");
+    throw py::error_already_set();
   }
   return *api;
 }
@@ -47,13 +50,17 @@ bool view_of(PyObject* tensor, TensorView& view) {
   return true;
 }
 
+// Takes the new reference that a function of Python's returned, or throws its error.
+py::object owned(PyObject* result) {
+  if (!result) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
 struct Method {
   PyObject* name;
 
   py::object operator()(py::handle self) const {
-    PyObject* result = PyObject_CallMethodNoArgs(self.ptr(), name);
-    if (!result) throw py::error_already_set();
-    return py::reinterpret_steal<py::object>(result);
+    return owned(PyObject_CallMethodNoArgs(self.ptr(), name));
   }
 };
 
@@ -63,14 +70,19 @@ int64_t conditions_of(py::handle tensor, const TensorView& view) {
       storage{PyUnicode_InternFromString("untyped_storage")},
       num_bytes{PyUnicode_InternFromString("nbytes")},
       offset{PyUnicode_InternFromString("storage_offset")};
-  int64_t end = offset(tensor).cast<int64_t>() + 1;
+  int64_t end = PyLong_AsLongLong(offset(tensor).ptr()) + 1;
   for (int dim = 0; dim < view.num_dims; ++dim) end += (view.sizes[dim] - 1) * view.strides[dim];
-  const bool cut_short = num_bytes(storage(tensor)).cast<int64_t>() < end * view.type_bits / 8;
-  const bool negated = is_neg(tensor).cast<bool>();
+  const int64_t stored_bytes = PyLong_AsLongLong(num_bytes(storage(tensor)).ptr());
+  if (PyErr_Occurred()) throw py::error_already_set();
+  const bool cut_short = stored_bytes < end * view.type_bits / 8;
+  const bool negated = is_neg(tensor).ptr() == Py_True;
   return cut_short | negated << 1 | !view.data << 2 | is_aligned(view.data) << 3;
 }
 
-py::object layouts(const py::dict& tensors) {
+// _C.pyi describes the arguments of these two.
+
+py::object layouts(PyObject* const* arguments) {
+  const auto tensors = py::reinterpret_borrow<py::dict>(arguments[0]);
   std::vector<int64_t> words;
   words.reserve(16 * tensors.size());
   for (const auto& [name, tensor] : tensors) {
@@ -85,32 +97,53 @@ py::object layouts(const py::dict& tensors) {
     words.insert(words.end(), view.sizes, view.sizes + view.num_dims);
     words.insert(words.end(), view.strides, view.strides + view.num_dims);
   }
-  return py::bytes(reinterpret_cast<const char*>(words.data()), words.size() * sizeof(int64_t));
+  return owned(PyBytes_FromStringAndSize(reinterpret_cast<const char*>(words.data()),
+                                         words.size() * sizeof(int64_t)));
+}
+
+py::object bind_regions(PyObject* const* arguments) {
+  PyObject *regions = arguments[0], *tensors = arguments[1], *allocate = arguments[3];
+  for (const py::handle each : py::reinterpret_borrow<py::tuple>(arguments[2])) {
+    PyObject** fields = PySequence_Fast_ITEMS(each.ptr());
+    const py::object tensor = owned(PyObject_Vectorcall(allocate, fields + 1, 3, nullptr));
+    if (PyDict_SetItem(tensors, fields[0], tensor.ptr())) throw py::error_already_set();
+  }
+  py::object addresses = owned(PyList_New(PyTuple_GET_SIZE(regions)));
+  for (Py_ssize_t index = 0; index < PyTuple_GET_SIZE(regions); ++index) {
+    TensorView view{};
+    if (index != kHeapRegion) {
+      const py::object tensor = owned(PyObject_GetItem(tensors, PyTuple_GET_ITEM(regions, index)));
+      if (!view_of(tensor.ptr(), view)) throw py::error_already_set();
+    }
+    uintptr_t address = reinterpret_cast<uintptr_t>(view.data);
+    if (index == kScratchRegion) address = round_up(address, kWorkspaceAlignment);
+    PyList_SET_ITEM(addresses.ptr(), index, owned(PyLong_FromSize_t(address)).release().ptr());
+  }
+  return addresses;
+}
+
+template <py::object (*kFunction)(PyObject* const*)>
+PyMethodDef plain_function(const char* name) {
+  const auto call = [](PyObject*, PyObject* const* arguments, Py_ssize_t) -> PyObject* {
+    try {
+      return kFunction(arguments).release().ptr();
+    } catch (py::error_already_set& error) {
+      error.restore();
+      return nullptr;
+    } catch (const std::bad_alloc&) {
+      return PyErr_NoMemory();
+    }
+  };
+  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(+call)), METH_FASTCALL,
+          nullptr};
 }
 
 }  // namespace
 
-void add_tensors(const py::dict& tensors, const py::tuple& wanted, py::handle allocate) {
-  for (const py::handle each : wanted) {
-    PyObject** fields = PySequence_Fast_ITEMS(each.ptr());
-    PyObject* tensor = PyObject_Vectorcall(allocate.ptr(), fields + 1, py::len(each) - 1, nullptr);
-    if (!tensor) throw py::error_already_set();
-    tensors[fields[0]] = py::reinterpret_steal<py::object>(tensor);
-  }
+void bind_tensors(py::module_& module) {
+  static PyMethodDef functions[] = {
+      plain_function<layouts>("layouts"), plain_function<bind_regions>("bind_regions"), {}};
+  if (PyModule_AddFunctions(module.ptr(), functions)) throw py::error_already_set();
 }
-
-Addresses addresses_of(const py::tuple& regions, const py::dict& tensors) {
-  Addresses addresses(regions.size());
-  for (size_t index = 0; index < addresses.size(); ++index) {
-    if (index == kHeapRegion) continue;
-    TensorView view;
-    if (!view_of(py::object(tensors[regions[index]]).ptr(), view)) throw py::error_already_set();
-    addresses[index] = reinterpret_cast<uintptr_t>(view.data);
-  }
-  addresses[kScratchRegion] = round_up(addresses[kScratchRegion], kWorkspaceAlignment);
-  return addresses;
-}
-
-void bind_tensors(py::module_& module) { module.def("layouts", &layouts); }
 
 }  // namespace fp8overlap

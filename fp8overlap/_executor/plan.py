@@ -63,13 +63,10 @@ class Plan:
         if self.gpu is not None:
             require_cuda(self.gpu)
         self.program = core.Program(name, schedule.steps, inputs, outputs, self.gpu)
+        self.regions = self.program.regions
         scratch = SCRATCH, (schedule.scratch_bytes + ALIGNMENT_BYTES,), (1,), torch.uint8
         self._copies, self._allocations = tuple(copies), (*results, scratch)
         self._generation = -1
-
-    @property
-    def regions(self) -> Sequence[str]:
-        return self.program.regions
 
     @property
     def is_debugged(self) -> bool:
@@ -88,7 +85,9 @@ class Plan:
         for name, dtype in self._copies:
             tensor = tensors[name].detach()
             tensors[name] = torch.empty(tensor.shape, dtype=dtype, device=self.device).copy_(tensor)
-        return self.program.bind(tensors, self._allocations, _torch.allocator(self.gpu))
+        return core.bind_regions(
+            self.regions, tensors, self._allocations, _torch.allocator(self.gpu)
+        )
 
     def prepare(self, addresses: list[int], stream: int) -> None:
         """Picks the algorithms, unless that is done. Queues none of the call's own steps."""

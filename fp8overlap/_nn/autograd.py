@@ -7,6 +7,7 @@ alone is worked out once, in ``_Roles``.
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -117,8 +118,8 @@ def differentiate(
         delays = "amax_history" in tensors or "amax_history_down" in tensors
         if delays and type(tensors["x"]) in PLAIN_TYPES:
             saves_scales = saves_scales or _torch.will_be_recomputed()
-        call = passes.call(layer, saves_scales, saves_input)
-        _run(passes.forward, call, tensors, peers, identity)
+        call = passes.forward_call(layer, saves_scales, saves_input)
+        _run(_run_forward, passes.forward, call, tensors, peers, identity)
         return
     roles = _roles(layer.weights, *tensors)
     for key in roles.fp8_weights:  # Frozen for good: a gradient would be cast to FP8 unscaled.
@@ -128,35 +129,33 @@ def differentiate(
     saves_scales = (
         saves_scales or saves_input or any(tensors[k].requires_grad for k in roles.saving)
     )
-    call = passes.call(layer, saves_scales, saves_input)
+    call = passes.forward_call(layer, saves_scales, saves_input)
     outs = _apply((call, tensors, peers, identity, roles, passes), *map(tensors.get, roles.inputs))
     tensors.update(zip(roles.outs, outs))  # noqa: B905
 
 
 def _run(
+    eager: Callable[[Any, Tensors, str, int], None],
     operator: Operator[Any],
     call: AnyForward | AnyBackward,
     tensors: Tensors,
     peers: str,
     identity: int,
 ) -> None:
-    """Runs a pass below autograd."""
+    """Runs a pass below autograd: as ``operator`` if anything has to see it as one."""
     for tensor in tensors.values():
         if type(tensor) not in PLAIN_TYPES:
             break
     else:
         if not (_torch.is_observed() or tensor.is_meta):
-            return _run_prepared(call, tensors, peers, identity)
+            return eager(call, tensors, peers, identity)
     with _torch.below_autograd():
         return operator.dispatch(call, tensors, peers, identity)
 
 
-def _run_prepared(
-    call: AnyForward | AnyBackward, tensors: Tensors, peers: str, identity: int
-) -> None:
+def _run_forward(call: AnyForward, tensors: Tensors, peers: str, identity: int) -> None:
     """Only here are the tensors real, so that their addresses can be compared."""
-    if call.layer.has_fp8_weights:
-        drop_stale(tensors)
+    drop_stale(tensors)
     prepared.run(call, tensors, peers, identity)
 
 
@@ -177,7 +176,7 @@ class _Linear(torch.autograd.Function):
                     weight, "grad_added_to_main_grad"
                 ):
                     changing[f"owner of {key}"] = weight
-        _run(passes.forward, call, tensors, peers, identity)
+        _run(_run_forward, passes.forward, call, tensors, peers, identity)
         for key in _SAVED_RESULTS:
             if key in tensors:
                 saved[key] = tensors[key]
@@ -198,14 +197,15 @@ class _Linear(torch.autograd.Function):
         wants_input, *asked = _torch.asked_for(ctx)
         if not (wants_input or any(asked)):
             return (None,) * (1 + len(roles.inputs))
-        call, tensors = forward.backward(x_shape, wants_input, *roles.wants(*asked)), {}
+        call = passes.backward_call(forward, x_shape, wants_input, *roles.wants(*asked))
+        tensors = {}
         for key, grad in zip(roles.grads, grads):  # noqa: B905
             tensors[key] = grad.to_dense() if grad.is_sparse else grad
         tensors.update(zip(keys, ctx.saved_tensors))  # noqa: B905
         if changing:
             is_partial = [wants_input, *asked] != [*ctx.needs_input_grad[1:]]
             _add_changing(call, roles, changing, tensors, is_partial)
-        _run(passes.backward, call, tensors, peers, identity)
+        _run(prepared.run, passes.backward, call, tensors, peers, identity)
         vectors = [*map(tensors.get, roles.bias_grads)]
         if roles.norm:
             rows = tensors.get(norms.GRADIENTS)
@@ -296,8 +296,9 @@ def _megatron_placeholder(weight: Any) -> torch.Tensor:
 
 
 class _Passes(NamedTuple):
-    #: The forward call's type.
-    call: Any
+    #: The calls' types, and their operators.
+    forward_call: Any
+    backward_call: Any
     forward: Operator[Any]
     backward: Operator[Any]
 
@@ -314,7 +315,8 @@ def _register(name: str, forward: type[Any], backward: type[Any]) -> _Passes:
     writes = ("amax_history", "main_grad")
     return _Passes(
         forward,
-        Operator(f"{name}_forward", forward, autograd=derivative, body=_run_prepared),
+        backward,
+        Operator(f"{name}_forward", forward, autograd=derivative, body=_run_forward),
         Operator(f"{name}_backward", backward, writes=writes, body=_run_traced_backward),
     )
 
@@ -324,5 +326,5 @@ _PASSES = {
     Linear: _register("linear", Forward, Backward),
     Mlp: _register("mlp", MlpForward, MlpBackward),
 }
-_, FORWARD, BACKWARD = _PASSES[Linear]
-_, MLP_FORWARD, MLP_BACKWARD = _PASSES[Mlp]
+*_, FORWARD, BACKWARD = _PASSES[Linear]
+*_, MLP_FORWARD, MLP_BACKWARD = _PASSES[Mlp]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -114,10 +114,6 @@ class Linear(NamedTuple):
     def weights(self) -> tuple[Names, ...]:
         return _REGIONS[self.role][self.num_weights].weights
 
-    @property
-    def has_fp8_weights(self) -> bool:
-        return bool(self.weight_scaling)
-
     def input_scales(self, arguments: Arguments) -> tuple[View, ...]:
         keys = (input_scale_of(names) for names in self.weights)
         x = View.dense("x", 1, 1, Type.E4M3)
@@ -222,9 +218,6 @@ class Forward(NamedTuple):
     def communicates(self) -> bool:
         layer = self.layer
         return layer.tokens.world > 1 and (layer.kind == "row" or layer.sequence_parallel)
-
-    def backward(self, *fields: Any) -> Backward:
-        return Backward(self, *fields)
 
     @property
     def keeps_x(self) -> bool:

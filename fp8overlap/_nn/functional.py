@@ -171,18 +171,21 @@ def apply(
             matrices = weight if isinstance(weight, list | tuple) else [weight]
             tell_peers(name, ranks, matrices, x, error)
         raise
-    layer = (new_linear if torch.compiler.is_compiling() else _known_linear)(
+    compiles = torch.compiler.is_compiling()
+    layer = (new_linear if compiles else _known_linear)(
         name, kind, sequence_parallel, ranks, sequence_dim, counts, recipe._code, scaling, method,
-        output_dtype(x), len(weights), training, form, "",
+        output_dtype(x, compiles), len(weights), training, form, "",
     )  # fmt: skip
-    run(layer, tensors, ranks, serial)
+    run(layer, tensors, ranks, serial, compiles)
     return [tensors[names.out] for names in layer.weights] if listed else tensors["out"]
 
 
-def run(layer: Linear | Mlp, tensors: Tensors, ranks: peers.Peers, serial: Serial | None) -> None:
+def run(
+    layer: Linear | Mlp, tensors: Tensors, ranks: peers.Peers, serial: Serial | None, compiles: bool
+) -> None:
     """Adds the outputs to ``tensors``."""
     group = ranks.name if ranks.world > 1 else ""
-    if torch.compiler.is_compiling():
+    if compiles:
         dispatch_compiled(layer, tensors, group)
     else:
         differentiate(layer, tensors, group, serial.identity() if group and serial else 0)
@@ -195,8 +198,8 @@ def tell_peers(
         refuse(name, ranks.name, [*(getattr(w, "data", w) for w in weights), x], error)
 
 
-def output_dtype(x: torch.Tensor) -> torch.dtype:
-    if not (torch.compiler.is_compiling() or _torch.any_autocast()):
+def output_dtype(x: torch.Tensor, compiles: bool) -> torch.dtype:
+    if not (compiles or _torch.any_autocast()):
         return x.dtype
     place = "cuda" if x.is_cuda else "cpu"
     casts = torch.is_autocast_enabled(place) and not x.is_meta

@@ -144,7 +144,8 @@ class _Layer(LayerState):
         )  # fmt: skip
         return y
 
-    def _projection(self) -> Projection:
+    def _projection(self) -> tuple[Any, ...]:
+        """The fields of a ``Projection``, which would take longer to build than to read."""
         if self._misplaced:
             self._check_place()
         # Module.__getattr__ is slow, but FSDP and parametrisations take tensors out of the table.
@@ -167,7 +168,7 @@ class _Layer(LayerState):
                     "Assign an FP8 weight with its scales, and keep both out of FSDP's casts; "
                     "for any other weight, build a new layer."
                 ) from error
-        return Projection(weight, bias, self._recipe, history, training, stored)
+        return weight, bias, self._recipe, history, training, stored
 
     def _has_trained_weight(self) -> bool:
         """A computed weight does not tell under ``no_grad``, so this asks what it is made of."""

@@ -132,13 +132,14 @@ def _apply(
     except (TypeError, ValueError) as error:
         functional.tell_peers(name, ranks, [each.weight for each in (*firsts, down)], x, error)
         raise
-    layer = (_record if torch.compiler.is_compiling() else _known_record)(
+    compiles = torch.compiler.is_compiling()
+    layer = (_record if compiles else _known_record)(
         (name, sequence_parallel, ranks, sequence_dim, counts), method, x.dtype,
-        functional.output_dtype(x), activation, bool(residual),
+        functional.output_dtype(x, compiles), activation, bool(residual),
         (up.recipe._code, scalings[0], len(firsts), up.training or firsts[0].training, form, role),
         (down.recipe._code, scalings[1], 1, down.training, norms.NO_NORM, "down"),
     )  # fmt: skip
-    functional.run(layer, tensors, ranks, serial)
+    functional.run(layer, tensors, ranks, serial, compiles)
     return tensors["out"]
 
 
@@ -308,9 +309,10 @@ class MLP(nn.Module):
         _check_part(self, "down", down, RowParallelLinear, up)
         if gate is not None:
             _check_part(self, "gate", gate, ColumnParallelLinear, up)
-        firsts = [up._projection()] if gate is None else [gate._projection(), up._projection()]
+        layers = (up, down) if gate is None else (gate, up, down)
+        *firsts, second = [Projection(*layer._projection()) for layer in layers]
         return _apply(
-            type(self).__name__, x, firsts, down._projection(), False, self.activation,
+            type(self).__name__, x, firsts, second, False, self.activation,
             modules.get("norm"), False, self.residual, up._peers,
             self.sequence_parallel, self.sequence_dim, self.method, token_counts, self._serial,
         )  # fmt: skip

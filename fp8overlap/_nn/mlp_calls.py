@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -45,10 +45,6 @@ class Mlp(NamedTuple):
     @property
     def weights(self) -> tuple[Names, ...]:
         return self.first.weights + self.second.weights
-
-    @property
-    def has_fp8_weights(self) -> bool:
-        return self.first.has_fp8_weights or self.second.has_fp8_weights
 
     def hidden_shape(self, tensors: Tensors, x_shape: Sequence[int]) -> Sizes:
         """That of the activation's result: all tokens of this rank's features."""
@@ -105,9 +101,6 @@ class MlpForward(NamedTuple):
     @property
     def keeps_x(self) -> bool:
         return self.parts[0].keeps_x
-
-    def backward(self, *fields: Any) -> MlpBackward:
-        return MlpBackward(self, *fields)
 
     def settings(
         self, arguments: Arguments, builder: Builder, x_shape: Sequence[int], backward: bool

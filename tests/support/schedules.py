@@ -13,9 +13,10 @@ import torch
 
 import fp8overlap as fo
 from fp8overlap._nn import functional, mlp
+from fp8overlap._nn.calls import Backward as LinearBackward
 from fp8overlap._nn.calls import Forward as LinearForward
 from fp8overlap._nn.layers import Projection
-from fp8overlap._nn.mlp_calls import MlpForward
+from fp8overlap._nn.mlp_calls import MlpBackward, MlpForward
 from fp8overlap._nn.peers import Peers
 from fp8overlap._ops.arguments import Arguments
 from fp8overlap._schedule import all_reduce, checker, linear, linear_backward, operations, probe
@@ -297,7 +298,8 @@ class Block(NamedTuple):
                     tensors[names.main_grad] = torch.empty(tensors[names.weight].shape)
             norm = bool(norm and self.norm)
             x = x or not (norm or (weights + biases[-count:]).strip("-"))
-            call = call.backward(tensors["x"].shape, x, weights, biases[-count:], norm)
+            kind = MlpBackward if self.down else LinearBackward
+            call = kind(call, tensors["x"].shape, x, weights, biases[-count:], norm)
         results = call.results(tensors)
         arguments = Arguments(call.name, topology, tensors, results)
 
