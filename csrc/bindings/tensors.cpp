@@ -33,10 +33,8 @@ const ExchangeApi& find_api() {
   if (!capsule.is_none()) api = capsule.cast<py::capsule>().get_pointer<ExchangeApi>();
   while (api && api->major != 1) api = api->older;
   if (!api || !api->view) {
-    PyErr_SetString(
-        PyExc_RuntimeError,
+    throw std::runtime_error(
         "this torch lacks version 1 of DLPack's C exchange interface. Use torch 2.11 or later.");
-    throw py::error_already_set();
   }
   return *api;
 }
@@ -79,7 +77,7 @@ int64_t conditions_of(py::handle tensor, const TensorView& view) {
   return cut_short | negated << 1 | !view.data << 2 | is_aligned(view.data) << 3;
 }
 
-// _C.pyi describes the arguments of these two.
+// _C.pyi describes the arguments of these two. Only the library calls them, so they check none.
 
 py::object layouts(PyObject* const* arguments) {
   const auto tensors = py::reinterpret_borrow<py::dict>(arguments[0]);
@@ -129,10 +127,10 @@ PyMethodDef plain_function(const char* name) {
       return kFunction(arguments).release().ptr();
     } catch (py::error_already_set& error) {
       error.restore();
-      return nullptr;
-    } catch (const std::bad_alloc&) {
-      return PyErr_NoMemory();
+    } catch (const std::exception& error) {
+      PyErr_SetString(PyExc_RuntimeError, error.what());
     }
+    return nullptr;
   };
   return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(+call)), METH_FASTCALL,
           nullptr};

@@ -144,7 +144,7 @@ def forward(builder: Builder, layer: Layer, x: View, products: Sequence[Product]
         bias and staging.for_gemm(builder, bias, 1, n, layer.out_type)
         for (_, bias, _), n in zip(products, ns, strict=True)
     ]
-    # Weights first: the input's measuring pass leaves it in L2 for its cast and its GEMM.
+    # The input is measured last, which leaves it in L2 for its cast.
     _, operand = plan_jointly(builder, weights.cast, lambda: input_operand(builder, layer, x))
     with staging.written_padded(builder, [product.out for product in products], ns) as outs:
         products = [Product(*each) for each in zip(weights.operands, biases, outs, strict=True)]

@@ -1,4 +1,4 @@
-"""A layer's weights are measured and cast in the launches of its input, or of its gradient."""
+"""Where it pays, a layer's weights are cast in the launches of its input, or of its gradient."""
 
 import pytest
 import torch
@@ -49,10 +49,16 @@ def test_each_pass_casts_in_one_step_with_the_bits_of_two(device, scaling, width
     assert_identical(joint, apart)
 
 
-def test_with_weights_of_another_type_the_input_is_cast_right_after_it_is_measured(device):
-    """One launch could not read both, and the input would only lose its place in L2."""
-    layer = fo.Linear(64, 32, False, device=device, dtype=torch.float32)
+@pytest.mark.parametrize(
+    ("dtype", "tokens", "num_pairs"),
+    [(torch.bfloat16, 200, 1), (torch.float32, 200, 2), (torch.bfloat16, 128 * 4200, 2)],
+    ids=["alike", "another type", "another size"],
+)
+def test_only_matrices_of_one_type_and_similar_sizes_share_launches(
+    device, dtype, tokens, num_pairs
+):
+    layer = fo.Linear(16, 16, False, device=device, dtype=dtype)
     with recorded_plans() as plans:
-        layer(torch.randn(200, 64, device=device, dtype=torch.bfloat16))
+        layer(torch.randn(tokens, 16, device=device, dtype=torch.bfloat16))
     kinds = [type(step) for step in plans[0].schedule.steps]
-    assert kinds == [steps.Amax, steps.Cast, steps.Amax, steps.Cast, steps.Gemm]
+    assert kinds == [*[steps.Amax, steps.Cast] * num_pairs, steps.Gemm]
