@@ -7,7 +7,8 @@ import torch
 from support.operations import FAST_TOLERANCE, relative_error
 
 from fp8overlap._cli import main
-from fp8overlap._cli.bench import cases, overlap, simulated, sweep, world
+from fp8overlap._cli.bench import cases, layer, overlap, simulated, sweep, world
+from fp8overlap._schedule import steps
 from fp8overlap.testing import launch
 
 METHODS = {"per_shard", "sequential", "split", "fused", "auto"}
@@ -64,6 +65,14 @@ def test_a_sweep_has_each_weight_once_and_honours_shapes_and_tokens():
     assert chosen(None, None)[1280, 8192] == [1, 7]
     assert chosen(None, [3])[16384, 6656] == [3]
     assert chosen([(5, 16, 32), (9, 16, 32)], None) == {(16, 32): [5, 9]}
+
+
+def test_each_row_of_the_cast_table_times_the_kernel_that_it_names():
+    timed = {name: type(kernel.step) for name, kernel in layer.cast_kernels(8192, 8192).items()}
+    scalings = ("tensor", "row", "1x128", "128x128")
+    expected = {f"{kind}_{s}": steps.Cast for kind in ("cast", "cast_transpose") for s in scalings}
+    expected |= {"cast_row": steps.RowCast, "amax_tensor": steps.Amax, "amax_row": steps.Amax}
+    assert timed == expected
 
 
 def test_an_earlier_run_can_be_plotted(earlier_run, tmp_path):

@@ -6,6 +6,7 @@ import functools
 import importlib
 import importlib.util
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -108,19 +109,43 @@ def _host_times(rounds: int) -> list[Row]:
     return rows
 
 
+class Kernel(NamedTuple):
+    """One step of the schedule that quantises a bf16 matrix ``x``."""
+
+    schedule: steps.Schedule
+    step: steps.Step
+    #: What the step reads and writes.
+    bytes_per_value: int
+
+
+def cast_kernels(rows: int, cols: int) -> dict[str, Kernel]:
+    source = Operand(View.dense("x", rows, cols, Type.BF16))
+    kernels = {}
+    for scaling in ("tensor", "row", "1x128", "128x128"):
+        for both in (False, True):
+            builder = Builder(Topology(), num_gemm_streams=0)
+            rowwise = builder.quantized(rows, cols, Type.E4M3, scaling)
+            columnwise = builder.quantized(cols, rows, Type.E4M3, scaling) if both else None
+            casts.quantize(builder, [casts.Part(source, rowwise, columnwise)])
+            schedule = builder.finish()
+            *measuring, cast = schedule.steps
+            kernels[f"cast{'_transpose' * both}_{scaling}"] = Kernel(schedule, cast, 3 + both)
+            if both and measuring:
+                kernels[f"amax_{scaling}"] = Kernel(schedule, measuring[-1], 2)
+    return kernels
+
+
 def _casts(rounds: int) -> list[Row]:
     """Each kernel alone, on matrices taken in turn so that none is found in L2."""
     rows, cols = _CAST_SHAPE
     matrices, copy = [normal(rows, cols) for _ in range(2)], normal(rows, cols)
-    source = Operand(View.dense("x", rows, cols, Type.BF16))
     variants: dict[str, timing.Variant] = {"copy": lambda: [copy.copy_(x) for x in matrices]}
     bytes_per_value = {"copy": 4}
 
-    def add(name: str, moved: int, whole: steps.Schedule, kind: type) -> None:
-        kept = tuple(step for step in whole.steps if isinstance(step, kind))
+    def add(name: str, whole: steps.Schedule, step: steps.Step, moved: int) -> None:
         # The measuring pass runs once, so that the cast finds real bounds in the same scratch.
         first, plan = (
-            Plan(name, each, copy.device) for each in (whole, whole._replace(steps=kept))
+            Plan(name, each, copy.device) for each in (whole, whole._replace(steps=(step,)))
         )
         first.run({"x": matrices[0]})
 
@@ -130,16 +155,8 @@ def _casts(rounds: int) -> list[Row]:
 
         variants[name], bytes_per_value[name] = run, moved
 
-    for scaling in ("tensor", "row", "1x128", "128x128"):
-        for both in (False, True):
-            builder = Builder(Topology(), num_gemm_streams=0)
-            rowwise = builder.quantized(rows, cols, Type.E4M3, scaling)
-            columnwise = builder.quantized(cols, rows, Type.E4M3, scaling) if both else None
-            casts.quantize(builder, [casts.Part(source, rowwise, columnwise)])
-            schedule = builder.finish()
-            add(f"cast{'_transpose' * both}_{scaling}", 3 + both, schedule, steps.Cast)
-            if both and scaling in ("tensor", "row"):
-                add(f"amax_{scaling}", 2, schedule, steps.Amax)
+    for name, kernel in cast_kernels(rows, cols).items():
+        add(name, *kernel)
     result = timing.rows("cast", (rows, cols, 0), "none", timing.race(variants, rounds))
     for row in result:
         row["us"] = round(row["us"] / len(matrices), 2)
