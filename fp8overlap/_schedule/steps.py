@@ -21,7 +21,7 @@ call or NCCL. So only one thread block ever waits without a short limit. ``Fused
     KernelWaitFlag                   one warp waits for all of those flags
     the step again                   its completion: does what the attempt left, usually nothing
 
-The checker proves these rules.
+The checker in tests/support proves these rules.
 
 A ``SmallCollective`` is one kernel that needs no heap and no flags, and may be a call's frame too.
 When a peer is late, all but one of its blocks end. csrc/kernels/packets.cuh has its protocol.

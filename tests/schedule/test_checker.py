@@ -5,6 +5,10 @@ import itertools
 import typing
 
 import pytest
+from support import checker
+from support.checker.effects import effects, is_attempt
+from support.checker.ledger import runs
+from support.checker.rules import ProtocolError, Rule
 from support.schedules import (
     ROUTES,
     AllGather,
@@ -18,10 +22,6 @@ from support.schedules import (
 )
 
 from fp8overlap._executor.cpu import Machine
-from fp8overlap._schedule import checker
-from fp8overlap._schedule.checker.effects import effects, is_attempt
-from fp8overlap._schedule.checker.ledger import runs
-from fp8overlap._schedule.checker.rules import ProtocolError, Rule
 from fp8overlap._schedule.memory import HEAP, OWN, SCRATCH, Type, View
 from fp8overlap._schedule.steps import (
     GEMM_STREAMS,

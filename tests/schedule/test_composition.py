@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 import torch
+from support.checker import Rule
 from support.operations import Tally, exact, methods, poisoned, randn, transports, world_buffer
 from support.schedules import METHODS, ROUTES, Chain, KernelStores, plan, prove
 
@@ -12,7 +13,6 @@ from fp8overlap._executor.plan import Plan
 from fp8overlap._native import core
 from fp8overlap._schedule import steps
 from fp8overlap._schedule.builder import Builder
-from fp8overlap._schedule.checker import Rule
 from fp8overlap._schedule.gather import Gather
 from fp8overlap._schedule.memory import EVERY, HEAP, Operand, Type, View
 from fp8overlap._schedule.shards import Shards

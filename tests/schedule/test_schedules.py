@@ -8,6 +8,9 @@ import itertools
 import random
 
 import pytest
+from support import checker
+from support.checker.effects import is_attempt
+from support.checker.rules import ProtocolError
 from support.schedules import (
     METHODS,
     PAIRS,
@@ -23,9 +26,6 @@ from support.schedules import (
     plan,
 )
 
-from fp8overlap._schedule import checker
-from fp8overlap._schedule.checker.effects import is_attempt
-from fp8overlap._schedule.checker.rules import ProtocolError
 from fp8overlap._schedule.memory import Type
 from fp8overlap._schedule.steps import FusedGemm, Gemm, KernelWaitFlag, Place, Signal
 from fp8overlap._schedule.topology import Topology

@@ -19,14 +19,15 @@ from fp8overlap._nn.layers import Projection
 from fp8overlap._nn.mlp_calls import MlpBackward, MlpForward
 from fp8overlap._nn.peers import Peers
 from fp8overlap._ops.arguments import Arguments
-from fp8overlap._schedule import all_reduce, checker, linear, linear_backward, operations, probe
+from fp8overlap._schedule import all_reduce, linear, linear_backward, operations, probe
 from fp8overlap._schedule.builder import Builder
-from fp8overlap._schedule.checker import Call
 from fp8overlap._schedule.memory import HEAP, Operand, Scales, Segments, Type, View, scale_shape
 from fp8overlap._schedule.shards import Shards
 from fp8overlap._schedule.steps import MAIN, Flag, KernelWaitFlag, Move, Place, Product
 from fp8overlap._schedule.topology import Options, Topology
 from fp8overlap._schedule.weights import weight_scaling
+from support import checker
+from support.checker import Call
 
 from .operations import E4M3, PAIRINGS
 

@@ -7,7 +7,7 @@ import functools
 from bisect import bisect_right
 from dataclasses import dataclass
 
-from ..memory import View
+from fp8overlap._schedule.memory import View
 
 _END = 1 << 62
 

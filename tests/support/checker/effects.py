@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from .. import steps
-from ..memory import Operand, View
-from ..sources import Activated, Normalized, Source
-from ..steps import Flag
+from fp8overlap._schedule import steps
+from fp8overlap._schedule.memory import Operand, View
+from fp8overlap._schedule.sources import Activated, Normalized, Source
+from fp8overlap._schedule.steps import Flag
 
 
 class Effect(NamedTuple):

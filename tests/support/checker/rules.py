@@ -5,8 +5,8 @@ from __future__ import annotations
 import enum
 from collections.abc import Sequence
 
-from ..memory import EVERY, HEAP, OWN, SCRATCH, View
-from ..steps import (
+from fp8overlap._schedule.memory import EVERY, HEAP, OWN, SCRATCH, View
+from fp8overlap._schedule.steps import (
     MAIN,
     MAX_CHANNELS,
     Begin,
@@ -24,7 +24,8 @@ from ..steps import (
     StreamWaitFlag,
     WaitEvent,
 )
-from ..topology import Route
+from fp8overlap._schedule.topology import Route
+
 from .effects import all_effects, awaited
 from .ledger import runs
 

@@ -21,8 +21,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..memory import EVERY, HEAP, OWN, SCRATCH, View
-from ..steps import (
+from fp8overlap._schedule.memory import EVERY, HEAP, OWN, SCRATCH, View
+from fp8overlap._schedule.steps import (
     MAIN,
     Begin,
     Copy,
@@ -40,7 +40,8 @@ from ..steps import (
     Step,
     WaitEvent,
 )
-from ..topology import Route
+from fp8overlap._schedule.topology import Route
+
 from . import rules
 from .effects import Effect, awaited, effects, is_attempt, views_of
 from .ledger import Cell, Content, Ledger, runs
