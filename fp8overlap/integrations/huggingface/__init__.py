@@ -4,7 +4,7 @@ Importing this imports no transformers: with a ``plan``, ``parallelize`` takes a
 """
 
 # Pickles of 0.1.0 look for these two here.
-from .methods import generate as _generate  # noqa: F401
+from .generation import generate as _generate  # noqa: F401
 from .methods import save_pretrained as _save_pretrained  # noqa: F401
 from .pretrained import from_pretrained
 from .report import Report

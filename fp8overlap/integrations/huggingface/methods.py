@@ -14,14 +14,12 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from .._collectives import as_shard
 from .._stand_in import restore_wrappers, wrap_forward, wrap_method
-from .decoding import plain_copies
 from .sequence import map_tensors
 
 
 def install(model: nn.Module, mesh: DeviceMesh, has_sharded_heads: bool) -> None:
     for module in model.modules():
         vars(module)["_parallelized_on"] = mesh
-    wrap_method(model, "generate", generate, model, mesh)
     wrap_method(model, "save_pretrained", save_pretrained, model, mesh)
     model.register_load_state_dict_pre_hook(_shard_whole_tensors)
     for name in ("set_use_kernels", "reset_kernels", "kernelize"):
@@ -94,23 +92,6 @@ def _all_heads(
     if getattr(result, "attentions", None):
         result["attentions"] = map_tensors(joined, result.attentions)
     return result
-
-
-def generate(
-    method: Callable[..., Any], model: nn.Module, mesh: DeviceMesh, /, *args: Any, **kwargs: Any
-) -> Any:
-    """Samples from the first rank's random stream on all ranks; the others get theirs back."""
-    generator: Any = torch.cuda if mesh.device_type == "cuda" else torch
-    own = generator.get_rng_state()
-    first = own.to(mesh.device_type, copy=True)
-    dist.broadcast(first, group=mesh.get_group(), group_src=0)
-    generator.set_rng_state(first.cpu())
-    try:
-        with plain_copies(model):
-            return method(*args, **kwargs)
-    finally:
-        if mesh.get_local_rank() != 0:
-            generator.set_rng_state(own)
 
 
 def save_pretrained(

@@ -21,7 +21,18 @@ from .._linear import Fp8Weight, Sharded, check_mesh, convert, expect_fp8, featu
 from .._probes import head_size
 from .._replicated import replicate_the_rest
 from .._siblings import join
-from . import batches, decoding, formats, fusion, lora, methods, sequence, trainer, vocabulary
+from . import (
+    batches,
+    decoding,
+    formats,
+    fusion,
+    generation,
+    lora,
+    methods,
+    sequence,
+    trainer,
+    vocabulary,
+)
 from .plan import WHOLE, Resolved, parent_of, resolve, sharding_of
 from .report import Report, whole_shares
 
@@ -108,6 +119,7 @@ def shard(
     fused = fusion.install(model, resolved, layout.on_all_tokens)
     if hasattr(model, "generate"):
         decoding.install(model, resolved)
+        generation.install(model, mesh)
     # A module that starts with a row layer takes each rank's own features.
     takes_whole = hasattr(model, "config") or next(iter(resolved.layers.values()), "") != "rowwise"
     if world > 1 and takes_whole:
