@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from .integrations.checkpoint import sharded_state_dict
     from .integrations.huggingface import from_pretrained, parallelize
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "MLP",
