@@ -1,4 +1,4 @@
-"""The layers and recipes in files/, built through the public interface alone."""
+"""The layers and recipes in files/0.1.0, built through the public interface alone."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 import fp8overlap as fo
 
-FILES = Path(__file__).with_name("files")
+FILES = Path(__file__).with_name("files") / "0.1.0"
 #: Each rank's weight is [WIDTH, DEPTH], which spans two scale blocks.
 WIDTH, DEPTH = 16, 144
 E4M3 = torch.float8_e4m3fn
