@@ -125,6 +125,12 @@ def test_a_missing_folder_is_refused_before_anything_is_timed(tmp_path, capsys):
     assert "nowhere" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("flag", ["--json", "--plot"])
+def test_a_folder_in_place_of_a_file_is_refused(flag, earlier_run, tmp_path, capsys):
+    assert main(["bench", "--from-json", str(earlier_run), flag, str(tmp_path)]) == 2
+    assert "is a folder" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("shape", ["8x16", "8x17x16", "0x16x16", "axbxc"])
 def test_a_bad_shape_is_refused(shape, capsys):
     with pytest.raises(SystemExit):
@@ -187,12 +193,12 @@ def test_kernels_wait_for_shards_that_cross_pcie(suite, method, copy_signals):
 
 
 @pytest.mark.gpu
-def test_real_ranks_are_timed_against_nccl_and_async_tp():
+def test_real_ranks_are_timed_against_nccl():
     flags = ["-m", "fp8overlap", "bench", "--shape", "512x512x512", "--rounds", "1"]
     output = launch(2, *flags, "--suite", "all_gather", "reduce_scatter", timeout=120).stdout
     headers = [line.split() for line in output.splitlines() if line.startswith("us;")]
     assert len(headers) == 2, output
-    assert all({"nccl", "async_tp", "split", "auto"} <= set(line) for line in headers), output
+    assert all({"nccl", "split", "auto"} <= set(line) for line in headers), output
     assert (world.SHARED_GPU_NOTE in output) == (torch.cuda.device_count() < 2)
 
 
@@ -201,7 +207,7 @@ def test_under_mps_it_times_small_all_reduces_and_says_what_they_show():
     flags = ["-m", "fp8overlap", "bench", "--suite", "all_reduce", "--tokens", "1", "--rounds", "1"]
     output = launch(2, *flags, timeout=120, concurrent=True).stdout
     (header,) = (line.split() for line in output.splitlines() if line.startswith("us;"))
-    assert {"gemm", "symm_mem_one_shot", "symm_mem_two_shot", "auto"} <= set(header), output
+    assert {"gemm", "auto"} <= set(header), output
     assert (world.MPS_NOTE in output) == (torch.cuda.device_count() < 2)
 
 

@@ -3,8 +3,12 @@
 import json
 
 import pytest
+import torch
+from support.operations import relative_error
 
+import fp8overlap as fo
 from fp8overlap._cli import main
+from fp8overlap._cli.bench import mlp_variants
 from fp8overlap.testing import launch
 
 SMALL = ["--suite", "mlp", "--shape", "1024x512x256", "--rounds", "1"]
@@ -37,6 +41,17 @@ def test_each_recipe_is_compared_with_its_like(tmp_path, capsys):
         "fused against separate 1.200 0.500 0.800",
         "score, geometric mean 1.265 0.422 0.506",  # The limits are 50 and 80.
     }
+
+
+@pytest.mark.ranks(2)
+def test_the_variants_on_ranks_compute_the_same_block(device):
+    torch.manual_seed(torch.distributed.get_rank())
+    plain = mlp_variants.Plain(32, 16, device.type)
+    x = torch.randn(8, 1, 32, **plain.place)
+    with fo.UserBuffer() as buffer:
+        separate = mlp_variants.Separate(plain, None, buffer)(x)
+        fused = mlp_variants.fused(plain, "tensor", buffer)(x)
+    assert relative_error(fused, separate.double().cpu()) < 0.1
 
 
 @pytest.mark.gpu

@@ -179,6 +179,12 @@ def test_what_is_named_and_cannot_serve_is_an_error(flags, culprit):
     assert f"ERROR: no overlapped operation can run with {culprit}: " in text
 
 
+@pytest.mark.cpu
+def test_a_gpu_that_is_named_and_missing_cannot_serve(capsys):
+    assert main(["check", "--device", "cuda"]) == 2
+    assert "torch sees no GPU" in capsys.readouterr().err
+
+
 def test_a_sweep_leaves_out_what_cannot_serve_and_says_so():
     status, text = run_check("--device", "cpu", "--method", "fused", "--transport", "all", *BRIEF)
     assert status == 0

@@ -20,6 +20,7 @@ from tqdm import tqdm
 from ...testing import init_ranks
 from . import all_reduce, decode, gemm, layer, mlp, overlap, ranks, report, sweep
 from .cases import Job, Row, Selection
+from .rivals import Rivals
 from .simulated import LINKS
 
 _OVERLAP_SUITES = ("all_gather", "reduce_scatter")
@@ -62,28 +63,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--from-json", type=Path, metavar="FILE", help="report on an earlier run; needs no GPU")
 
 
-def run(arguments: argparse.Namespace) -> int:
+def run(arguments: argparse.Namespace, rivals: Rivals | None = None) -> int:
     try:
         if arguments.plot:
             report.require_matplotlib()
         for path in filter(None, (arguments.json, arguments.plot)):
             if not path.parent.is_dir():
                 raise ValueError(f"there is no folder {path.parent} to write {path.name} to.")
-        results = report.load(arguments.from_json) if arguments.from_json else _measure(arguments)
+            if path.is_dir():
+                raise ValueError(f"{path} is a folder. Give the name of a file to write.")
+        results: report.Results | None
+        if arguments.from_json:
+            results = report.load(arguments.from_json)
+        else:
+            results = _measure(arguments, rivals or Rivals())
         if results is None:
             return 0
+        print(report.tables(results))  # First, so that a file that cannot be written loses nothing.
         if arguments.json:
             arguments.json.write_text(json.dumps(results, indent=1) + "\n")
-        print(report.tables(results))
         if arguments.plot:
             report.plot(results, arguments.plot)
-    except ValueError as error:
+    except (ValueError, OSError) as error:
         print(f"fp8overlap bench: {error}", file=sys.stderr)
         return 2
     return 0
 
 
-def _measure(arguments: argparse.Namespace) -> report.Results | None:
+def _measure(arguments: argparse.Namespace, rivals: Rivals) -> report.Results | None:
     """The results, on rank 0."""
     if not torch.cuda.is_available():
         raise ValueError("it needs a GPU, and torch sees none. `fp8overlap doctor` says why.")
@@ -95,7 +102,7 @@ def _measure(arguments: argparse.Namespace) -> report.Results | None:
     suites = [part for suite in named for part in (_SWEEP_SUITES if suite == "sweep" else [suite])]
     selection = Selection(
         arguments.shape, arguments.tokens, arguments.link or LINKS, arguments.rounds,
-        arguments.copy_signals,
+        arguments.copy_signals, rivals,
     )  # fmt: skip
     results: report.Results = {
         "device": torch.cuda.get_device_name(device),

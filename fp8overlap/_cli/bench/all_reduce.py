@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import functools
-import importlib
 
 import torch
 import torch.distributed as dist
 
 from ..._buffer.user_buffer import UserBuffer
 from ..._ops.gemm import gemm
-from ..._ops.quantized import QuantizedTensor
 from ..._ops.reduce import gemm_all_reduce
 from . import timing, world
 from .cases import Job, Row, Selection, Shape, operands, verify
-from .world import Call
+from .rivals import Call
 
 #: A graph's launch would outlast a single call.
 _CALLS_A_GRAPH = 16
@@ -22,33 +20,14 @@ _CALLS_A_GRAPH = 16
 
 def jobs(selection: Selection, notes: list[str]) -> list[Job]:
     under_mps = world.note_sharing(notes)
-    notes.append(
-        "all_reduce: every variant includes the GEMM, and runs in a CUDA graph. The symm_mem ones "
-        "are PyTorch's one-shot and two-shot kernels."
-    )
+    notes.append("all_reduce: every variant includes the GEMM, and runs in a CUDA graph.")
     return [
-        functools.partial(_time, shape, selection.rounds, under_mps, notes)
+        functools.partial(_time, shape, selection, under_mps, notes)
         for shape in selection.shapes("all_reduce")
     ]
 
 
-def _symmetric_memory(x: QuantizedTensor, weight: QuantizedTensor) -> dict[str, Call]:
-    module = importlib.import_module("torch.distributed._symmetric_memory")
-    partial = module.empty(len(x.data), len(weight.data), dtype=torch.bfloat16, device="cuda")
-    module.rendezvous(partial, world.name())
-
-    def call(operator: str) -> torch.Tensor:
-        gemm(x, weight, out=partial, fast_accum=True)
-        total: torch.Tensor = getattr(torch.ops.symm_mem, operator)(partial, "sum", world.name())
-        return total
-
-    return {
-        "symm_mem_one_shot": functools.partial(call, "one_shot_all_reduce"),
-        "symm_mem_two_shot": functools.partial(call, "two_shot_all_reduce_"),
-    }
-
-
-def _time(shape: Shape, rounds: int, under_mps: bool, notes: list[str]) -> list[Row]:
+def _time(shape: Shape, selection: Selection, under_mps: bool, notes: list[str]) -> list[Row]:
     torch.manual_seed(dist.get_rank())
     x, weight = operands(shape)
     multiply = functools.partial(gemm, x, weight, fast_accum=True)
@@ -61,14 +40,14 @@ def _time(shape: Shape, rounds: int, under_mps: bool, notes: list[str]) -> list[
     expected = multiply().float()
     dist.all_reduce(expected)
     variants: dict[str, Call] = {"gemm": multiply} | ({} if under_mps else {"nccl": nccl})
-    baselines = world.if_they_run("PyTorch's symm_mem", lambda: _symmetric_memory(x, weight), notes)
+    rivals = selection.rivals.all_reduces(x, weight, notes)
     with UserBuffer() as buffer:
         auto: Call = functools.partial(gemm_all_reduce, x, weight, buffer, fast_accum=True)
-        for name, variant in {**baselines, "auto": auto}.items():
+        for name, variant in {**rivals, "auto": auto}.items():
             verify(f"all_reduce of {shape} by {name}", variant(), expected)
             variants[name] = variant
         graphs = {name: timing.captured(each, _CALLS_A_GRAPH) for name, each in variants.items()}
-        rows = world.race("all_reduce", shape, buffer, graphs, rounds)
+        rows = world.race("all_reduce", shape, buffer, graphs, selection.rounds)
     for row in rows:
         row["us"] = round(row["us"] / _CALLS_A_GRAPH, 2)
         row["host_us"] = round(row["host_us"] / _CALLS_A_GRAPH, 2)

@@ -8,6 +8,7 @@ from typing import NamedTuple, TypedDict
 import torch
 
 from ..._ops.quantized import QuantizedTensor, quantize
+from .rivals import Rivals
 
 #: Tokens, N and K.
 Shape = tuple[int, int, int]
@@ -71,6 +72,7 @@ class Selection(NamedTuple):
     links: Sequence[str]
     rounds: int
     copy_signals: bool = False
+    rivals: Rivals = Rivals()
 
     def shapes(self, suite: str, multiple: int = 1) -> list[Shape]:
         """The shapes of a suite whose token counts must be multiples of ``multiple``."""

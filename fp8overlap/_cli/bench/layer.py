@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib
-import importlib.util
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -30,13 +28,10 @@ _HOST_SHAPE = (1024, 1024, 1024)
 
 
 def jobs(selection: Selection, notes: list[str]) -> list[Job]:
-    with_torchao = importlib.util.find_spec("torchao") is not None
-    if not with_torchao:
-        notes.append("torchao is not installed, so the layer suite lacks that baseline.")
     notes.append('The MLP block is one rank of eight on the "model" link: modelled, not measured.')
     rounds = selection.rounds
     return [
-        *(functools.partial(_layer, s, rounds, with_torchao) for s in selection.shapes("layer")),
+        *(functools.partial(_layer, s, selection, notes) for s in selection.shapes("layer")),
         functools.partial(_host_times, rounds),
         functools.partial(_casts, rounds),
         *(functools.partial(_mlp, s, rounds) for s in selection.shapes("layer_mlp", WORLD)),
@@ -50,9 +45,9 @@ def training_step(
     return lambda: torch.autograd.grad(module(inputs[0]), inputs, grad)
 
 
-def _layer(shape: Shape, rounds: int, with_torchao: bool) -> list[Row]:
+def _layer(shape: Shape, selection: Selection, notes: list[str]) -> list[Row]:
     tokens, n, k = shape
-    x, grad = normal(tokens, k), normal(tokens, n)
+    x, grad, rounds = normal(tokens, k), normal(tokens, n), selection.rounds
 
     def plain() -> nn.Linear:
         return nn.Linear(k, n, bias=False, device="cuda", dtype=torch.bfloat16)
@@ -60,11 +55,7 @@ def _layer(shape: Shape, rounds: int, with_torchao: bool) -> list[Row]:
     def step(module: nn.Module) -> timing.Variant:
         return training_step(module, x, grad)
 
-    modules: dict[str, nn.Module] = {"bf16": plain()}
-    if with_torchao:
-        float8 = importlib.import_module("torchao.float8")
-        modules["torchao"] = float8.convert_to_float8_training(nn.Sequential(plain()))
-        modules["torchao"].compile(dynamic=False)
+    modules: dict[str, nn.Module] = {"bf16": plain(), **selection.rivals.layers(plain(), notes)}
     modules |= {name: Linear.from_linear(plain(), recipe=Recipe(name)) for name in RECIPES}
     timings = timing.race({name: timing.captured(step(m)) for name, m in modules.items()}, rounds)
     eager = {"bf16_eager": step(plain()), "tensor_eager": step(Linear.from_linear(plain()))}

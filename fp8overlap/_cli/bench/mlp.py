@@ -6,8 +6,8 @@ A shape is the tokens of all ranks, the hidden size, and one rank's share of the
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
-import importlib.util
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -18,40 +18,33 @@ from torch import nn
 from ..._buffer.user_buffer import UserBuffer
 from ..._ops.gemm import gemm
 from ..._ops.quantized import quantize
-from . import mlp_variants, timing, userbuffers, world
+from . import mlp_variants, timing, world
 from .cases import FP8_TOLERANCE, Job, Row, Selection, Shape, normal, verify
-from .mlp_variants import LIKE_TE, Plain
+from .mlp_variants import Plain
+from .rivals import Race
 from .simulated import WORLD, simulated_buffer
 
 #: The input's gradient has been through two more GEMMs, with E5M2 operands.
 _GRADIENT_TOLERANCE = 0.15
 #: The slowest host takes about 3 ms to queue a step.
 _HEAD_START_MS, _CALLS = 20, 3
+_SCALINGS = ("tensor", "delayed", "block")
 
 _MODEL_NOTE = (
     'On link "model" the mlp suite is one rank of eight, and NVLink is modelled at 370 GB/s, not '
     "measured. `separate` is this library's layers with torch's norm and activation; unlike "
     "`fused` it does not sum the norm's gradient over the ranks."
 )
-_MPS_NOTE = "TransformerEngine's all-reduce of amaxes is left out, since NCCL would go through TCP."
 
 
 def jobs(selection: Selection, notes: list[str]) -> list[Job]:
     if dist.is_initialized() and dist.get_world_size() > 1:
         under_mps = world.note_sharing(notes)
         shapes = selection.shapes("mlp", dist.get_world_size())
-        return [functools.partial(_on_ranks, s, selection.rounds, under_mps, notes) for s in shapes]
+        return [functools.partial(_on_ranks, s, selection, under_mps, notes) for s in shapes]
     result: list[Job] = []
     if "none" in selection.links:
-        others = ("torchao", "transformer_engine")
-        installed = [name for name in others if importlib.util.find_spec(name)]
-        notes += [
-            f"{name} is not installed, so the mlp suite lacks that baseline."
-            for name in others
-            if name not in installed
-        ]
-        shapes = selection.shapes("mlp")
-        result += [functools.partial(_alone, s, selection.rounds, installed) for s in shapes]
+        result += [functools.partial(_alone, s, selection, notes) for s in selection.shapes("mlp")]
     if "model" in selection.links:
         notes.append(_MODEL_NOTE)
         result += [
@@ -66,7 +59,7 @@ class _Steps:
     """One training step of each module, on one input."""
 
     def __init__(self, modules: Mapping[str, nn.Module], tokens: int, hidden: int) -> None:
-        # TransformerEngine's userbuffers want a batch dimension.
+        # Some rivals need a batch dimension.
         self.x = normal(tokens, hidden)[:, None].requires_grad_()
         self.grad = normal(tokens, hidden)[:, None]
         self.variants: dict[str, Any] = {name: self.of(each) for name, each in modules.items()}
@@ -85,7 +78,7 @@ class _Steps:
     def verify(self, reference: nn.Module) -> None:
         out, dx = (each.float() for each in self.of(reference)())
         for name, step in self.variants.items():
-            step()  # TransformerEngine's delayed scaling has no scales yet.
+            step()  # A rival's delayed scaling may have no scales before its first step.
             results = step()
             verify(f"the output of the MLP {name}", results[0], out, FP8_TOLERANCE)
             verify(f"the gradient of the MLP {name}", results[1], dx, _GRADIENT_TOLERANCE)
@@ -122,18 +115,17 @@ def _race(variants: Mapping[str, timing.Variant], rounds: int) -> dict[str, timi
     return timing.race(variants, rounds, head_start_ms=_HEAD_START_MS, calls=_CALLS)
 
 
-def _alone(shape: Shape, rounds: int, installed: list[str]) -> list[Row]:
+def _alone(shape: Shape, selection: Selection, notes: list[str]) -> list[Row]:
     plain = Plain(*shape[1:])
     torch.compiler.reset()  # Each shape would count towards its limit of recompilations.
-    modules: dict[str, nn.Module] = {"bf16": mlp_variants.compiled(plain, float8=False)}
-    if "torchao" in installed:
-        modules["torchao"] = mlp_variants.compiled(plain, float8=True)
-    if "transformer_engine" in installed:
-        modules |= {f"te_{name}": mlp_variants.TransformerEngine(plain, name) for name in LIKE_TE}
-    modules |= {name: mlp_variants.fused(plain, name) for name in LIKE_TE}
+    compiled = copy.deepcopy(plain)
+    compiled.compile(dynamic=False, fullgraph=True)
+    modules: dict[str, nn.Module] = {"bf16": compiled, **selection.rivals.mlps(plain, notes)}
+    modules |= {name: mlp_variants.fused(plain, name) for name in _SCALINGS}
     steps = _Steps(modules, *shape[:2])
     steps.verify(plain)
-    return steps.add_saved_bytes(timing.rows("mlp", shape, "none", _race(steps.variants, rounds)))
+    timings = _race(steps.variants, selection.rounds)
+    return steps.add_saved_bytes(timing.rows("mlp", shape, "none", timings))
 
 
 def _modelled(shape: Shape, selection: Selection) -> list[Row]:
@@ -158,7 +150,7 @@ def _modelled(shape: Shape, selection: Selection) -> list[Row]:
         return steps.add_saved_bytes(timing.rows("mlp", shape, "model", timings))
 
 
-def _on_ranks(shape: Shape, rounds: int, under_mps: bool, notes: list[str]) -> list[Row]:
+def _on_ranks(shape: Shape, selection: Selection, under_mps: bool, notes: list[str]) -> list[Row]:
     tokens, hidden, ffn = shape
     torch.manual_seed(dist.get_rank())
     plain = Plain(hidden, ffn)
@@ -168,16 +160,10 @@ def _on_ranks(shape: Shape, rounds: int, under_mps: bool, notes: list[str]) -> l
             "fused": mlp_variants.fused(plain, "tensor", buffer),
             "delayed": mlp_variants.fused(plain, "delayed", buffer),
         }
+        race = Race(buffer, stack, under_mps)
+        modules |= selection.rivals.mlps_on_ranks(plain, tokens, race, notes)
         steps = _Steps(modules, tokens // buffer.world_size, hidden)
-
-        def transformer_engine() -> dict[str, Any]:
-            module = stack.enter_context(mlp_variants.with_userbuffers(plain, tokens, under_mps))
-            notes.extend([_MPS_NOTE] * under_mps)
-            return {"te_delayed": steps.of(module)}
-
-        if userbuffers.is_installed():
-            steps.variants |= world.if_they_run("TransformerEngine", transformer_engine, notes)
         steps.verify(mlp_variants.Separate(plain, None, buffer))
         variants = {"gemm": _six_gemms(shape), **steps.variants}
         options = {"head_start_ms": _HEAD_START_MS, "calls": _CALLS}
-        return world.race("mlp", shape, buffer, variants, rounds, **options)
+        return world.race("mlp", shape, buffer, variants, selection.rounds, **options)

@@ -1,10 +1,9 @@
-"""What the suites on real ranks share: they agree on baselines, and report the slowest rank."""
+"""What the suites on real ranks share: notes on sharing a GPU, and the slowest rank's time."""
 
 from __future__ import annotations
 
 import functools
-import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -17,7 +16,6 @@ from . import timing
 from .cases import Row, Shape
 
 T = TypeVar("T")
-Call = Callable[[], torch.Tensor]
 
 SHARED_GPU_NOTE = "The ranks share a GPU and take turns on it: these timings mean nothing."
 MPS_NOTE = (
@@ -27,12 +25,7 @@ MPS_NOTE = (
 )
 
 
-def name() -> str:
-    assert dist.group.WORLD is not None
-    return dist.group.WORLD.group_name
-
-
-def _of_all_ranks(mine: T) -> list[T]:
+def of_all_ranks(mine: T) -> list[T]:
     everyone = [mine] * dist.get_world_size()
     dist.all_gather_object(everyone, mine)
     return everyone
@@ -41,36 +34,11 @@ def _of_all_ranks(mine: T) -> list[T]:
 def note_sharing(notes: list[str]) -> bool:
     """Says what it means if ranks share a GPU. Returns whether they do so under MPS."""
     device = torch.device("cuda", torch.cuda.current_device())
-    records = _of_all_ranks(describe_rank(device, "auto", 0))
+    records = of_all_ranks(describe_rank(device, "auto", 0))
     if len({record["gpu"] for record in records}) == len(records):
         return False
     notes.append(SHARED_GPU_NOTE if take_turns(records) else MPS_NOTE)
-    os.environ.setdefault("TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES", "1")
     return not take_turns(records)
-
-
-def if_they_run(
-    what: str, make: Callable[[], dict[str, Call]], notes: list[str]
-) -> dict[str, Call]:
-    """Another library's baselines; or none, and a note, if they raise on any rank."""
-    baselines, reason = {}, None
-    try:
-        baselines = make()
-        for call in baselines.values():
-            call()
-    except (
-        RuntimeError,
-        ValueError,
-        AttributeError,
-        ImportError,
-        AssertionError,
-        OSError,
-    ) as error:
-        reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-    if reason := next(filter(None, _of_all_ranks(reason)), None):
-        notes.append(f"{what} does not run here: {reason}")
-        return {}
-    return baselines
 
 
 def race(

@@ -11,7 +11,7 @@ from ..._buffer.connect import TRANSPORTS
 from ..._schedule.strategy import METHODS
 from . import report
 from .layers import LAYERS
-from .ranks import join
+from .ranks import CannotStartError, join
 from .samples import OPERATIONS, SCALINGS, Shape
 from .sweep import WIRE_DTYPES, Sweep
 
@@ -98,11 +98,15 @@ def run(arguments: argparse.Namespace) -> int:
     )
     given = [(axis, name) for axis in _AXES for name in getattr(arguments, axis)]
     named = [(axis, name) for axis, name in given if name not in (_ALL, "auto")]
-    with join(arguments.device) as ranks:
-        findings = ranks.gather(sweep.run(ranks))
-        text, status = report.summarize(ranks.description, findings, named)
-        if ranks.rank == 0:
-            sys.stdout.write(text)
-            sys.stdout.flush()
-        ranks.gather(None)  # The launcher ends all ranks as soon as one exits with an error.
+    try:
+        with join(arguments.device) as ranks:
+            findings = ranks.gather(sweep.run(ranks))
+            text, status = report.summarize(ranks.description, findings, named)
+            if ranks.rank == 0:
+                sys.stdout.write(text)
+                sys.stdout.flush()
+            ranks.gather(None)  # The launcher ends all ranks as soon as one exits with an error.
+    except CannotStartError as error:
+        print(f"fp8overlap check: {error}", file=sys.stderr)
+        return 2
     return status

@@ -19,6 +19,10 @@ T = TypeVar("T")
 _MPI_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 
 
+class CannotStartError(Exception):
+    """The machine lacks the device or the launcher's package that was asked for."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Ranks:
     device: torch.device
@@ -47,8 +51,8 @@ def _mpi_world() -> Any:
     try:
         return importlib.import_module("mpi4py.MPI").COMM_WORLD
     except ImportError as error:
-        raise SystemExit(
-            f"fp8overlap check: under mpirun it needs mpi4py, which does not import ({error}). "
+        raise CannotStartError(
+            f"under mpirun it needs mpi4py, which does not import ({error}). "
             "Run `pip install mpi4py`, or use torchrun."
         ) from error
 
@@ -59,7 +63,7 @@ def join(device_type: str | None) -> Iterator[Ranks]:
     try:
         device = init_ranks(device_type, backend="gloo")
     except RuntimeError as error:
-        raise SystemExit(f"fp8overlap check: {error}") from error
+        raise CannotStartError(str(error)) from error
     if dist.is_initialized():
         yield Ranks(device, dist.get_rank(), dist.get_world_size())
         if not was_initialized:

@@ -1,6 +1,6 @@
 """Times training and generation of a Llama on one GPU, before and after ``parallelize``.
 
-    torchrun --nproc-per-node 1 examples/huggingface_speed.py
+    torchrun --nproc-per-node 1 benchmarks/huggingface_speed.py
 
 The model is random, with Llama 3 8B's widths. It needs pip install "fp8overlap[hf]".
 """

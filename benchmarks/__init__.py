@@ -1,0 +1,1 @@
+"""Times fp8overlap beside other libraries. See README.md."""
