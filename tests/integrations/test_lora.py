@@ -77,6 +77,42 @@ def test_adapters_train_save_and_merge(device, family, options, settings, first)
     assert_generates_alike(model.merge_and_unload(), reference, device)
 
 
+VOCABULARY_MODULES = ["embed_tokens", "lm_head"]
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("first", ["lora", "parallelize"])
+@pytest.mark.parametrize(
+    ("options", "settings"),
+    [
+        (BOTH, {"target_modules": ["v_proj", *VOCABULARY_MODULES], "ensure_weight_tying": True}),
+        (BOTH, {"modules_to_save": [*VOCABULARY_MODULES, "input_layernorm"]}),
+        (BOTH, {"modules_to_save": VOCABULARY_MODULES, "ensure_weight_tying": True}),
+        ({}, {"modules_to_save": ["embed_tokens", "mlp"], "ensure_weight_tying": True}),
+    ],
+)
+def test_tied_embeddings_and_trained_copies_learn_as_in_plain_peft(
+    device, options, settings, first
+):
+    plain = tiny(num_hidden_layers=1, tie_word_embeddings=True)
+    settings = {"target_modules": ["v_proj"], "lora_alpha": 1} | settings
+    model, reference = copy.deepcopy(plain).to(device), with_lora(copy.deepcopy(plain), **settings)
+    if first == "parallelize":
+        fo.parallelize(model, recipe=BF16, **options)
+    model = with_lora(model, dist.get_rank(), **settings)
+    if first == "lora":
+        fo.parallelize(model, recipe=BF16, **options)
+    before = {name: each.detach().clone() for name, each in reference.named_parameters()}
+    assert_adapters_train_alike(model, reference, device)
+    for each in (model, reference):
+        torch.optim.SGD(each.parameters(), 1.0, foreach=False).step()
+    for (name, mine), theirs in zip(model.named_parameters(), reference.parameters(), strict=True):
+        if theirs.requires_grad:
+            assert relative_error(whole(mine) - before[name], theirs - before[name]) <= BF16_ERROR
+    logits = model(tokens(1, device)).logits.cpu()
+    assert relative_error(logits, on_plain_peft(model, plain)(tokens(1)).logits) <= BF16_ERROR
+
+
 @pytest.mark.ranks(2)
 def test_saved_adapters_load_onto_a_sharded_model_and_can_be_switched(device):
     from peft import PeftModel

@@ -4,20 +4,23 @@ import contextlib
 import copy
 import io
 import json
+import os
 import re
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-from support.operations import relative_error, shared_folder
+from support.operations import of_all_ranks, relative_error, shared_folder
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 
 import fp8overlap as fo
 
 from .test_dtensor import whole
 from .test_full_size import BOTH, assert_generates_alike, assert_trains_alike, varied
-from .test_huggingface import BF16, MLP, tiny, tokens
+from .test_huggingface import ATTENTION, BF16, BF16_ERROR, MLP, tiny, tokens
 
 #: Of logits, beside the dequantised model's: only the layers' inputs are rounded. Wrong scales
 #: give 0.3 or more.
@@ -173,6 +176,145 @@ def test_a_loaded_model_is_the_saved_one(device, family, options):
     assert_generates_alike(model, plain, device)
 
 
+def with_adapter(folder, target=None):
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM
+
+    config = LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
+    get_peft_model(AutoModelForCausalLM.from_pretrained(folder), config).save_pretrained(
+        target or folder
+    )
+
+
+def with_base_elsewhere(folder):
+    (base := folder / "base").mkdir()
+    for path in folder.glob("*.*"):
+        path.rename(base / path.name)
+    with_adapter(base, folder)
+
+
+def without_dtype(folder):
+    edit_config(folder, dtype=None)
+    edit_tensors(folder, lambda state: state.update({k: v.bfloat16() for k, v in state.items()}))
+
+
+def with_sampling_in_the_config(folder):
+    (folder / "generation_config.json").unlink()
+    edit_config(folder, do_sample=True, temperature=0.3)
+
+
+def as_pickle(folder):
+    from safetensors.torch import load_file
+
+    (inner := folder / "inner").mkdir()
+    torch.save(load_file(folder / "model.safetensors"), inner / "pytorch_model.half.bin")
+    (folder / "config.json").rename(inner / "config.json")
+
+
+def with_other_names(folder):
+    edit_tensors(folder, lambda s: s.update({k.replace("mlp", "ffn"): s.pop(k) for k in list(s)}))
+
+
+#: For each form of a folder: its family, how it differs from a fresh one, and how to load it.
+FORMS = {
+    "an adapter beside the weights": ("llama", with_adapter, {}),
+    "only an adapter": ("llama", with_base_elsewhere, {}),
+    "no dtype in the config": ("llama", without_dtype, {}),
+    "sampling settings in the config": ("llama", with_sampling_in_the_config, {"dtype": "auto"}),
+    "a tie that the weights contradict": (
+        "llama",
+        lambda folder: edit_config(folder, tie_word_embeddings=True),
+        {},
+    ),
+    "a pickle": ("llama", as_pickle, {"subfolder": "inner", "variant": "half"}),
+    "names of one's own": ("llama", with_other_names, {"key_mapping": {"ffn": "mlp"}}),
+    "other options": (
+        "llama",
+        None,
+        {"attn_implementation": "eager", "cache_dir": "unused", "rms_norm_eps": 0.1},
+    ),
+    "a renamed head": ("gpt_neox", None, {}),
+    "a tensor for each expert": ("mixtral", None, {}),
+}
+
+
+def assert_same_model(model, expected):
+    def tensors(each):
+        return {
+            key: (whole(value.detach()).cpu(), value.requires_grad)
+            for key, value in (*each.named_parameters(), *each.named_buffers())
+        }
+
+    torch.testing.assert_close(tensors(model), tensors(expected), rtol=0, atol=0)
+    assert type(model).__name__ == type(expected).__name__
+    assert model.config.to_dict() == expected.config.to_dict()
+    assert model.config._attn_implementation == expected.config._attn_implementation
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("form", FORMS)
+def test_a_folder_loads_as_transformers_loads_it(device, form):
+    from transformers import AutoModelForCausalLM
+
+    family, change, options = FORMS[form]
+    plain = varied(tiny(family, num_hidden_layers=1))
+    with checkpoint(lambda f: (plain.save_pretrained(f), change and change(f))) as folder:
+        expected = AutoModelForCausalLM.from_pretrained(folder, **options)
+        model = fo.from_pretrained(folder, recipe=BF16, shard_vocab=True, **options)
+        assert_same_model(model, expected)
+        assert model.generation_config == expected.generation_config
+        logits = model(tokens(1, device)).logits.cpu()
+        assert relative_error(logits, expected(tokens(1)).logits) <= BF16_ERROR
+        model.save_pretrained(folder / "again")
+        again = {key: value for key, value in options.items() if key == "key_mapping"}
+        reloaded = AutoModelForCausalLM.from_pretrained(folder / "again", **again)
+        torch.testing.assert_close(reloaded.state_dict(), expected.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.ranks(2)
+def test_modules_that_a_model_keeps_in_fp32_stay_so(device):
+    plain = varied(tiny(num_hidden_layers=1))
+    with (
+        checkpoint(plain.save_pretrained) as folder,
+        mock.patch.object(type(plain), "_keep_in_fp32_modules_strict", ["model.norm", "lm_head"]),
+    ):
+        model = fo.from_pretrained(folder, dtype=torch.bfloat16, **BOTH)
+        assert_same_model(model, type(plain).from_pretrained(folder, dtype=torch.bfloat16))
+    assert model.lm_head.weight.dtype == torch.float32
+    assert model(tokens(1, device)).logits.isfinite().all()
+
+
+@pytest.mark.ranks(2)
+def test_a_tensor_that_transformers_splits_is_sharded_only_afterwards(device):
+    """NomicBERT's files hold the query, key and value weights as one tensor."""
+    from transformers import NomicBertConfig, NomicBertModel
+
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4}
+    plain = NomicBertModel(NomicBertConfig(vocab_size=96, num_hidden_layers=1, **sizes))
+    with checkpoint(plain.save_pretrained) as folder:
+        model = fo.from_pretrained(folder, plan=ATTENTION, recipe=BF16)
+        assert_same_model(model, NomicBertModel.from_pretrained(folder))
+        quantised = fo.from_pretrained(folder, plan=ATTENTION, quantize=True)
+    assert len(model.parallelize_report.converted) == 4
+    key, expected = "layers.0.self_attn.k_proj.weight", plain.layers[0].self_attn.k_proj.weight
+    data, scale = (quantised.state_dict()[each].to_local().cpu() for each in (key, f"{key}_scale"))
+    assert relative_error(data.float() * scale, expected.chunk(2)[dist.get_rank()]) < 0.04
+
+
+@pytest.mark.cpu
+@pytest.mark.ranks(2)
+def test_a_file_is_not_opened_again_for_each_tensor():
+    """Its header grows with the model, so the time would grow with the square."""
+    from transformers import modeling_utils
+
+    with (
+        checkpoint(tiny().save_pretrained) as folder,
+        mock.patch.object(modeling_utils, "safe_open", wraps=modeling_utils.safe_open) as opened,
+    ):
+        fo.from_pretrained(folder)
+    assert 0 < opened.call_count <= 2
+
+
 def peak_megabytes():
     return int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
@@ -250,6 +392,51 @@ def test_inputs_are_scaled_by_token_or_by_the_checkpoints_scale(device, scaling)
     assert (relative_error(result[0, 0], expected[0, 0]) > 0.9) == (scaling == "static")
 
 
+@pytest.mark.cpu
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("weight_scale_inv", torch.uint8), ("scale", torch.float8_e8m0fnu)]
+)
+def test_block_scales_may_be_exponents_and_have_other_names(device, name, dtype):
+    def with_exponents(state):
+        for key in [key for key in state if key.endswith("weight_scale_inv")]:
+            scale = state.pop(key).log2().round().exp2().to(torch.float8_e8m0fnu)
+            state[key.replace("weight_scale_inv", name)] = scale.view(dtype)
+
+    with checkpoint(lambda _: None) as folder:
+        write_fp8(uneven(tiny(num_hidden_layers=1, **BLOCKS)), "block", folder)
+        if dist.get_rank() == 0:
+            edit_tensors(folder, with_exponents)
+        dist.all_reduce(torch.zeros(1))
+        model, reference = fo.from_pretrained(folder), dequantised(folder)
+        model.save_pretrained(folder / "again")
+        reloaded = dequantised(folder / "again")
+    torch.testing.assert_close(reloaded.state_dict(), reference.state_dict(), rtol=0, atol=0)
+    assert_runs_in_fp8(model, reference, device)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(("scaling", "granularity"), [("tensor", "row"), ("block", "128x128")])
+def test_quantize_stores_what_one_rank_would(device, scaling, granularity):
+    from safetensors.torch import load_file
+
+    plain = uneven(tiny(num_hidden_layers=1, **BLOCKS))
+    with checkpoint(plain.save_pretrained) as folder:
+        model = fo.from_pretrained(folder, quantize=True, recipe=fo.Recipe(scaling), **BOTH)
+        model.save_pretrained(again := folder / "again")
+        saved, reloaded = load_file(again / "model.safetensors"), fo.from_pretrained(again, **BOTH)
+        assert torch.equal(reloaded(tokens(1, device)).logits, model(tokens(1, device)).logits)
+        if device.type == "cpu":  # compressed-tensors is about files.
+            assert_runs_in_fp8(model, dequantised(again), device)
+    for key, weight in plain.state_dict().items():
+        if key.endswith("proj.weight"):
+            expected = fo.quantize(weight.to(device), granularity)
+            assert torch.equal(saved[key].float(), expected.data.float().cpu())
+            assert torch.equal(saved[f"{key}_scale"], expected.scale.cpu())
+        else:
+            assert torch.equal(saved[key], weight)
+
+
 UP = "model.layers.0.mlp.up_proj.weight"
 INT4 = {"config_groups": {"0": {"weights": {"type": "int", "num_bits": 4}}}}
 COMPRESSED = {"quant_method": "compressed-tensors", "format": "float-quantized"}
@@ -260,9 +447,10 @@ def truncate(folder):
     path.write_bytes(path.read_bytes()[:-100])
 
 
-def lose_a_shard(folder):
+def lose_a_shard(folder, length=None):
     (folder / "model.safetensors").unlink()
-    (folder / "model.safetensors.index.json").write_text('{"weight_map": {"a": "b.safetensors"}}')
+    index = '{"metadata": {}, "weight_map": {"a": "b.safetensors"}}'
+    (folder / "model.safetensors.index.json").write_text(index[:length])
 
 
 def with_tensors(**tensors):
@@ -276,20 +464,25 @@ def with_quantization(**config):
 
 
 FP8_WEIGHT = torch.zeros(384, 64, dtype=torch.float8_e4m3fn)
+AWQ_INSIDE = {"text_config": {"quantization_config": {"quant_method": "awq"}}}
 FAULTS = {
     "model.safetensors is truncated or damaged": truncate,
-    "has neither model.safetensors nor": lambda folder: (folder / "model.safetensors").unlink(),
-    "lacks b.safetensors, which": lose_a_shard,
+    "a file of weights in .* is truncated": lambda f: (truncate(f), edit_config(f, dtype=None)),
+    "no file named model.safetensors": lambda folder: (folder / "model.safetensors").unlink(),
+    "b.safetensors is missing": lose_a_shard,
+    "a JSON file in .* is truncated": lambda folder: lose_a_shard(folder, length=20),
     f"lacks {UP}, which LlamaForCausalLM needs": lambda f: edit_tensors(f, lambda s: s.pop(UP)),
-    r"has shape \[384, 64\], but config.json makes it \[64, 64\]": lambda folder: edit_config(
+    r"has shape \[384, 64\], but the model needs \[64, 64\]": lambda folder: edit_config(
         folder, intermediate_size=64
     ),
-    "ties lm_head.weight in .* but they differ": lambda f: edit_config(f, tie_word_embeddings=True),
-    "has code of its own": lambda folder: edit_config(
+    "trust_remote_code=True": lambda folder: edit_config(
         folder, model_type="own", auto_map={"AutoConfig": "own.Config"}
     ),
-    "code of its own, which this function does not run": lambda folder: edit_config(
-        folder, model_type="vit", architectures=["Own"], auto_map={"AutoModelForCausalLM": "o.Own"}
+    "quantization_config has quant_method='awq'": lambda folder: edit_config(
+        folder, model_type="gemma3", **AWQ_INSIDE
+    ),
+    "weight_scale in model.safetensors holds a NaN": with_tensors(
+        weight=FP8_WEIGHT, weight_scale=torch.ones(384).index_fill(0, torch.tensor(9), torch.nan)
     ),
     "has quant_method='awq'": with_quantization(quant_method="awq"),
     r"weight_block_size=\[1, 32\]": with_quantization(
@@ -297,10 +490,14 @@ FAULTS = {
     ),
     "has type='int'": with_quantization(**COMPRESSED, **INT4),
     "has transform_config=": with_quantization(**COMPRESSED, transform_config={"a": 1}),
-    "up_proj.weight in model.safetensors is I8": with_tensors(weight=FP8_WEIGHT.view(torch.int8)),
-    "is F32 and has scales": with_tensors(weight_scale=torch.ones(1)),
+    "up_proj.weight in model.safetensors is torch.int8": with_tensors(
+        weight=FP8_WEIGHT.view(torch.int8)
+    ),
+    "is torch.float32 and has scales": with_tensors(weight_scale=torch.ones(1)),
     "is FP8, but the checkpoint has no": with_tensors(weight=FP8_WEIGHT),
-    r"F32 of shape \[384, 2\]": with_tensors(weight=FP8_WEIGHT, weight_scale=torch.ones(384, 2)),
+    r"float32 of shape \[384, 2\]": with_tensors(
+        weight=FP8_WEIGHT, weight_scale=torch.ones(384, 2)
+    ),
     "192 rows of .* cuts its 128x128 blocks.*: 1, 3": with_tensors(
         weight=FP8_WEIGHT, weight_scale_inv=torch.ones(3, 1)
     ),
@@ -318,7 +515,7 @@ def test_the_first_rank_shows_its_progress():
         contextlib.redirect_stderr(io.StringIO()) as shown,
     ):
         fo.from_pretrained(folder)
-    assert ("Loading this rank's slices: 100%" in shown.getvalue()) == (dist.get_rank() == 0)
+    assert ("Loading weights: 100%" in shown.getvalue()) == (dist.get_rank() == 0)
 
 
 @pytest.mark.cpu
@@ -328,12 +525,48 @@ def test_a_checkpoint_that_cannot_be_served_says_why():
     for text, spoil in FAULTS.items():
         with (
             checkpoint(lambda f, spoil=spoil: (plain.save_pretrained(f), spoil(f))) as folder,
-            pytest.raises((OSError, ValueError), match=f"from_pretrained: .*{text}"),
+            pytest.raises((OSError, ValueError), match=text),
         ):
             fo.from_pretrained(folder)
-    extra = with_tensors(bias=torch.ones(384))
+    for option in ("device_map", "tp_plan", "quantization_config", "ignore_mismatched_sizes"):
+        with pytest.raises(ValueError, match=f"the option {option} is not supported"):
+            fo.from_pretrained("unused", **{option: "auto"})
     with (
-        checkpoint(lambda folder: (plain.save_pretrained(folder), extra(folder))) as folder,
-        pytest.warns(UserWarning, match="has no use for model.layers.0.mlp.up_proj.bias"),
+        checkpoint(tiny("gpt2").save_pretrained) as folder,
+        pytest.raises(ValueError, match=r"quantize is set, but .*c_attn is a \w*Conv1D"),
     ):
-        fo.from_pretrained(folder)
+        fo.from_pretrained(folder, quantize=True)
+    extra = with_tensors(bias=torch.ones(384))
+    with checkpoint(lambda folder: (plain.save_pretrained(folder), extra(folder))) as folder:
+        notes = fo.from_pretrained(folder, output_loading_info=True)[1]
+    assert notes["unexpected_keys"] == {"model.layers.0.mlp.up_proj.bias"}
+
+
+@pytest.mark.ranks(2)
+def test_each_group_can_save_and_copies_write_once(device):
+    from safetensors.torch import load_file
+
+    rank, plain = dist.get_rank(), tiny(num_hidden_layers=1)
+    mesh = init_device_mesh(device.type, (2, 1), mesh_dim_names=("dp", "tp"))
+    fo.parallelize(model := copy.deepcopy(plain).to(device), mesh["tp"])
+
+    def saved(folder):
+        dist.all_reduce(torch.zeros(1))
+        state = load_file(Path(folder, "model.safetensors"))
+        dist.all_reduce(torch.zeros(1))
+        return state
+
+    with shared_folder() as folder:
+        if rank == 1:
+            model.save_pretrained(folder)
+        torch.testing.assert_close(saved(folder), dict(plain.state_dict()), rtol=0, atol=0)
+        for step in range(1, 4):
+            nn.init.constant_(model.model.norm.weight, step)
+            with mock.patch("os.listdir", wraps=os.listdir) as wrote:  # To delete stale shards.
+                model.save_pretrained(folder)
+            assert load_file(Path(folder, "model.safetensors"))["model.norm.weight"][0] == step
+            assert sum(of_all_ranks(torch.tensor([wrote.called]))) == 1
+        for writer in (0, 1):  # Groups with other weights do not take each other for copies.
+            nn.init.constant_(model.model.norm.weight, 10 + rank)
+            model.save_pretrained(folder, is_main_process=rank == writer)
+            assert saved(folder)["model.norm.weight"][0] == 10 + writer

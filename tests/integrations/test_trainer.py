@@ -47,7 +47,7 @@ def test_a_step_and_an_evaluation_are_the_plain_models(device, world, replicas):
         trainer = trainer_of(
             model, folder, device, lambda results: seen.append(results) or {}, max_steps=1,
             gradient_accumulation_steps=8 // replicas, optim="sgd", learning_rate=1.0,
-            max_grad_norm=0.1, save_strategy="no",
+            max_grad_norm=0.1, save_strategy="no", include_num_input_tokens_seen=True,
         )  # fmt: skip
         trainer.evaluate(DATA[:5])
         trainer.train()  # One step over all the data.
@@ -57,6 +57,9 @@ def test_a_step_and_an_evaluation_are_the_plain_models(device, world, replicas):
     (log,) = (each for each in trainer.state.log_history if "loss" in each)
     assert log["loss"] == pytest.approx(output.loss.item(), rel=1e-3)
     assert log["grad_norm"] == pytest.approx(norm.item(), rel=0.005)
+    assert trainer.state.num_input_tokens_seen == SEQUENCES.numel()
+    size = plain.num_parameters(exclude_embeddings=True)
+    assert trainer.state.total_flos == 6 * SEQUENCES.numel() * size
     for mine, theirs in zip(model.parameters(), plain.parameters(), strict=True):
         assert relative_error(theirs.detach() - whole(mine), theirs.grad) <= BF16_ERROR
     assert torch.equal(torch.from_numpy(seen[0].label_ids), LABELS[:5])
@@ -93,6 +96,27 @@ def test_a_resumed_run_ends_as_an_unbroken_one(device, lora):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.parametrize("family", ["gpt_neox", "mixtral"])
+def test_tensors_that_saving_renames_or_splits_are_loaded_again(device, family):
+    from transformers import AutoModelForCausalLM
+
+    def run(folder, seed, **resume):
+        fo.parallelize(model := tiny(family, seed, num_hidden_layers=1).to(device), recipe=BF16)
+        trainer = trainer_of(model, folder, device, max_steps=2, save_steps=1, learning_rate=1e-2)
+        trainer.train(**resume)
+        return trainer
+
+    with shared_folder() as folder:
+        unbroken = trained(run(Path(folder, "a"), 0).model)
+        trainer = run(Path(folder, "b"), 1, resume_from_checkpoint=f"{folder}/a/checkpoint-1")
+        torch.testing.assert_close(trained(trainer.model), unbroken, rtol=0, atol=0)
+        trainer.state.best_model_checkpoint = best = f"{folder}/a/checkpoint-1"
+        trainer._load_best_model()
+        expected = trained(AutoModelForCausalLM.from_pretrained(best))
+    torch.testing.assert_close(trained(trainer.model), expected, rtol=0, atol=0)
+
+
+@pytest.mark.ranks(2)
 def test_other_trainers_and_options_that_cannot_be_served(device):
     fo.parallelize(model := tiny(num_hidden_layers=1).to(device))
     with shared_folder() as folder:
@@ -102,5 +126,8 @@ def test_other_trainers_and_options_that_cannot_be_served(device):
         ]:
             with pytest.raises(ValueError, match=f"sharded by fp8overlap, but {name}"):
                 trainer_of(model, folder, device, **{name: value})
-        loader = trainer_of(tiny(num_hidden_layers=1), folder, device).get_train_dataloader()
-    assert len(loader) == len(DATA) // 2 // dist.get_world_size()
+        other = trainer_of(tiny(num_hidden_layers=1), folder, device)
+    assert len(other.get_train_dataloader()) == len(DATA) // 2 // dist.get_world_size()
+    for prepare in (other.accelerator.prepare, other.accelerator.prepare_model):
+        with pytest.raises(NotImplementedError, match="take each rank for a whole copy"):
+            prepare(model)

@@ -1,96 +1,124 @@
-"""Finds a checkpoint's safetensors files, and reads slices of their tensors."""
+"""Shows a checkpoint's tensors under the names that a model gives them, without reading them.
+
+This module imports transformers, so import it only inside a function.
+"""
 
 from __future__ import annotations
 
+import copy
 import dataclasses
-import json
+import os
+import pickle
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
+from safetensors import SafetensorError
+from transformers.core_model_loading import (
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+)
+from transformers.modeling_utils import load_state_dict, str_to_torch_dtype
 
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+from .formats import Entry
 
-
-@dataclasses.dataclass(frozen=True)
-class Entry:
-    """A tensor in a file."""
-
-    path: Path
-    key: str
-    shape: tuple[int, ...]
-    #: In safetensors' words, such as "BF16".
-    dtype: str
-
-    def __str__(self) -> str:
-        return f"{self.key} in {self.path.name}"
-
-    def read_into(self, target: torch.Tensor, dim: int, start: int) -> None:
-        """Fills the target with the entries from ``start`` on along ``dim``.
-
-        The file is mapped anew each time, so that the pages which were read leave the process.
-        """
-        from safetensors import safe_open
-
-        with safe_open(self.path, "pt") as file:
-            if tuple(target.shape) == self.shape:
-                target.copy_(file.get_tensor(self.key))
-            else:
-                index = (*[slice(None)] * dim, slice(start, start + target.shape[dim]))
-                target.copy_(file.get_slice(self.key)[index])
+# For a config without a dtype, transformers looks up every tensor's type, and it lacks this one.
+str_to_torch_dtype.setdefault("F8_E8M0", torch.float8_e8m0fnu)
 
 
-def list_entries(source: str, revision: str | None) -> list[Entry]:
-    """Reads the files' headers, which also shows whether they are complete."""
-    from safetensors import SafetensorError, safe_open
-
-    entries = []
-    for path in _weight_files(source, revision):
+def open_files(paths: Iterable[str | os.PathLike[str]], weights_only: bool) -> dict[str, Entry]:
+    """Maps the files into memory. Only their headers are read."""
+    entries: dict[str, Entry] = {}
+    for path in map(Path, paths):
+        if not path.is_file():
+            raise FileNotFoundError(
+                f"{path} is missing, although the checkpoint's index lists it. Download or write "
+                "the checkpoint again."
+            )
         try:
-            with safe_open(path, "pt") as file:
-                for key in file.keys():  # noqa: SIM118
-                    view = file.get_slice(key)
-                    entries.append(Entry(path, key, tuple(view.get_shape()), view.get_dtype()))
-        except SafetensorError as error:
+            tensors = load_state_dict(path, weights_only=weights_only, disable_mmap=False)
+        except (SafetensorError, RuntimeError, pickle.UnpicklingError) as error:
             raise OSError(
-                f"from_pretrained: {path} is truncated or damaged ({error}). Delete it, and "
-                "download or write it again."
+                f"{path} is truncated or damaged ({error}). Download or write it again."
             ) from error
+        entries |= {key: Entry(tensor, f"{key} in {path.name}") for key, tensor in tensors.items()}
     return entries
 
 
-def _weight_files(source: str, revision: str | None) -> list[Path]:
-    if single := _find(source, _SINGLE, revision):
-        return [single]
-    index = _find(source, _INDEX, revision)
-    if index is None:
-        raise FileNotFoundError(
-            f"from_pretrained: {source} has neither {_SINGLE} nor {_INDEX}. For another format, "
-            "load the model with transformers and call parallelize."
+@dataclasses.dataclass(frozen=True)
+class Translation:
+    """Applies transformers' conversion mapping, which renames, splits and stacks tensors."""
+
+    model: Any
+    #: As ``get_model_conversion_mapping`` returns them.
+    conversions: Sequence[Any]
+    #: The names that the model has, or may get. They decide about the base model's prefix.
+    keys: Iterable[str]
+
+    def __call__(self, entries: Mapping[str, Entry], device: str) -> dict[str, Entry]:
+        """Tensors that are split or stacked are computed on ``device``, which may be "meta"."""
+        conversions = copy.deepcopy(self.conversions)  # They remember what they have matched.
+        renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
+        converters = [each for each in conversions if isinstance(each, WeightConverter)]
+        by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
+        known, prefix = dict.fromkeys(self.keys, True), self.model.base_model_prefix
+        translated: dict[str, Entry] = {}
+        pending: dict[str, Any] = {}
+        for source in sorted(entries, key=dot_natural_key):
+            key, pattern = rename_source_key(source, renamings, converters, prefix, known)
+            if key not in known:
+                key, pattern = source, None
+            if pattern is None:
+                translated[key] = entries[source]
+                continue
+            if key not in pending:
+                pending[key] = copy.deepcopy(by_pattern[pattern])
+            pending[key].add_tensor(key, source, pattern, entries[source].tensor.to(device))
+        for key, converter in pending.items():
+            translated |= self._convert(key, converter)
+        return translated
+
+    def _convert(self, key: str, converter: Any) -> dict[str, Entry]:
+        sources = f"{min(converter.layer_targets[key])} and the tensors that go with it"
+        try:
+            results = converter.convert(key, model=self.model, config=self.model.config)
+        except (RuntimeError, ValueError) as error:
+            raise ValueError(
+                f"transformers cannot build {key} from {sources} ({error}). The checkpoint is "
+                "incomplete: download or write it again."
+            ) from error
+        return {
+            name: Entry(
+                each[0] if isinstance(each, list) else each, f"{name} (from {sources})", True
+            )
+            for name, each in results.items()
+        }
+
+
+def check_complete(model: Any, entries: Mapping[str, Entry]) -> None:
+    """Refuses a checkpoint that would leave a tensor of the model without its values."""
+    state = model.state_dict(keep_vars=True)
+    for key, tensor in state.items():
+        if key in entries and entries[key].tensor.shape != tensor.shape:
+            raise ValueError(
+                f"{entries[key]} has shape {list(entries[key].tensor.shape)}, but the model needs "
+                f"{list(tensor.shape)}. The weights and config.json belong to different models."
+            )
+    stored = {id(tensor) for key, tensor in state.items() if key in entries}  # One of each tie.
+    computed = model._keys_to_ignore_on_load_missing or ()
+    missing = [
+        key
+        for key, tensor in state.items()
+        if id(tensor) not in stored and not any(re.search(each, key) for each in computed)
+    ]
+    if missing:
+        more = f" and {len(missing) - 3} more tensors" if len(missing) > 3 else ""
+        raise ValueError(
+            f"The checkpoint lacks {', '.join(missing[:3])}{more}, which {type(model).__name__} "
+            "needs. To start those from random values, load the model with transformers and call "
+            "parallelize."
         )
-    try:
-        names = sorted(set(json.loads(index.read_text())["weight_map"].values()))
-    except (ValueError, KeyError) as error:
-        raise OSError(
-            f"from_pretrained: {index} is truncated or damaged ({error!r}). Delete it, and "
-            "download or write it again."
-        ) from error
-    paths = {name: _find(source, name, revision) for name in names}
-    if missing := [name for name, path in paths.items() if path is None]:
-        raise FileNotFoundError(
-            f"from_pretrained: {source} lacks {', '.join(missing)}, which {_INDEX} lists. "
-            "Download or write the checkpoint again."
-        )
-    return [path for path in paths.values() if path]
-
-
-def _find(source: str, name: str, revision: str | None) -> Path | None:
-    """In a folder, or on the Hugging Face Hub. Its cache lets one rank of a host download."""
-    if Path(source).is_dir():
-        path = Path(source, name)
-        return path if path.is_file() else None
-    from huggingface_hub import errors, hf_hub_download
-
-    try:
-        return Path(hf_hub_download(source, name, revision=revision))
-    except errors.EntryNotFoundError:
-        return None

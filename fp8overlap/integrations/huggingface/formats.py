@@ -1,8 +1,8 @@
 """The published formats of FP8 checkpoints. In all of them, value = FP8 data * scale.
 
-| ``quant_method``   | Weight's scales                             | Static input scale   |
-| fp8                | ``weight_scale_inv``, 128x128 or by tensor  | ``activation_scale`` |
-| compressed-tensors | ``weight_scale``, by channel too            | ``input_scale``      |
+| ``quant_method``   | The weight's scales                          | A static input scale |
+| fp8                | ``weight_scale_inv``, 128x128 or by tensor   | ``activation_scale`` |
+| compressed-tensors | ``weight_scale``, which may be by channel    | ``input_scale``      |
 
 The config says whether a checkpoint can be served. Its tensors say which layers are FP8.
 """
@@ -10,7 +10,6 @@ The config says whether a checkpoint can be served. Its tensors say which layers
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,17 +17,33 @@ import torch
 from torch import nn
 from torch.distributed.tensor import Shard
 
+from ..._executor.types import FP8_DTYPES
 from ..._nn.recipe import Recipe
+from ..._nn.state import why_not_input_scale
 from ..._schedule.memory import BLOCK
 from .._linear import Fp8Weight, Sharded
-from .files import Entry
 
-_FP8_TYPES = {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}
-_WIDE_TYPES = ("BF16", "F16", "F32", "F64")
-_WEIGHT_SCALES = ("weight_scale_inv", "weight_scale")
+_WEIGHT_SCALES = ("weight_scale_inv", "weight_scale", "scale", "qscale_weight")
 _INPUT_SCALES = ("input_scale", "activation_scale")
-#: The scales of a quantised key-value cache. The cache stays in 16 bits here.
-CACHE_SCALES = ("k_scale", "v_scale", "kv_scale")
+#: The names under which a checkpoint may hold a layer's scales.
+SCALES = _WEIGHT_SCALES + _INPUT_SCALES
+#: Matches the scales of a quantised key-value cache. The cache stays in 16 bits here.
+CACHE_SCALES = r"\.(k|v|kv)_scale$"
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """A tensor of a checkpoint."""
+
+    #: It is mapped from its file, so its values are read only when they are used.
+    tensor: torch.Tensor
+    #: Where it comes from, for error messages.
+    origin: str
+    #: Whether transformers computes it from the file's tensors, and does not just rename one.
+    is_converted: bool = False
+
+    def __str__(self) -> str:
+        return self.origin
 
 
 def check_config(quantization: Mapping[str, Any]) -> None:
@@ -71,58 +86,117 @@ def _other_than(config: Mapping[str, Any], **allowed: tuple[object, ...]) -> str
 
 
 def fp8_layers(model: nn.Module, entries: Mapping[str, Entry]) -> dict[str, Fp8Weight]:
-    """By module name. It also refuses weights whose type does not say what they mean."""
-    layers = {}
-    for key, _ in model.named_parameters(remove_duplicate=False):
-        name, _, last = key.rpartition(".")
-        if (entry := entries.get(key)) is None:
+    """The layers that the checkpoint holds in FP8, by module name. Refuses other quantisations."""
+    layers, own_keys = {}, model.state_dict().keys()
+
+    def first_of(layer: str, names: tuple[str, ...]) -> str | None:
+        keys = {name: f"{layer}.{name}" for name in names}
+        return next((n for n, key in keys.items() if key in entries and key not in own_keys), None)
+
+    for key, parameter in model.named_parameters(remove_duplicate=False):
+        if key not in entries or not parameter.is_floating_point():
             continue
-        scale = _first_of(entries, name, _WEIGHT_SCALES) if last == "weight" else None
-        if entry.dtype in _WIDE_TYPES and scale is None:
+        weight, (name, _, last) = entries[key], key.rpartition(".")
+        scale = first_of(name, _WEIGHT_SCALES) if last == "weight" else None
+        if _is_wide(weight.tensor) and scale is None:
             continue
-        if entry.dtype not in _FP8_TYPES or not isinstance(model.get_submodule(name), nn.Linear):
-            raise ValueError(
-                f"from_pretrained: {entry} is {entry.dtype}{' and has scales' * bool(scale)}. "
-                "Only the weights of nn.Linear layers may be quantised, and only to FP8."
-            )
-        if scale is None:
-            raise ValueError(
-                f"from_pretrained: {entry} is FP8, but the checkpoint has no {name}.weight_scale "
-                "or weight_scale_inv. It is incomplete: download or write it again."
-            )
-        scales, input_scale = entries[f"{name}.{scale}"], _first_of(entries, name, _INPUT_SCALES)
-        scaling = _scaling(entry, scales)
-        input_shape = entries[f"{name}.{input_scale}"].shape if input_scale else ()
-        if input_scale and (scaling == "128x128" or math.prod(input_shape) != 1):
-            raise ValueError(
-                f"from_pretrained: {name}.{input_scale} has shape {list(input_shape)}, beside "
-                f"{scaling!r} weight scales. A static input scale must be one number, beside "
-                "scales by tensor or by channel. Use a checkpoint with dynamic input scales."
-            )
+        _check_weight(weight, model.get_submodule(name), has_scales=scale is not None)
+        scales, input_scale = entries[f"{name}.{scale}"], first_of(name, _INPUT_SCALES)
+        scaling, input_shape = _scaling(weight, scales), torch.Size()
+        if input_scale is not None:
+            _check_input_scale(entries[f"{name}.{input_scale}"], scaling)
+            input_shape = entries[f"{name}.{input_scale}"].tensor.shape
+        assert scale is not None
         layers[name] = Fp8Weight(
-            _FP8_TYPES[entry.dtype], scaling, scale, scales.shape, input_scale, input_shape
+            weight.tensor.dtype, scaling, scale, scales.tensor.shape, input_scale, input_shape
         )
     return layers
 
 
-def _first_of(entries: Mapping[str, Entry], layer: str, names: tuple[str, ...]) -> str | None:
-    return next((name for name in names if f"{layer}.{name}" in entries), None)
+def _is_wide(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.dtype.itemsize > 1
+
+
+def _check_weight(weight: Entry, owner: nn.Module, has_scales: bool) -> None:
+    dtype = weight.tensor.dtype
+    if dtype not in FP8_DTYPES or not isinstance(owner, nn.Linear) or weight.is_converted:
+        raise ValueError(
+            f"from_pretrained: {weight} is {dtype}{' and has scales' * has_scales}. Only the "
+            "weights of nn.Linear layers may be quantised, each on its own, and only to FP8. Have "
+            "transformers dequantise the checkpoint, and call parallelize."
+        )
+    if not has_scales:
+        raise ValueError(
+            f"from_pretrained: {weight} is FP8, but the checkpoint has no scales for it, under "
+            f"any of the names {', '.join(_WEIGHT_SCALES)}. Download or write it again."
+        )
+
+
+def scale_values(scales: Entry) -> torch.Tensor:
+    """A copy in FP32. Bytes are E8M0 numbers: exponents of two."""
+    tensor = scales.tensor
+    tensor = tensor.view(torch.float8_e8m0fnu) if tensor.dtype == torch.uint8 else tensor
+    return tensor.to(torch.float32, copy=True)
 
 
 def _scaling(weight: Entry, scales: Entry) -> str:
-    rows, blocks = weight.shape[0], tuple(-(-size // BLOCK) for size in weight.shape)
-    if scales.dtype in _WIDE_TYPES:
-        if math.prod(scales.shape) == 1:
-            return "tensor"
-        if scales.shape in ((rows,), (rows, 1)):
-            return "row"
-        if scales.shape == blocks:
-            return "128x128"
-    raise ValueError(
-        f"from_pretrained: {scales} is {scales.dtype} of shape {list(scales.shape)}. For a weight "
-        f"of {list(weight.shape)} it must hold 16- or 32-bit numbers: one, {[rows, 1]} or "
-        f"{list(blocks)}."
-    )
+    rows, shape = len(weight.tensor), tuple(scales.tensor.shape)
+    blocks = tuple(-(-size // BLOCK) for size in weight.tensor.shape)
+    kinds = {blocks: "128x128", (rows,): "row", (rows, 1): "row"}
+    scaling = "tensor" if scales.tensor.numel() == 1 else kinds.get(shape)
+    is_e8m0 = scales.tensor.dtype in (torch.uint8, torch.float8_e8m0fnu)
+    if scaling is None or not (is_e8m0 or _is_wide(scales.tensor)):
+        raise ValueError(
+            f"from_pretrained: {scales} is {scales.tensor.dtype} of shape {list(shape)}. For a "
+            f"weight of {list(weight.tensor.shape)} it must hold E8M0, 16- or 32-bit numbers: one, "
+            f"{[rows, 1]} or {list(blocks)}."
+        )
+    if not scale_values(scales).isfinite().all():
+        raise ValueError(
+            f"from_pretrained: {scales} holds a NaN or an infinity, which would spread to all of "
+            "the model's outputs. Download the checkpoint again, or quantise the model again."
+        )
+    return scaling
+
+
+def _check_input_scale(scale: Entry, scaling: str) -> None:
+    if scaling == "128x128" or scale.tensor.numel() != 1:
+        raise ValueError(
+            f"from_pretrained: {scale} has shape {list(scale.tensor.shape)}, beside {scaling!r} "
+            "weight scales. A static input scale must be one number, beside scales by tensor or "
+            "by channel. Use a checkpoint with dynamic input scales."
+        )
+    if flaw := why_not_input_scale(scale_values(scale)):
+        raise ValueError(f"from_pretrained: {scale}: {flaw}")
+
+
+def config_for(model: nn.Module, layers: Mapping[str, Fp8Weight]) -> dict[str, Any]:
+    """The ``quantization_config`` of a model that was quantised here, as compressed-tensors'."""
+    fp8 = {"type": "float", "num_bits": 8, "symmetric": True}
+    schemes: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
+        "row": ({"strategy": "channel"}, {"strategy": "token"}),
+        "128x128": (
+            {"strategy": "block", "block_structure": [BLOCK, BLOCK]},
+            {"strategy": "group", "group_size": BLOCK},
+        ),
+    }
+    groups = {
+        f"group_{scaling}": {
+            "targets": targets,
+            "weights": fp8 | weights,
+            "input_activations": fp8 | inputs | {"dynamic": True},
+        }
+        for scaling, (weights, inputs) in schemes.items()
+        if (targets := [name for name, each in layers.items() if each.scaling == scaling])
+    }
+    linears = [name for name, each in model.named_modules() if isinstance(each, nn.Linear)]
+    return {
+        "quant_method": "compressed-tensors",
+        "format": "float-quantized",
+        "quantization_status": "compressed",
+        "config_groups": groups,
+        "ignore": [name for name in linears if name not in layers],
+    }
 
 
 def recipe_for(fp8: Fp8Weight, recipe: Recipe) -> Recipe:

@@ -2,187 +2,240 @@
 
 PEFT's own code computes ``base(x) + B(A(x))``. Beside a column layer B becomes a column layer, and
 beside a row layer A becomes a row layer, in 16 bits. The other matrix stays whole. So only an
-adapter's few features travel.
+adapter's few features are sent between the ranks. The trained copies that PEFT makes of the
+``modules_to_save`` are sharded as their originals are.
+
+PEFT's own support for tensor parallelism cannot be used, since it always applies transformers'
+styles. They know neither sequence parallelism nor packed weights.
 """
 
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 import functools
-import re
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 from .._classes import is_from, qualified_name
 from .._linear import Sharded, convert
 from .._replicated import replicate_the_rest
 from .._sharding import WIDE
 from .._stand_in import wrap_method
-from . import methods
+from .saving import mesh_of_model, wrap_saving
 from .sequence import run_on_own_tokens
 
+_LORA_LAYERS = ("peft.tuners.lora.layer.Linear", "peft.tuners.lora.layer.Embedding")
+_TRAINED_COPIES = "peft.utils.other.ModulesToSaveWrapper"
+#: The names under which PEFT's wrappers hold the model's own module.
+_WRAPPED = ("base_layer", "original_module")
 #: Other ways to start an adapter read or change the base layer's weight.
 _INITIALISATIONS = (True, False, "gaussian")
 
 
-def base_model_of(model: nn.Module) -> nn.Module:
+@contextlib.contextmanager
+def adapters_set_aside(model: nn.Module) -> Iterator[nn.Module]:
+    """Yields the model without its adapters, to be sharded. Afterwards they are sharded too."""
+    base = _base_model_of(model)
+    places = [
+        (parent, name, child)
+        for parent in base.modules()
+        for name, child in parent._modules.items()
+        if child is not None and _wrapped_by(child) is not None
+    ]
+    wrappers: list[Any] = [wrapper for _, _, wrapper in places]
+    for wrapper in wrappers:
+        _check_kind(wrapper)
+        _check_contents(wrapper)
+    for parent, name, wrapper in places:
+        parent._modules[name] = _wrapped_by(wrapper)
+    try:
+        yield base
+    finally:
+        for parent, name, wrapper in places:
+            parent._modules[name] = wrapper
+
+    layers = [each for each in wrappers if qualified_name(each) in _LORA_LAYERS]
+    ties, shards = _tied_matrices(layers), functools.cache(_distribute)
+    for wrapper in wrappers:
+        _adopt(wrapper, _wrapped_by(wrapper))
+        if wrapper in layers:
+            _shard_adapters(wrapper, list(wrapper.r))
+        else:
+            _shard_copies(wrapper, shards)
+    for half, matrices, adapter in ties:
+        half.weight = nn.Parameter(matrices._parameters[adapter].t(), half.weight.requires_grad)
+    if base is not model and (mesh := mesh_of_model(base)) is not None:
+        wrap_saving(model, mesh)
+
+
+def _base_model_of(model: nn.Module) -> nn.Module:
     """The transformers model inside a ``PeftModel``. Any other model is its own."""
     if not is_from(model, "peft"):
         return model
     if not is_from(tuner := model._modules.get("base_model"), "peft"):
-        raise _refusal(model)
+        _refuse(model)
     return tuner.get_submodule("model")  # type: ignore[union-attr]
 
 
-@contextlib.contextmanager
-def adapters_set_aside(model: nn.Module) -> Iterator[None]:
-    """Shows the model without its adapters. If it gets sharded meanwhile, so do they."""
-    wrappers: dict[str, Any] = {
-        name: module for name, module in model.named_modules() if _is_adapter(module)
+def _wrapped_by(module: nn.Module) -> Any:
+    """The module that one of PEFT's wrappers has replaced, or None."""
+    names = _WRAPPED if is_from(module, "peft") else ()
+    return next((module._modules[name] for name in names if name in module._modules), None)
+
+
+def _tied_matrices(layers: list[Any]) -> list[tuple[Any, Any, str]]:
+    """Under ``ensure_weight_tying``, the head's A and B are views of the embedding's B and A.
+
+    Returns each such ``nn.Linear``, with the embedding's ``ParameterDict`` and the adapter's name.
+    """
+    sources = {
+        matrix.data_ptr(): (matrices, adapter)
+        for layer in layers
+        for matrices in (layer.lora_embedding_A, layer.lora_embedding_B)
+        for adapter, matrix in matrices.items()
     }
-    for wrapper in wrappers.values():
-        _check_kind(wrapper)
-        _check_variants(wrapper)
-    for name, wrapper in wrappers.items():
-        _put(model, name, wrapper.base_layer)
-    try:
-        yield
-    finally:
-        for name, wrapper in wrappers.items():
-            _put(model, name, wrapper)
-    for wrapper in wrappers.values():
-        _adopt(wrapper, wrapper.base_layer)
-        _shard_new_adapters(wrapper)
-
-
-def _put(model: nn.Module, name: str, module: nn.Module) -> None:
-    parent, _, last = name.rpartition(".")
-    model.get_submodule(parent)._modules[last] = module
+    halves = (half for each in layers for half in (*each.lora_A.values(), *each.lora_B.values()))
+    return [(half, *sources[at]) for half in halves if (at := half.weight.data_ptr()) in sources]
 
 
 @functools.cache
 def watch_for_adapters() -> None:
-    """PEFT tells a layer nothing when it wraps it, but torch does."""
+    """PEFT does not tell a module that it wraps it, but torch reports every new child."""
     nn.modules.module.register_module_module_registration_hook(_on_registration)
 
 
 def _on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    if name not in ("base_layer", "base_model") or child is None or not is_from(parent, "peft"):
+    if name not in (*_WRAPPED, "base_model") or child is None or not is_from(parent, "peft"):
         return
-    if (mesh := methods.mesh_of_model(child)) is None:
+    if (mesh := mesh_of_model(child)) is None:
         return
-    if name == "base_layer":
+    if name in _WRAPPED:
         _check_kind(parent)
         _adopt(parent, child)
     elif is_from(child, "peft"):
-        adopt_peft_model(parent, mesh)
+        wrap_saving(parent, mesh)
     else:
-        raise _refusal(parent)  # Prompt learning, which has no tuner in between.
+        _refuse(parent)  # Prompt learning, which has no tuner in between.
 
 
-def adopt_peft_model(model: nn.Module, mesh: DeviceMesh) -> None:
-    wrap_method(model, "save_pretrained", _save_adapters, model, mesh)
-
-
-def _is_adapter(module: nn.Module) -> bool:
-    return "base_layer" in module._modules and is_from(module, "peft")
-
-
-def _refusal(module: nn.Module) -> NotImplementedError:
-    return NotImplementedError(
+def _refuse(module: object) -> NoReturn:
+    raise NotImplementedError(
         f"parallelize: this {qualified_name(module)} is not plain LoRA, and of PEFT's methods only "
         "that can be sharded. Use a LoraConfig on linear layers or embeddings."
     )
 
 
 def _check_kind(wrapper: nn.Module) -> None:
-    if qualified_name(wrapper).removeprefix("peft.tuners.lora.layer.") not in (
-        "Linear",
-        "Embedding",
-    ):
-        raise _refusal(wrapper)
+    if qualified_name(wrapper) not in (*_LORA_LAYERS, _TRAINED_COPIES):
+        _refuse(wrapper)
 
 
-def _check_variants(wrapper: Any) -> None:
-    for variant in wrapper.lora_variant.values():
-        raise _refusal(variant)
+def _check_contents(wrapper: Any) -> None:
+    for variant in vars(wrapper).get("lora_variant", {}).values():
+        _refuse(variant)
+    if any(is_from(each, "peft") for each in _wrapped_by(wrapper).modules()):
+        raise NotImplementedError(
+            "parallelize: one adapter has LoRA on a module that another has in modules_to_save. "
+            "Call parallelize before you add the adapters."
+        )
 
 
 def _adopt(wrapper: nn.Module, base: nn.Module) -> None:
-    vars(wrapper)["_adapts"] = base
+    """Has the adapters that are added to this wrapper from now on sharded as they come."""
+    if qualified_name(wrapper) == _TRAINED_COPIES:
+        wrap_method(wrapper, "update", _add_copy, wrapper)
+        return
+    vars(wrapper)["_adapts"] = base  # Its siblings can still run as one operation with it.
     wrap_method(wrapper, "update_layer", _add_adapter, wrapper)
     if isinstance(base, Sharded) and base.fp8 is not None:
         wrap_method(wrapper, "merge", _refuse_to_merge)
 
 
-def _refuse_to_merge(*_: object, **options: object) -> None:
+def _refuse_to_merge(*_: object, **options: object) -> NoReturn:
     raise NotImplementedError(
         "merge: the base layer's weight is FP8, which would round the adapter away. Keep the "
         "adapter apart, or merge it into a dequantised model with plain PEFT."
     )
 
 
-def _add_adapter(update: Callable[..., Any], wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
-    settings = vars(kwargs["config"]) if "config" in kwargs else kwargs
-    start = settings.get("init_lora_weights", True)
-    if settings.get("use_dora") or start not in _INITIALISATIONS:
-        setting = "use_dora=True" if settings.get("use_dora") else f"init_lora_weights={start!r}"
+def _add_adapter(
+    update: Callable[..., None], wrapper: Any, /, adapter_name: str, *args: Any, **kwargs: Any
+) -> None:
+    config, base = kwargs["config"], wrapper.base_layer
+    if config.use_dora or config.init_lora_weights not in _INITIALISATIONS:
+        setting = "use_dora" if config.use_dora else "init_lora_weights"
         raise NotImplementedError(
-            f"parallelize: LoRA with {setting} needs the base layers' whole weights, and they are "
-            "sharded. Leave the setting out; an initialisation can also come before parallelize."
+            f"parallelize: LoRA with {setting}={getattr(config, setting)!r} needs the base layers' "
+            "whole weights, and they are sharded. Leave the setting out; an initialisation can "
+            "also come before parallelize."
         )
-    base = wrapper.base_layer
     # On a mesh named "tp", PEFT would take this rank's widths.
     if isinstance(base, nn.Embedding):
         wrapper.in_features, wrapper.out_features = base.weight.shape
     else:
         wrapper.in_features = getattr(base, "in_features", wrapper.in_features)
         wrapper.out_features = getattr(base, "out_features", wrapper.out_features)
-    result = update(*args, **kwargs)
-    _check_variants(wrapper)
-    _shard_new_adapters(wrapper)
-    return result
+    update(adapter_name, *args, **kwargs)
+    for variant in wrapper.lora_variant.values():
+        _refuse(variant)
+    _shard_adapters(wrapper, [adapter_name])
 
 
-def _shard_new_adapters(wrapper: Any) -> None:
-    base, mesh = wrapper.base_layer, methods.mesh_of_model(wrapper.base_layer)
+def _shard_adapters(wrapper: Any, adapters: list[str]) -> None:
+    base, mesh = wrapper.base_layer, mesh_of_model(wrapper.base_layer)
     assert mesh is not None
-    new = [name for name, a in wrapper.lora_A.items() if not isinstance(a.weight, DTensor)]
-    halves = [each[name] for name in new for each in (wrapper.lora_A, wrapper.lora_B)]
-    if _peft_version() < (0, 22):
+    adapters = [name for name in adapters if name in wrapper.lora_A]  # An embedding has none.
+    halves = [each[name] for name in adapters for each in (wrapper.lora_A, wrapper.lora_B)]
+    if sys.modules["peft"].__version__.startswith("0.21."):
         for half in halves:
-            half.float()  # PEFT does so next, in a way that leaves a DTensor's slice as it was.
+            half.float()  # That PEFT does so next, but leaves a DTensor's slice as it was.
     if isinstance(base, Sharded) and base.sharding.kind != "whole":
         sharding = dataclasses.replace(base.sharding, recipe=WIDE)
-        for name in new:
+        for name in adapters:
             half = (wrapper.lora_B if sharding.kind == "column" else wrapper.lora_A)[name]
             convert(half, sharding, mesh, 0)
     whole = [half for half in halves if not isinstance(half, Sharded)]
+    # A half that is tied to the embedding's adapter is a DTensor already, which replicating skips.
+    tied = {half: half.weight for half in whole if isinstance(half.weight, DTensor)}
+    for half, weight in tied.items():
+        half.weight = nn.Parameter(weight.to_local().detach().clone())
     replicate_the_rest(wrapper, mesh, whole if "_sums_gradients" in vars(base) else [])
-    dropouts = [wrapper.lora_dropout[name] for name in new]
+    for half, weight in tied.items():
+        half.weight = weight
+    dropouts = [wrapper.lora_dropout[name] for name in adapters]
     for module in (*whole, *(each for each in dropouts if isinstance(each, nn.Dropout))):
         run_on_own_tokens(module)
 
 
-def _peft_version() -> tuple[int, ...]:
-    return tuple(map(int, sys.modules["peft"].__version__.split(".")[:2]))
+def _add_copy(update: Callable[..., None], wrapper: Any, /, *args: Any, **kwargs: Any) -> None:
+    update(*args, **kwargs)
+    _shard_copies(wrapper, _distribute)
 
 
-def _save_adapters(
-    save: Callable[..., None], model: nn.Module, mesh: DeviceMesh, /, *args: Any, **kwargs: Any
-) -> None:
-    """PEFT picks what it saves from a state dict. The frozen layers need not be joined for that."""
-    frozen = {
-        f"{name}.weight"
-        for name, module in model.named_modules()
-        if isinstance(module, Sharded) and not re.search(r"\.(lora_[AB]|modules_to_save)\.", name)
-    }
-    state = kwargs.pop("state_dict", None) or model.state_dict(keep_vars=True)
-    kept = {name: tensor for name, tensor in state.items() if name not in frozen}
-    methods.save_pretrained(save, model, mesh, *args, state_dict=kept, **kwargs)
+def _shard_copies(wrapper: Any, shards: Callable[..., nn.Parameter]) -> None:
+    """Replaces each trained copy that is not sharded with a copy of the sharded original."""
+    for adapter, plain in list(wrapper.modules_to_save.items()):
+        if mesh_of_model(plain) is not None:
+            continue
+        sharded = copy.deepcopy(wrapper.original_module).train(plain.training)
+        for path, owner in sharded.named_modules():
+            source = plain.get_submodule(path)
+            for name, own in owner._parameters.items():
+                values = source._parameters.get(name)
+                if values is not None and not isinstance(values, DTensor):
+                    values = shards(values, own.device_mesh, own.placements)
+                owner._parameters[name] = values
+            for name, values in source.named_buffers(recurse=False):
+                owner.get_buffer(name).copy_(values)
+        wrapper.modules_to_save[adapter] = sharded
+
+
+def _distribute(parameter: nn.Parameter, *layout: Any) -> nn.Parameter:
+    """A DTensor of rank 0's values, given a mesh and placements."""
+    return nn.Parameter(distribute_tensor(parameter.detach(), *layout), parameter.requires_grad)

@@ -3,25 +3,31 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
-from typing import Any, NoReturn, cast
+import importlib.util
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, distribute_tensor
 
+from .._classes import is_from
 from .._collectives import as_shard
 from .._stand_in import restore_wrappers, wrap_forward, wrap_method
+from . import lora, saving
 from .sequence import map_tensors
+
+# Pickles of 0.2.0 look for these two here.
+save_pretrained, _shard_whole_tensors = saving._save_pretrained, saving._shard_whole_tensors
 
 
 def install(model: nn.Module, mesh: DeviceMesh, has_sharded_heads: bool) -> None:
-    for module in model.modules():
-        vars(module)["_parallelized_on"] = mesh
-    wrap_method(model, "save_pretrained", save_pretrained, model, mesh)
-    model.register_load_state_dict_pre_hook(_shard_whole_tensors)
+    lora.watch_for_adapters()
+    if is_from(model, "transformers") and importlib.util.find_spec("accelerate"):
+        from .trainer import watch_for_trainers
+
+        watch_for_trainers()
+    saving.install(model, mesh)
     for name in ("set_use_kernels", "reset_kernels", "kernelize"):
         wrap_method(model, name, _keep_wrappers, model)
     wrap_method(model, "resize_token_embeddings", _keep_vocabulary, model)
@@ -30,12 +36,6 @@ def install(model: nn.Module, mesh: DeviceMesh, has_sharded_heads: bool) -> None
         # Without a shape, a static cache takes that of the first keys that it is given.
         wrap_method(model, "_get_static_cache_init_shape", _nothing)
         wrap_forward(getattr(model, "base_model", model), functools.partial(_all_heads, mesh))
-
-
-def mesh_of_model(model: nn.Module) -> DeviceMesh | None:
-    """If it is a part of a parallelized model, or holds one."""
-    meshes = (vars(module).get("_parallelized_on") for module in model.modules())
-    return next((mesh for mesh in meshes if mesh is not None), None)
 
 
 def _keep_vocabulary(
@@ -92,67 +92,3 @@ def _all_heads(
     if getattr(result, "attentions", None):
         result["attentions"] = map_tensors(joined, result.attentions)
     return result
-
-
-def save_pretrained(
-    save: Callable[..., None], model: nn.Module, mesh: DeviceMesh, /, *args: Any, **kwargs: Any
-) -> None:
-    """Joins the shards, one tensor at a time; global rank 0 writes, and the others wait for it."""
-    state = kwargs.pop("state_dict", None) or model.state_dict(keep_vars=True)
-    whole = whole_tensors(state.values())
-    write_on_first_rank(
-        "save_pretrained",
-        lambda: save(*args, state_dict={name: whole[id(v)] for name, v in state.items()}, **kwargs),
-        mesh,
-    )
-
-
-def write_on_first_rank(name: str, write: Callable[[], object], mesh: DeviceMesh) -> None:
-    failure = None
-    if dist.get_rank() == 0:
-        try:
-            write()
-        except Exception as error:
-            failure = error
-    failed = torch.tensor([failure is not None], dtype=torch.int32, device=mesh.device_type)
-    dist.all_reduce(failed, group=mesh.get_group())
-    if failure is not None:
-        raise failure
-    if failed.item():
-        raise RuntimeError(f"{name}: rank 0 could not write. Its own output shows why.")
-
-
-@torch.no_grad()
-def whole_tensors(tensors: Iterable[torch.Tensor]) -> dict[int, torch.Tensor]:
-    """On global rank 0, in host memory. By id, so that tied weights stay one tensor."""
-    whole = {}
-    for key, tensor in {id(tensor): tensor for tensor in tensors}.items():
-        joined = _joined(tensor) if isinstance(tensor, DTensor) else tensor
-        if dist.get_rank() == 0:
-            whole[key] = joined.detach().cpu()
-    return whole
-
-
-def _joined(tensor: DTensor) -> torch.Tensor:
-    if tensor.dtype.itemsize > 1:
-        return tensor.full_tensor()
-    data = DTensor.from_local(
-        tensor.to_local().view(torch.uint8), tensor.device_mesh, tensor.placements,
-        shape=tensor.shape, stride=tensor.stride(),
-    )  # fmt: skip
-    return data.full_tensor().view(tensor.dtype)  # Gloo has no FP8 types.
-
-
-def shard_like(values: torch.Tensor, like: DTensor) -> DTensor:
-    """A copy of this rank's part of a whole tensor. Nothing travels."""
-    part = distribute_tensor(values.detach(), like.device_mesh, like.placements, src_data_rank=None)
-    return cast(DTensor, part.clone())
-
-
-def _shard_whole_tensors(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """Lets ``load_state_dict`` take the state dict of the plain model."""
-    for name, own in model.state_dict(prefix=prefix, keep_vars=True).items():
-        given = state.get(name)
-        is_plain = isinstance(given, torch.Tensor) and not isinstance(given, DTensor)
-        if is_plain and isinstance(own, DTensor) and state[name].shape == own.shape:
-            state[name] = shard_like(state[name], own)

@@ -15,7 +15,6 @@ from torch.distributed.tensor import DTensor
 from ..._nn import peers
 from ..._nn.recipe import DEFAULT_RECIPE, Recipe, check_recipe
 from ..._ops.overlap import check_method
-from .._classes import is_from
 from .._collectives import Exchange
 from .._linear import Fp8Weight, Sharded, check_mesh, convert, expect_fp8, features_of
 from .._probes import head_size
@@ -30,7 +29,6 @@ from . import (
     lora,
     methods,
     sequence,
-    trainer,
     vocabulary,
 )
 from .plan import WHOLE, Resolved, parent_of, resolve, sharding_of
@@ -72,12 +70,8 @@ def parallelize(
     options.check("parallelize")
     _check_parameters(model)
     mesh = mesh_of("parallelize", group, any(each.is_cuda for each in model.parameters()))
-    base = lora.base_model_of(model)
-    with lora.adapters_set_aside(base):
-        report = shard(base, mesh, options, {})
-    if base is not model:
-        lora.adopt_peft_model(model, mesh)
-    return report
+    with lora.adapters_set_aside(model) as base:
+        return shard(base, mesh, options, {})
 
 
 class Options(NamedTuple):
@@ -126,9 +120,6 @@ def shard(
         batches.install(model, peers.identify(mesh))
     parents = [model.get_submodule(name) for name in resolved.regions]
     methods.install(model, mesh, world > 1 and any(map(head_size, parents)))
-    lora.watch_for_adapters()
-    if is_from(model, "transformers"):
-        trainer.watch_for_trainers()
     converted = resolved.layers | {name: "vocabulary" for name in words or () if name}
     left_alone = {name: why for name, why in resolved.left_alone.items() if name not in converted}
     report = Report(converted, resolved.summed, left_alone)

@@ -1,0 +1,233 @@
+"""Shards a model in the middle of transformers' ``from_pretrained``.
+
+transformers lets a quantizer change a model after it has been built on "meta", and before its
+weights are read. ``ShardLoader`` is such a quantizer. It shards the model at that point, and
+transformers then reads only this rank's slice of each DTensor. When loading is over, no trace of
+the quantizer stays on the model.
+
+This module imports transformers, so import it only inside a function.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from transformers.core_model_loading import ConversionOps
+from transformers.quantizers.auto import register_quantizer
+from transformers.quantizers.base import HfQuantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from ..._ops.quantized import quantize
+from ..._schedule.memory import scale_shape
+from .._linear import Fp8Weight, Sharded, expect_fp8
+from . import files, formats
+from .report import Report
+from .saving import shard_like, with_local
+
+
+@dataclasses.dataclass
+class Request(QuantizationConfigMixin):
+    """What ``from_pretrained`` asks of the loader. It is passed as ``quantization_config``."""
+
+    quant_method: Any = dataclasses.field(default="fp8overlap", init=False)
+    #: Shards a model on "meta", given the layers that the checkpoint holds in FP8.
+    shard: Callable[[nn.Module, Mapping[str, Fp8Weight]], Report]
+    quantize: bool
+    weights_only: bool
+
+    def __deepcopy__(self, _: object) -> Request:
+        """transformers copies and prints the config, but a process group allows neither."""
+        return self
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"quant_method": self.quant_method}
+
+
+@register_quantizer("fp8overlap")
+class ShardLoader(HfQuantizer):
+    """transformers calls its methods in the order in which they stand here."""
+
+    quantization_config: Request
+    is_trainable = True
+
+    def preprocess_model(self, model: Any, dtype: Any = None, **context: Any) -> None:
+        del model.config.quantization_config
+        self._model, self._dtype, self._files = model, dtype, context["checkpoint_files"]
+
+    def update_weight_conversions(self, weight_conversions: Any, *_: Any) -> Any:
+        """Shards the model. This is the first hook that learns how tensors will be renamed."""
+        model, request = self._model, self.quantization_config
+        _complete(model, self._dtype)
+        scales = (f"{name}.{each}" for name, _ in model.named_modules() for each in formats.SCALES)
+        translate = files.Translation(model, weight_conversions, [*model.state_dict(), *scales])
+        self._entries = translate(files.open_files(self._files, request.weights_only), "meta")
+        fp8 = formats.fp8_layers(model, self._entries)
+        files.check_complete(model, self._entries)
+
+        model.parallelize_report = request.shard(model, fp8)
+        self._scale_keys = {
+            f"{name}.{scale}"
+            for name, each in fp8.items()
+            for scale in filter(None, (each.scale, each.input_scale))
+        }
+        self._to_quantize = _prepare_quantization(model) if request.quantize and not fp8 else {}
+        self._templates = self._expose_plain_tensors(model)
+        for layer in model.modules():
+            if isinstance(layer, Sharded):
+                vars(layer)["_is_hf_initialized"] = True  # FP8 weights cannot be drawn at random.
+        unused = model._keys_to_ignore_on_load_unexpected or ()
+        model._keys_to_ignore_on_load_unexpected = {*unused, formats.CACHE_SCALES}
+        return weight_conversions
+
+    def _expose_plain_tensors(self, model: nn.Module) -> dict[str, DTensor]:
+        """Leaves a DTensor only where transformers can read a slice. Returns all DTensors.
+
+        It slices a file's tensor before it splits, joins or permutes it, which would give this rank
+        the wrong rows. So it gets plain tensors for those, and for all that are small or whole.
+        """
+        state = model.state_dict(keep_vars=True)
+        templates = {key: each for key, each in state.items() if isinstance(each, DTensor)}
+        for key, template in templates.items():
+            is_stored = key in self._entries and not self._entries[key].is_converted
+            is_matrix = isinstance(template, nn.Parameter) and template.dim() > 1
+            if not (is_stored and is_matrix and _is_sliced(template)):
+                plain = torch.empty(template.shape, dtype=template.dtype, device="meta")
+                _put(model, key, _in_role_of(template, plain))
+        return templates
+
+    def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
+        """Whether ``_on_arrival`` must see this tensor, because it may not stay as it is read."""
+        if param_name not in self._templates or param_name not in self._entries:
+            return False
+        is_whole = self._entries[param_name].is_converted and _is_sliced(
+            self._templates[param_name]
+        )
+        return is_whole or param_name in self._to_quantize
+
+    def get_quantize_ops(self) -> ConversionOps:
+        return _OnArrival(self._on_arrival)
+
+    def _on_arrival(self, key: str, values: torch.Tensor) -> dict[str, torch.Tensor]:
+        """Shrinks a tensor to what this rank keeps, before the next one is read."""
+        if not self.param_needs_quantization(None, key):
+            return {key: values}
+        template, is_whole = self._templates[key], self._entries[key].is_converted
+        local = shard_like(values, template).to_local() if is_whole else values
+        scales = {}
+        if fp8 := self._to_quantize.get(key):
+            local, scale = _quantize_slice(local, template, fp8.scaling)
+            scale_key = key.removesuffix("weight") + fp8.scale
+            scales[scale_key] = with_local(self._templates[scale_key], scale)
+        return {key: with_local(template, local) if is_whole else local, **scales}
+
+    @torch.no_grad()
+    def postprocess_model(self, model: Any, **_: Any) -> None:
+        """Turns the plain tensors into DTensors again. Tied ones stay tied."""
+        state, finished = model.state_dict(keep_vars=True), {}
+        for key, template in self._templates.items():
+            if id(state[key]) not in finished:
+                finished[id(state[key])] = self._finish(key, state[key], template)
+            _put(model, key, finished[id(state[key])])
+        if self._to_quantize:
+            layers = {key.removesuffix(".weight"): each for key, each in self._to_quantize.items()}
+            model.config.quantization_config = formats.config_for(model, layers)
+        del model.hf_quantizer
+        self._entries = {}  # This closes the files.
+
+    def _finish(self, key: str, values: torch.Tensor, template: DTensor) -> torch.Tensor:
+        if key in self._scale_keys:
+            values = formats.scale_values(self._entries[key])
+        if key not in self._entries and not isinstance(values, DTensor):
+            # It is tied to a stored tensor, or each rank has initialised it by itself.
+            values = distribute_tensor(values.detach(), template.device_mesh, template.placements)
+        elif not isinstance(values, DTensor):
+            values = shard_like(values, template)
+        if template.dtype.itemsize == 1:
+            values = values.to(template.dtype)  # _keep_in_fp32_modules widens FP8 weights too.
+        return _in_role_of(template, values.detach())
+
+    def is_serializable(self) -> bool:
+        return True
+
+
+class _OnArrival(ConversionOps):
+    def __init__(self, handle: Callable[[str, torch.Tensor], dict[str, torch.Tensor]]) -> None:
+        self._handle = handle
+
+    def convert(self, input_dict: dict[str, Any], *_: Any, **context: Any) -> dict[str, Any]:
+        results: dict[str, Any] = {}
+        for key, values in input_dict.items():
+            results |= self._handle(key, values[0] if isinstance(values, list) else values)
+        return results
+
+
+def _complete(model: Any, dtype: torch.dtype) -> None:
+    """Gives a model on "meta" the ties, types and buffers that it will have after loading.
+
+    The sharding depends on them, but transformers provides them only later.
+    """
+    kept_wide = model._get_dtype_plan(dtype)
+    for key, parameter in model.named_parameters():
+        if any(re.search(pattern, key) for pattern in kept_wide):
+            parameter.data = parameter.data.float()
+    for key, buffer in list(model.named_buffers(remove_duplicate=False)):
+        _put(model, key, torch.zeros_like(buffer, device="cpu"))
+    model.tie_weights()
+    model.initialize_weights()
+    for module in model.modules():
+        vars(module).pop("_is_hf_initialized", None)  # transformers must compute the buffers again.
+
+
+def _prepare_quantization(model: nn.Module) -> dict[str, Fp8Weight]:
+    """Makes room for an FP8 weight in each sharded layer that multiplies in FP8. By weight name."""
+    weights = {}
+    for name, layer in model.named_modules():
+        if not isinstance(layer, Sharded) or layer.sharding.recipe.scaling is None:
+            continue
+        if not isinstance(layer, nn.Linear):
+            raise ValueError(
+                f"from_pretrained: quantize is set, but {name} is a {type(layer).__name__}, and "
+                "FP8 checkpoints have a format only for nn.Linear. Leave the option out."
+            )
+        scaling = "128x128" if layer.sharding.recipe.scaling == "block" else "row"
+        shape = scale_shape(scaling, *layer.weight.shape)
+        fp8 = Fp8Weight(torch.float8_e4m3fn, scaling, "weight_scale", shape, None, ())
+        recipe = formats.recipe_for(fp8, layer.sharding.recipe)
+        layer.sharding = dataclasses.replace(layer.sharding, recipe=recipe)
+        expect_fp8(layer, fp8)
+        formats.check_slices(name, layer)
+        weights[f"{name}.weight"] = fp8
+    return weights
+
+
+def _quantize_slice(
+    local: torch.Tensor, template: DTensor, scaling: str
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """This rank's part of the FP8 data and of the scales that the whole weight would get."""
+    result = quantize(local, scaling)
+    if scaling == "row" and template.placements == (Shard(1),):  # A row spans all ranks.
+        dist.all_reduce(result.scale, dist.ReduceOp.MAX, template.device_mesh.get_group())
+        result = quantize(local, scaling, scale=result.scale)
+    return result.data, result.scale
+
+
+def _is_sliced(template: DTensor) -> bool:
+    return template.placements != (Replicate(),)
+
+
+def _in_role_of(template: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    is_parameter = isinstance(template, nn.Parameter)
+    return nn.Parameter(values, template.requires_grad) if is_parameter else values
+
+
+def _put(model: nn.Module, key: str, tensor: Any) -> None:
+    path, _, name = key.rpartition(".")
+    owner = model.get_submodule(path)
+    (owner._parameters if name in owner._parameters else owner._buffers)[name] = tensor
