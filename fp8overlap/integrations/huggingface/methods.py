@@ -14,11 +14,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from .._classes import is_from
 from .._collectives import as_shard
 from .._stand_in import restore_wrappers, wrap_forward, wrap_method
-from . import lora, saving
+from . import generation, lora, saving
 from .sequence import map_tensors
 
-# Pickles of 0.2.0 look for these two here.
+# Pickles of 0.2.0 look for these here.
 save_pretrained, _shard_whole_tensors = saving._save_pretrained, saving._shard_whole_tensors
+generate = generation.generate
 
 
 def install(model: nn.Module, mesh: DeviceMesh, has_sharded_heads: bool) -> None:
