@@ -7,6 +7,7 @@ from typing import ClassVar
 
 from torch import Tensor
 
+from ._schedule.graph_edges import Edge
 from ._schedule.memory import View
 from ._schedule.steps import Step
 
@@ -52,6 +53,9 @@ def load_driver() -> int:
 
 def load_cuda(cublas_lt: str, device: int) -> None:
     """Binds the driver and that cuBLASLt, and checks that the build has code for the device."""
+
+def has_native_atomics(device: int, peer: int, /) -> bool:
+    """Whether one GPU's accesses to another's memory can be atomic. The two must differ."""
 
 def is_under_mps(device: int, /) -> bool:
     """Whether this process shares the GPU through NVIDIA's Multi-Process Service."""
@@ -163,7 +167,7 @@ class Program:
         inputs: Sequence[View],
         outputs: Sequence[View],
         gpu: int | None,
-        /,
+        graph_edges: Sequence[Edge] = (),
     ) -> None: ...
     @property
     def regions(self) -> tuple[str, ...]:

@@ -17,7 +17,7 @@ void bind_program(py::module_& module);
 void bind_tensors(py::module_& module);
 
 // Reads the named tuples of _schedule/steps.py.
-steps::Schedule read_schedule(std::string name, py::handle steps, py::handle inputs,
-                              py::handle outputs);
+steps::Schedule read_schedule(std::string name, py::handle steps, py::handle graph_edges,
+                              py::handle inputs, py::handle outputs);
 
 }  // namespace fp8overlap

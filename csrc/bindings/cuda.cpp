@@ -54,6 +54,15 @@ void bind_cuda(py::module_& module) {
     DeviceGuard guard(device);
     return current_device_info().under_mps;
   });
+  module.def("has_native_atomics", [](int device, int peer) {
+    int supported = 0;
+    const auto attribute = cudaDevP2PAttrNativeAtomicSupported;
+    if (cudaDeviceGetP2PAttribute(&supported, attribute, device, peer) == cudaSuccess) {
+      return supported != 0;
+    }
+    cudaGetLastError();  // A pair that cannot be queried has none.
+    return false;
+  });
   module.def("has_broken_clusters", &has_broken_clusters);
   module.def("tuning_count", &Tuning::num_measured);
   module.def("cached_gemm_count", &Matmul::num_cached);

@@ -60,12 +60,13 @@ void bind_executor(py::class_<Program>& program) {
 }  // namespace
 
 void bind_program(py::module_& module) {
+  using namespace py::literals;
   py::class_<Program> program(module, "Program");
   program
       .def(py::init([](std::string name, py::object steps, py::object inputs, py::object outputs,
-                       [[maybe_unused]] std::optional<int> gpu) {
+                       [[maybe_unused]] std::optional<int> gpu, py::object graph_edges) {
         auto self = std::make_unique<Program>();
-        self->schedule = read_schedule(std::move(name), steps, inputs, outputs);
+        self->schedule = read_schedule(std::move(name), steps, graph_edges, inputs, outputs);
         self->regions = py::tuple(py::cast(self->schedule.regions));
 #ifdef FO_WITH_CUDA
         if (gpu) self->executor = std::make_unique<Executor>(self->schedule, *gpu);

@@ -61,16 +61,17 @@ class Reader {
   }
 
   template <size_t kIndex = 0>
-  void fill_step(const std::string& name, py::handle value, Step& step) {
+  void fill_step(const std::string& name, py::handle value, BoxedStep& step) {
     if constexpr (kIndex == std::variant_size_v<Step>) {
       throw std::logic_error("host/steps.h has no step " + name);
     } else if (name == std::variant_alternative_t<kIndex, Step>::kName) {
-      fill(value, step.emplace<kIndex>());
+      using Kind = std::variant_alternative_t<kIndex, Step>;
+      fill(value, *step.emplace<kIndex>(std::make_unique<Kind>()));
     } else {
       fill_step<kIndex + 1>(name, value, step);
     }
   }
-  void fill(py::handle value, Step& step) { fill_step(type_name(value), value, step); }
+  void fill(py::handle value, BoxedStep& step) { fill_step(type_name(value), value, step); }
 
   template <typename T>
   void fill(py::handle value, std::vector<T>& list) {
@@ -99,10 +100,12 @@ class Reader {
 
 }  // namespace
 
-Schedule read_schedule(std::string name, py::handle steps, py::handle inputs, py::handle outputs) {
-  Schedule schedule{std::move(name), {"scratch", "heap"}, {}, {}, {}};
+Schedule read_schedule(std::string name, py::handle steps, py::handle graph_edges,
+                       py::handle inputs, py::handle outputs) {
+  Schedule schedule{std::move(name), {"scratch", "heap"}, {}, {}, {}, {}};
   Reader reader(schedule.regions);
   reader.read(steps, schedule.steps);
+  reader.read(graph_edges, schedule.graph_edges);
   reader.read(inputs, schedule.inputs);
   reader.read(outputs, schedule.outputs);
   return schedule;

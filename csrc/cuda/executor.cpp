@@ -30,7 +30,7 @@ void steps::FusedGemm::queue(const Context&) const {
 Executor::Executor(const steps::Schedule& schedule, int device)
     : schedule_(schedule), device_(device), gemms_(schedule.steps.size()) {
   for (const auto& step : schedule.steps) {
-    const auto* wait = std::get_if<steps::StreamWaitFlag>(&step);
+    const auto* wait = steps::step_if<steps::StreamWaitFlag>(step);
     has_streamed_flags_ |= wait && wait->flags.at(0).place == steps::Place::kStreamed;
   }
 }
@@ -41,8 +41,8 @@ int64_t Executor::prepare(cudaStream_t stream, const GemmPolicy& policy) {
   const bool capturing = capture_id(stream);
   int64_t trial_bytes = 0;
   for (size_t i = 0; i < gemms_.size(); ++i) {
-    if (const auto* gemm = std::get_if<steps::Gemm>(&schedule_.steps[i])) {
-      gemms_[i].emplace(schedule_.name, *gemm, device_, policy, capturing);
+    if (const auto* gemm = steps::step_if<steps::Gemm>(schedule_.steps[i])) {
+      gemms_[i] = std::make_unique<GemmRunner>(schedule_.name, *gemm, device_, policy, capturing);
       trial_bytes = std::max(trial_bytes, gemms_[i]->trial_bytes());
     }
   }
@@ -105,13 +105,24 @@ void Executor::run_captured(const Addresses& addresses, cudaStream_t stream, Lin
 
 void Executor::queue(size_t first, size_t end, const Addresses& addresses, cudaStream_t stream,
                      Link* link) const {
+  const bool adds_edges = !schedule_.graph_edges.empty() && capture_id(stream);
+  const size_t num_edges = adds_edges ? schedule_.graph_edges.size() : 0;
   for (size_t index = first; index < end; ++index) {
-    const auto queue_step = [&](const auto& step) {
+    const auto queue_step = [&](const auto& box) {
+      const auto& step = *box;
       const NvtxRange range(step.kName);
       const bool aside = step.stream && !link->options.one_stream;
       const Context context{aside ? link->side_stream(step.stream) : stream, link,
-                            gemms_[index] ? &*gemms_[index] : nullptr, has_streamed_flags_};
+                            gemms_[index].get(), has_streamed_flags_};
+      for (size_t i = 0; i < num_edges; ++i) {
+        const steps::Edge& edge = schedule_.graph_edges[i];
+        if (edge.target == index) link->event(edge.event).hold(context.stream);
+      }
       Binding(addresses, context.heap_distances())(step).queue(context);
+      for (size_t i = 0; i < num_edges; ++i) {
+        const steps::Edge& edge = schedule_.graph_edges[i];
+        if (edge.source == index) link->event(edge.event).record(context.stream);
+      }
     };
     std::visit(queue_step, schedule_.steps.at(index));
   }

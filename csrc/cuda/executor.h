@@ -1,7 +1,7 @@
 // Queues a schedule's steps on a GPU.
 #pragma once
 
-#include <optional>
+#include <memory>
 #include <shared_mutex>
 
 #include "cuda/gemm.h"
@@ -24,7 +24,9 @@ class Executor {
   void run_step(size_t index, const Addresses& addresses, cudaStream_t stream, Link* link) const;
   // Like `run`, but as the replay of a graph, which it then discards.
   void run_captured(const Addresses& addresses, cudaStream_t stream, Link& link) const;
-  std::string algorithm(size_t index) const { return gemms_.at(index).value().describe(); }
+  std::string algorithm(size_t index) const {
+    return gemms_.at(index) ? gemms_[index]->describe() : "";
+  }
 
  private:
   // The steps from `first` up to `end`.
@@ -34,8 +36,8 @@ class Executor {
   const steps::Schedule& schedule_;
   int device_;
   bool has_streamed_flags_ = false;
-  std::vector<std::optional<GemmRunner>> gemms_;  // By step.
-  mutable std::shared_mutex mutex_;               // Threads share cached plans.
+  std::vector<std::unique_ptr<GemmRunner>> gemms_;  // By step.
+  mutable std::shared_mutex mutex_;                 // Threads share cached plans.
 };
 
 }  // namespace fp8overlap

@@ -3,6 +3,8 @@
 // bias that it cannot add. The portable kernel multiplies what no candidate can.
 #pragma once
 
+#include <optional>
+
 #include "cuda/matmul.h"
 #include "cuda/tuning.h"
 #include "host/binding.h"

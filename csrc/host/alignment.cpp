@@ -84,12 +84,12 @@ void check_schedule(const steps::Schedule& schedule, const Addresses& addresses)
     for (const Matrix& other : schedule.outputs) check_apart(other);
   }
   for (const auto& step : schedule.steps) {
-    if (const auto* gemm = std::get_if<steps::Gemm>(&step)) {
+    if (const auto* gemm = steps::step_if<steps::Gemm>(step)) {
       check(gemm->x.data, "in_features");
       check(gemm->product.weight.data, "in_features");
       check(gemm->product.out, "out_features");
       check_workspace(call, bound(gemm->workspace).data);
-    } else if (const auto* fused = std::get_if<steps::FusedGemm>(&step)) {
+    } else if (const auto* fused = steps::step_if<steps::FusedGemm>(step)) {
       for (const Operand& weight : fused->weights) check(weight.data, "in_features");
       for (const steps::Shard& shard : fused->shards) {
         check(shard.source.data, "in_features");

@@ -7,7 +7,7 @@
 namespace fp8overlap {
 
 // Raise this with every change to the page, the schedules or the messages between ranks.
-constexpr int kProtocolVersion = 5;
+constexpr int kProtocolVersion = 6;
 constexpr int kNumChannels = 8;
 constexpr int kNoteBytes = 1024;
 constexpr int kNumCallNames = 64;

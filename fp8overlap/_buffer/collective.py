@@ -262,8 +262,7 @@ class CollectiveTransport(Transport):
         failure: BaseException | None = None
         with self._queueing, one_call(link, stream):
             for index in plan.walk(addresses, self.topology.rank):
-                step = plan.schedule.steps[index]
-                if not isinstance(step, steps.Exchange):
+                if (step := plan.exchanges.get(index)) is None:
                     plan.program.run_step(index, addresses, stream, link)
                     continue
                 try:

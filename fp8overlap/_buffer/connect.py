@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
+from collections.abc import Sequence
 
 import torch
 
@@ -50,7 +51,22 @@ def describe_rank(device: torch.device, transport: str, capacity: int) -> Record
         gpu = torch.cuda.get_device_properties(device)
         record.update(gpu=str(gpu.uuid), memory=gpu.total_memory, sms=gpu.multi_processor_count)
         record.update(mps=core.is_under_mps(device.index))
+        record["atomic_gpus"] = [
+            str(torch.cuda.get_device_properties(other).uuid)
+            for other in range(torch.cuda.device_count())
+            if other == device.index or core.has_native_atomics(device.index, other)
+        ]
     return record
+
+
+def stores_are_atomic(records: Sequence[Record]) -> bool:
+    """Whether a store of 16 bytes reaches every peer whole, as the mailboxes' packets must.
+
+    CUDA promises that between two GPUs only if they have native atomics, as NVLink gives them. A
+    rank cannot ask about a GPU that it does not see. CPU ranks send no packets.
+    """
+    on_gpus = [record for record in records if "gpu" in record]
+    return all(peer["gpu"] in record["atomic_gpus"] for record in on_gpus for peer in on_gpus)
 
 
 def connect(sockets: Sockets, device: torch.device) -> Transport:
@@ -143,7 +159,7 @@ def _open(name: str, safe: bool, sockets: Sockets, device: torch.device) -> Tran
         sockets.rank, sockets.world, route, all(each["hopper"] for each in records), rate,
         one_queue=any(each["one_queue"] for each in records),
         num_sms=min(each["sms"] for each in records),
-        stores=route == "direct" and sockets.world > 1,
+        stores=route == "direct" and sockets.world > 1 and stores_are_atomic(records),
         cublas_scales=all(each["cublas_scales"] for each in records),
     )  # fmt: skip
     transport: Transport

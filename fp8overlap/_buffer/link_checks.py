@@ -85,8 +85,11 @@ def try_crowded(transport: Transport, known_to_need_sms: bool) -> bool:
         return bool(_largest(transport, check))
 
     kinds = (Plan, _CapturedPlan)
-    for kind in kinds if transport.topology.stores else ():
-        check = functools.partial(_exchange, transport, probe.small_total, transport.topology, kind)
+    probes: list[tuple[Callable[[Topology], Schedule], type[Plan]]]
+    probes = [(probe.gather, _CapturedPlan)]  # A stream waits for its flags.
+    probes += [(probe.small_total, kind) for kind in kinds if transport.topology.stores]
+    for planner, kind in probes:
+        check = functools.partial(_exchange, transport, planner, transport.topology, kind)
         _largest(transport, check)
     need = known_to_need_sms or any(
         all(gives_up(False, kind) for _ in range(_TRIES)) for kind in kinds

@@ -216,7 +216,7 @@ class SharedTransport(Transport):
             raise PeerError(stalled(name, missing, sockets.timeout))
 
     def machine(self, plan: Plan, addresses: list[int], scratch: torch.Tensor) -> cpu.Machine:
-        return SharedMachine(plan.named(addresses), self)
+        return SharedMachine(plan.named(addresses), self, self.heaps)
 
     def release(self) -> None:
         super().release()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 import torch
 
@@ -13,19 +12,20 @@ from .._native import core
 from .._schedule import steps
 from .._schedule.memory import EVERY, HEAP, OWN, Type, View
 from .._schedule.steps import MAX_ROUND_BYTES, Pattern
-
-if TYPE_CHECKING:
-    from .shared import SharedTransport
+from .transport import Transport
 
 #: Matrices that travel together.
 _Message = Sequence[torch.Tensor]
 
 
 class SharedMachine(cpu.Machine):
-    def __init__(self, addresses: dict[str, int], transport: SharedTransport) -> None:
+    def __init__(
+        self, addresses: dict[str, int], transport: Transport, heaps: Sequence[int]
+    ) -> None:
+        """``heaps`` has the address of each rank's heap."""
         super().__init__(addresses)
         self._transport, self._control = transport, transport.control
-        self._num_rounds = 0
+        self._heaps, self._num_rounds = heaps, 0
 
     def _until(self, attempt: Callable[[], bool]) -> None:
         # Each attempt returns after a short while, so that Python can handle signals.
@@ -35,7 +35,7 @@ class SharedMachine(cpu.Machine):
     def tensor(self, view: View) -> torch.Tensor:
         if view.rank == OWN:
             return super().tensor(view)
-        return cpu.tensor_at(self._transport.heaps[view.rank], view)
+        return cpu.tensor_at(self._heaps[view.rank], view)
 
     def wait_for(self, flag: steps.Flag | None) -> None:
         if flag and flag.place != steps.Place.LOCAL:
@@ -122,7 +122,7 @@ class SharedMachine(cpu.Machine):
         """Where a sender's matrices lie in a reader's mailbox. Rounds take turns at its halves."""
         half_bytes, num_slots = core.mailbox_bytes // 2, self._control.world - 1
         slot_bytes = (MAX_ROUND_BYTES // num_slots // 16 + 1) * 16
-        start = self._transport.heaps[reader] - core.mailbox_bytes
+        start = self._heaps[reader] - core.mailbox_bytes
         start += self._num_rounds % 2 * half_bytes + (sender - (sender > reader)) * slot_bytes
         sizes = [each.numel() * each.element_size() for each in like]
         room = cpu.tensor_at(start, View.dense(HEAP, 1, slot_bytes, Type.E4M3))[0, : sum(sizes)]

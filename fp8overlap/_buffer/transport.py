@@ -145,8 +145,8 @@ class Transport:
         addresses = plan.bind(tensors)
         addresses[HEAP_INDEX] = self.heap_address
         plan.program.check(addresses)
-        if plan.schedule.heap_bytes > self.capacity:
-            self.check_size(plan.schedule.heap_bytes, plan.call)
+        if plan.heap_bytes > self.capacity:
+            self.check_size(plan.heap_bytes, plan.call)
         return addresses
 
     def run(
@@ -156,8 +156,8 @@ class Transport:
         try:
             signature = self.control.issue(plan.signature, plan.contract, identity)
             self.agree(plan, identity)
-            if plan.schedule.heap_bytes > self.capacity:
-                self.reserve(plan.schedule.heap_bytes, plan.contract, signature)
+            if plan.heap_bytes > self.capacity:
+                self.reserve(plan.heap_bytes, plan.contract, signature)
                 addresses[HEAP_INDEX] = self.heap_address
             if self.link is None:
                 self._run_on_cpu(plan, addresses, scratch)

@@ -38,7 +38,7 @@ def time_strategies(transport: Transport, plan: Plan) -> None:
     # A capture can wait for nothing, and must not have the choice change under it later.
     capturing = is_capturing(transport.device)
     met = not capturing and _meet(transport, plan)
-    for trial in plan.schedule.trials:
+    for trial in plan.trials:
         workload = trial.workload
         if workload in timings.known:
             continue

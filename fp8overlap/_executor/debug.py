@@ -8,59 +8,67 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
 
+from .._native import core
 from .._schedule import steps
 from .._schedule.memory import EVERY, OWN, Operand, Segments, View
 from .._schedule.sources import Activation, Result
-
-if TYPE_CHECKING:
-    from .plan import Plan
 
 _STREAMS = {steps.MAIN: "main", steps.SEND: "send", steps.PULL: "pull"}
 _LARGEST_ALIGNMENT = 256
 
 
-def walk(plan: Plan, addresses: list[int], rank: int | None) -> Iterator[int]:
-    if rank is None:
-        started = dist.is_available() and dist.is_initialized()
-        names = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
-        launched_as = next((os.environ[name] for name in names if name in os.environ), "0")
-        rank = dist.get_rank() if started else int(launched_as)
-    named = plan.named(addresses)
+def _launched_rank() -> int:
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank()
+    names = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
+    return int(next((os.environ[name] for name in names if name in os.environ), "0"))
 
-    def say(text: str) -> None:
+
+class Printer:
+    """Prints one call of the operation ``name``. A call without a buffer has no ``rank``."""
+
+    def __init__(
+        self, name: str, program: core.Program, device: torch.device, rank: int | None
+    ) -> None:
+        self._name, self._program, self._device = name, program, device
+        self._rank = _launched_rank() if rank is None else rank
+
+    def walk(
+        self, call: str, schedule: steps.Schedule, addresses: Mapping[str, int]
+    ) -> Iterator[int]:
+        """Yields each step's index for the caller to queue it, and then waits for that step."""
+        choices = (", ".join(filter(None, choice)) for choice in schedule.choices)
+        self._say("; ".join([f"{call} on {self._device}", *choices]))
+        self._drain(f"{self._name}: work queued before this call")
+        for index, step in enumerate(schedule.steps):
+            stream = _STREAMS.get(step.stream, f"stream {step.stream}")
+            text = f"step {index} {type(step).__name__} on {stream}: {_describe(step, addresses)}"
+            if isinstance(step, steps.Gemm):
+                text += f" algorithm={self._program.algorithm(index)}"
+            self._say(f"  {text}")
+            yield index
+            self._drain(f"{self._name}: rank {self._rank}, {text}")
+
+    def _say(self, text: str) -> None:
         # One write a line, so that the ranks' lines do not mix.
-        sys.stderr.write(f"[fp8overlap rank {rank}] {text}\n")
+        sys.stderr.write(f"[fp8overlap rank {self._rank}] {text}\n")
         sys.stderr.flush()
 
-    choices = (", ".join(filter(None, choice)) for choice in plan.schedule.choices)
-    say("; ".join([f"{plan.call} on {plan.device}", *choices]))
-    _drain(plan, f"{plan.name}: work queued before this call")
-    for index, step in enumerate(plan.schedule.steps):
-        stream = _STREAMS.get(step.stream, f"stream {step.stream}")
-        text = f"step {index} {type(step).__name__} on {stream}: {_describe(step, named)}"
-        if isinstance(step, steps.Gemm):
-            text += f" algorithm={plan.program.algorithm(index)}"
-        say(f"  {text}")
-        yield index
-        _drain(plan, f"{plan.name}: rank {rank}, {text}")
-
-
-def _drain(plan: Plan, culprit: str) -> None:
-    if plan.gpu is None:
-        return
-    with torch.cuda.device(plan.device):
-        if torch.cuda.is_current_stream_capturing():
+    def _drain(self, culprit: str) -> None:
+        if self._device.type != "cuda":
             return
-        try:
-            torch.cuda.synchronize()
-        except RuntimeError as error:
-            cause = str(error).splitlines()[0]
-            raise RuntimeError(f"{culprit} faulted on the GPU: {cause}") from error
+        with torch.cuda.device(self._device):
+            if torch.cuda.is_current_stream_capturing():
+                return
+            try:
+                torch.cuda.synchronize()
+            except RuntimeError as error:
+                cause = str(error).splitlines()[0]
+                raise RuntimeError(f"{culprit} faulted on the GPU: {cause}") from error
 
 
 def _describe(value: object, addresses: Mapping[str, int]) -> str:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
+import pickle
 import warnings
 from collections.abc import Iterator, Sequence
 
@@ -12,6 +14,7 @@ from .. import _settings, _torch
 from .._native import core, has_cublas_scales, is_hopper, require_cuda
 from .._schedule import steps
 from .._schedule.builder import ALIGNMENT_BYTES
+from .._schedule.graph_edges import graph_edges
 from .._schedule.memory import SCRATCH, View
 from .._schedule.scaled_gemm import PORTABLE_BLOCK_TOKENS
 from . import cpu, debug
@@ -24,10 +27,16 @@ SCRATCH_INDEX, HEAP_INDEX = 0, 1
 Allocation = tuple[str, tuple[int, ...], tuple[int, ...], torch.dtype]
 #: Below this a slow GEMM is not worth a warning.
 _LARGE_FLOPS = 1e9
+#: The CPU executor reads the Python steps in every call, so the latest plans' are kept unpacked.
+_unpack = functools.lru_cache(128)(pickle.loads)
 
 
 class Plan:
     """One rank's compiled schedule for one kind of call.
+
+    Thousands of plans may be cached. A schedule is hundreds of Python objects, which every full
+    garbage collection would visit, so a plan keeps it packed into bytes. A call on a GPU runs the
+    native program, and needs no more of the schedule than the plan's attributes hold.
 
     Args:
         name: the operation, as error messages call it.
@@ -53,7 +62,14 @@ class Plan:
         results: Sequence[Allocation] = (),
         quiet: bool = False,
     ) -> None:
-        self.name, self.schedule, self.device = name, schedule, device
+        self.name, self.device = name, device
+        self.heap_bytes, self.trials = schedule.heap_bytes, schedule.trials
+        self._packed_schedule = pickle.dumps(schedule._replace(trials=()))
+        self._num_steps = len(schedule.steps)
+        indexed = list(enumerate(schedule.steps))
+        #: The steps that Python has to queue, by their index.
+        self.exchanges = {i: step for i, step in indexed if isinstance(step, steps.Exchange)}
+        self._large_gemms = tuple(index for index, step in indexed if _is_large_gemm(step))
         self.call, self._arguments, self._quiet = f"{name}({call})", call, quiet
         #: What the ranks compare: the arguments, and the strategies that were chosen for them.
         self.contract = self.call + "".join(f" [{each.agreed}]" for each in schedule.choices)
@@ -62,11 +78,22 @@ class Plan:
         self.gpu = device.index if device.type == "cuda" else None
         if self.gpu is not None:
             require_cuda(self.gpu)
-        self.program = core.Program(name, schedule.steps, inputs, outputs, self.gpu)
+        edges = graph_edges(schedule.steps)
+        self.program = core.Program(name, schedule.steps, inputs, outputs, self.gpu, edges)
         self.regions = self.program.regions
         scratch = SCRATCH, (schedule.scratch_bytes + ALIGNMENT_BYTES,), (1,), torch.uint8
         self._copies, self._allocations = tuple(copies), (*results, scratch)
         self._generation = -1
+
+    @property
+    def schedule(self) -> steps.Schedule:
+        schedule: steps.Schedule = _unpack(self._packed_schedule)
+        return schedule._replace(trials=self.trials)
+
+    @property
+    def num_bytes(self) -> int:
+        """Roughly the host memory that it takes, by a fit to measurements."""
+        return 7000 + 4 * len(self._packed_schedule)
 
     @property
     def is_debugged(self) -> bool:
@@ -112,13 +139,12 @@ class Plan:
 
     def _warn_of_portable_kernel(self) -> None:
         """Once in a process, if it got a GEMM that it is far too slow for."""
-        for index, step in enumerate(self.schedule.steps):
-            if Plan._has_warned or not isinstance(step, steps.Gemm):
-                continue
-            tokens, n, k = step.x.data.rows, step.product.out.cols, step.x.data.cols
-            is_large = tokens > PORTABLE_BLOCK_TOKENS and 2 * tokens * n * k >= _LARGE_FLOPS
-            if is_large and self.program.algorithm(index) == "portable":
+        for index in self._large_gemms:
+            if not Plan._has_warned and self.program.algorithm(index) == "portable":
                 Plan._has_warned = True
+                step = self.schedule.steps[index]
+                assert isinstance(step, steps.Gemm)
+                tokens, n, k = _sizes_of(step)
                 warnings.warn(
                     f"{self.name}: cuBLASLt has no usable algorithm for an FP8 GEMM of {tokens} x "
                     f"{n} x {k} with {step.x.scaling} scales, so it runs on the portable kernel, "
@@ -156,11 +182,25 @@ class Plan:
     def run_on_cpu(self, machine: cpu.Machine, addresses: list[int], rank: int | None) -> None:
         # The steps are this library's kernels: autograd, autocast and dispatch modes stay out.
         with torch.no_grad(), torch.autocast("cpu", enabled=False), _torch.without_dispatch_modes():
+            all_steps = self.schedule.steps
             for index in self.walk(addresses, rank):
-                machine.run(self.schedule.steps[index])
+                machine.run(all_steps[index])
 
     def walk(self, addresses: list[int], rank: int | None) -> Iterator[int]:
         """The steps' indices. Under the debugging flag it prints each, and waits for it."""
         if not self.is_debugged:
-            return iter(range(len(self.schedule.steps)))
-        return debug.walk(self, addresses, rank)
+            return iter(range(self._num_steps))
+        printer = debug.Printer(self.name, self.program, self.device, rank)
+        return printer.walk(self.call, self.schedule, self.named(addresses))
+
+
+def _sizes_of(gemm: steps.Gemm) -> tuple[int, int, int]:
+    """Its tokens, N and K."""
+    return gemm.x.data.rows, gemm.product.out.cols, gemm.x.data.cols
+
+
+def _is_large_gemm(step: steps.Step) -> bool:
+    if not isinstance(step, steps.Gemm):
+        return False
+    tokens, n, k = _sizes_of(step)
+    return tokens > PORTABLE_BLOCK_TOKENS and 2 * tokens * n * k >= _LARGE_FLOPS

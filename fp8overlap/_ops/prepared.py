@@ -35,10 +35,8 @@ class Call(Protocol):
         """The arguments that all ranks must agree on, in words."""
 
 
-#: A prepared call weighs as much as its steps, and this many more.
-_BASE_WEIGHT = 3
-#: A unit takes about 1 KB. This holds 512 token counts of a transformer block on eight ranks.
-cache: RandomEvictionCache[Plan] = RandomEvictionCache(capacity=200_000)
+#: The capacity is in bytes. It holds 512 token counts of a transformer block on eight ranks.
+cache: RandomEvictionCache[Plan] = RandomEvictionCache(capacity=100 << 20)
 
 
 def run(call: Call, tensors: Tensors, peers: str = "", identity: int = 0) -> None:
@@ -64,11 +62,11 @@ def _plan_for(call: Call, tensors: Tensors, buffer: UserBuffer | None) -> Plan:
     plan = cache.get(key)
     if plan is None:
         plan = _prepare(call, tensors, buffer)
-        if buffer and plan.schedule.trials:
+        if buffer and plan.trials:
             time_strategies(buffer._transport, plan)
             plan = _prepare(call, tensors, buffer)
-        if layouts and not plan.schedule.trials:  # A later call tries those again.
-            cache.put(key, plan, len(plan.schedule.steps) + _BASE_WEIGHT)
+        if layouts and not plan.trials:  # A later call tries those again.
+            cache.put(key, plan, plan.num_bytes)
     return plan
 
 

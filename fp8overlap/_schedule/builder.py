@@ -30,7 +30,9 @@ from .steps import (
     RecordEvent,
     Reduce,
     Repack,
+    Rescale,
     Schedule,
+    SetScalar,
     Share,
     SmallCollective,
     Step,
@@ -188,21 +190,14 @@ class Builder:
         route = scaled_gemm.choose_route(self.topology, x, weight)
         if route == "scale after":
             with self.scope():
-                scaled_gemm.scale_after(
-                    self, stream, x, product, fast_accum, accumulate, tokens_inner
-                )
+                self._scale_after(stream, x, product, fast_accum, accumulate, tokens_inner)
             return
         if route == "dequantize":
             if reuses_weight and weight not in self._dequantized:
-                self._dequantized[weight] = scaled_gemm.dequantize(self, stream, weight)
+                self._dequantized[weight] = self._dequantize(stream, weight)
             with self.scope():
-                weight = self._dequantized.get(weight) or scaled_gemm.dequantize(
-                    self, stream, weight
-                )
-                x, product = (
-                    scaled_gemm.dequantize(self, stream, x),
-                    product._replace(weight=weight),
-                )
+                weight = self._dequantized.get(weight) or self._dequantize(stream, weight)
+                x, product = self._dequantize(stream, x), product._replace(weight=weight)
                 self.gemm(
                     stream, x, product, False, accumulate=accumulate, tokens_inner=tokens_inner
                 )
@@ -211,6 +206,34 @@ class Builder:
         size = WORKSPACE_BYTES // len(self.gemm_streams) // ALIGNMENT_BYTES * ALIGNMENT_BYTES
         workspace = self._workspace.take_cols(self.gemm_streams.index(stream) * size, size)
         self.add(Gemm(stream, x, product, workspace, staging, fast_accum, accumulate, tokens_inner))
+
+    def _dequantize(self, stream: int, operand: Operand) -> Operand:
+        """In bf16, which has the range for any scale. It is exact if they are powers of two."""
+        out = self.matrix(operand.data.rows, operand.data.cols, Type.BF16)
+        self.add(Rescale(stream, operand, None, None, out))
+        return Operand(out)
+
+    def _scale_after(
+        self,
+        stream: int,
+        x: Operand,
+        product: Product,
+        fast_accum: bool,
+        accumulate: bool,
+        tokens_inner: bool,
+    ) -> None:
+        """Multiplies the FP8 values as they are, then applies row scales, bias and accumulation."""
+        weight, bias, out = product
+        assert weight.scales
+        one = Scales("tensor", self.matrix(1, 1, Type.FP32))
+        self.add(SetScalar(stream, one.grid, 1.0))
+        # Unscaled sums overflow fp16.
+        in_place = not accumulate and out.type != Type.FP16
+        sums = out if in_place else self.matrix(out.rows, out.cols, Type.FP32)
+        unscaled = Product(Operand(weight.data, one), None, sums)
+        self.gemm(stream, Operand(x.data, one), unscaled, fast_accum, tokens_inner=tokens_inner)
+        factors = weight.scales.grid.repeated(out.cols).transposed()
+        self.add(Rescale(stream, Operand(sums, x.scales), factors, bias, out, accumulate))
 
     # The frame of a call that communicates.
 

@@ -6,14 +6,10 @@ more, the scales are applied by a pass of their own: after an FP8 GEMM, or befor
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
-from .memory import Operand, Scales, Type
-from .steps import Product, Rescale, SetScalar
+from .memory import Operand
 from .topology import Topology
-
-if TYPE_CHECKING:
-    from .builder import Builder
 
 Route = Literal["direct", "scale after", "dequantize"]
 
@@ -39,33 +35,3 @@ def choose_route(topology: Topology, x: Operand, weight: Operand) -> Route:
     after = 4 * tokens * n
     before = 3 * (tokens + n) * k + tokens * n * k // _PRODUCTS_PER_BYTE
     return "scale after" if after <= before else "dequantize"
-
-
-def dequantize(builder: Builder, stream: int, operand: Operand) -> Operand:
-    """In bf16, which has the range for any scale. It is exact if they are powers of two."""
-    out = builder.matrix(operand.data.rows, operand.data.cols, Type.BF16)
-    builder.add(Rescale(stream, operand, None, None, out))
-    return Operand(out)
-
-
-def scale_after(
-    builder: Builder,
-    stream: int,
-    x: Operand,
-    product: Product,
-    fast_accum: bool,
-    accumulate: bool,
-    tokens_inner: bool,
-) -> None:
-    """Multiplies the FP8 values as they are, then applies row scales, bias and accumulation."""
-    weight, bias, out = product
-    assert weight.scales
-    one = Scales("tensor", builder.matrix(1, 1, Type.FP32))
-    builder.add(SetScalar(stream, one.grid, 1.0))
-    # Unscaled sums overflow fp16.
-    in_place = not accumulate and out.type != Type.FP16
-    sums = out if in_place else builder.matrix(out.rows, out.cols, Type.FP32)
-    unscaled = Product(Operand(weight.data, one), None, sums)
-    builder.gemm(stream, Operand(x.data, one), unscaled, fast_accum, tokens_inner=tokens_inner)
-    factors = weight.scales.grid.repeated(out.cols).transposed()
-    builder.add(Rescale(stream, Operand(sums, x.scales), factors, bias, out, accumulate))

@@ -11,7 +11,8 @@ Every call on a buffer has the same frame, around any number of collectives::
 Flags are one-slot semaphores, so no step holds a value that changes from call to call and a
 captured call replays correctly. Each collective has a channel of flags to itself. Every call raises
 at least one flag between each pair of ranks, so no rank gets more than one call ahead. Steps are
-listed in queue order, and a schedule must finish if each rank runs them one at a time.
+listed in queue order, and a schedule must finish if each rank runs them one at a time. A CUDA graph
+forgets that order, so graph_edges.py gives it the edges that it needs in its place.
 
 A kernel that waits must not hold the SMs that its release needs, be that a signal, another buffer's
 call or NCCL. So only one thread block ever waits without a short limit. ``FusedGemm`` and

@@ -41,6 +41,44 @@ def test_a_split_group_after_a_group_that_left_a_rank_out():
     assert launch(2, SUPPORT / "split_group.py", timeout=120).stdout.count("right") == 2
 
 
+@pytest.mark.parametrize(
+    ("atomic_gpus", "expected"),
+    [
+        ({"a": "ab", "b": "ab"}, True),
+        ({"a": "abc", "b": "abd"}, True),
+        ({"a": "a", "b": "b"}, False),  # PCIe, or ranks that see only their own GPU.
+        ({"a": "ab", "b": "b"}, False),
+        ({"a": "ab", "b": "ab", "c": "cd", "d": "cd"}, False),  # Bridges between pairs.
+    ],
+)
+def test_stores_are_atomic_only_if_they_are_between_all_gpus(atomic_gpus, expected):
+    records = [{"gpu": gpu, "atomic_gpus": list(others)} for gpu, others in atomic_gpus.items()]
+    assert connect.stores_are_atomic(records) == expected
+    assert connect.stores_are_atomic([records[0], records[0]])  # Two ranks on one GPU.
+
+
+def set_up_without_atomics(me):
+    with (
+        mock.patch.object(connect, "stores_are_atomic", return_value=False),
+        fo.UserBuffer(device=me.device) as buffer,
+    ):
+        assert not buffer._transport.topology.stores
+        assert buffer._transport._header_bytes < fo._native.core.mailbox_bytes
+        for operation in OPERATIONS:
+            check_call(buffer, Call(operation, method="auto"))
+
+
+def test_gpus_without_native_atomics_get_no_mailboxes():
+    pool.run(set_up_without_atomics)
+
+
+@pytest.mark.gpu
+def test_a_rank_names_its_own_gpu_as_atomic(device):
+    assert connect.stores_are_atomic([connect.describe_rank(device, "auto", 0)])
+    assert not fo._native.core.has_native_atomics(device.index, torch.cuda.device_count())
+    assert torch.ones(1, device=device).item() == 1  # The failed query has left no error behind.
+
+
 def set_up_while_busy(me):
     lag(me.device, 0.001)
     torch.cuda.synchronize()

@@ -42,7 +42,7 @@ def test_512_token_counts_of_a_transformer_block_on_eight_ranks_fit():
     for rows, (kind, k, ns) in itertools.product(range(16, 2048, 128), shapes):
         for case in (Forward, Backward):
             call = case(Layer(kind, method="auto", rows=rows, k=k, ns=ns)).plan(Topology(3, 8))
-            weights.append(len(call.schedule.steps) + prepared._BASE_WEIGHT)
+            weights.append(prepared.Plan("layer", call.schedule, torch.device("cpu")).num_bytes)
     assert sum(weights) * 512 / 16 <= prepared.cache.capacity
 
 
@@ -57,15 +57,31 @@ def test_memory_stays_flat_beyond_the_capacity():
     x, sizes = torch.ones(9000, 16, dtype=torch.bfloat16), []
     # The CPU executor is left out: its temporaries grow with the token count.
     with (
-        mock.patch.object(prepared, "cache", RandomEvictionCache(2000)) as cache,
+        mock.patch.object(prepared, "cache", RandomEvictionCache(4 << 20)) as cache,
         mock.patch.object(prepared.Plan, "run_on_cpu", lambda *arguments, rank: None),
     ):
         for start in (0, 3000, 6000):
             for count in range(start, start + 3000):
                 fo.gemm(x[:count], x[:8])
             sizes.append(resident_bytes())
-    assert 1990 < cache.weight <= 2000
+    assert 0.99 < cache.weight / cache.capacity <= 1
     assert sizes[2] - sizes[1] < 4 << 20  # Kept, these 3000 calls would take over 10 MiB.
+
+
+@pytest.mark.cpu
+def test_a_cached_call_leaves_the_garbage_collector_few_objects():
+    """Every full collection visits them. The schedule of one of these calls has over 100."""
+    block, x = fo.MLP(32, 64, norm=torch.nn.RMSNorm(32)), torch.ones(200, 32)
+
+    def objects_after(token_counts):
+        for count in token_counts:
+            block(x[:count].requires_grad_()).sum().backward()
+        gc.collect()
+        return len(gc.get_objects())
+
+    with mock.patch.object(prepared.Plan, "run_on_cpu", lambda *arguments, rank: None):
+        before, after = objects_after([1]), objects_after(range(100, 200))
+    assert (after - before) / (2 * 100) < 25
 
 
 @pytest.mark.parametrize(("length", "most_misses"), [(100, 0), (101, 0.05), (120, 0.4)])

@@ -11,6 +11,8 @@ where it is completed, but with the attempt's past. That covers every way to div
 
 An unknown call that may have read every heap comes before the given calls, and one that may write
 every heap follows them. So calls that pass one by one also pass in any sequence.
+
+A CUDA graph does not keep the queue order. graphs.py proves that its orders end too.
 """
 
 from __future__ import annotations
@@ -44,6 +46,7 @@ from fp8overlap._schedule.topology import Route
 
 from . import rules
 from .effects import Effect, awaited, effects, is_attempt, views_of
+from .graphs import check_as_graphs
 from .ledger import Cell, Content, Ledger, runs
 from .rules import ProtocolError, Rule
 
@@ -189,6 +192,7 @@ class _Proof:
             self.check_outputs(rank, part)
         rules.check_frames(schedules)
         rules.check_permutations(schedules)
+        check_as_graphs([schedule.steps for schedule in schedules])
         self.num_calls += 1
 
     def lacks(self, rank: _Rank, step: Step) -> str | None:

@@ -1,0 +1,82 @@
+"""The edges that a schedule gains when it is captured in a CUDA graph.
+
+Queued eagerly, a rank's signals come before the waits that depend on them. A graph forgets that
+order: it keeps only the edges of streams and events. CUDA may then start a wait first, in a
+hardware queue in which it holds up the rank's own signals. If two ranks do so, neither finishes.
+
+So in a graph, every wait follows the signals that mirror the ones it waits for. All ranks raise
+their peers' flags in the same sequence, and the n-th flag that a rank awaits on a channel is among
+its sender's first n on that channel. That wait therefore follows the rank's own sequence up to its
+n-th signal on the channel. Take the earliest signal of the sequence that any rank has yet to
+raise. That rank can only be in a wait for earlier signals, which are all up, so it goes on.
+
+A rank's n-th send ends at about the time at which its n-th message arrives, so these edges cost
+little. A wait for a LOCAL flag follows the step that raises it. If that step is a ``FusedGemm``,
+its sends no longer overlap it.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from . import steps
+from .steps import Flag, Place
+
+_WAITS = steps.StreamWaitFlag, steps.KernelWaitFlag
+_ANNOUNCERS = steps.Begin, steps.Share
+
+
+class Edge(NamedTuple):
+    """In a graph, step ``target`` follows step ``source``, through an event that no step uses."""
+
+    source: int
+    target: int
+    event: int
+
+
+def graph_edges(schedule: Sequence[steps.Step]) -> list[Edge]:
+    #: The steps so far that tell a peer something, in all and by channel.
+    sequence: list[int] = []
+    by_channel: dict[int, list[int]] = collections.defaultdict(list)
+    raiser_of_local: dict[Flag, int] = {}
+    awaited: dict[int, set[Flag]] = collections.defaultdict(set)
+    first_event = 1 + max((s.event for s in schedule if type(s) is steps.RecordEvent), default=-1)
+    edges: list[Edge] = []
+
+    def follow(sources: Iterable[int], target: int) -> None:
+        latest_by_stream = {schedule[source].stream: source for source in sorted(sources)}
+        for stream, source in latest_by_stream.items():
+            if stream != schedule[target].stream:
+                edges.append(Edge(source, target, first_event + len(edges)))
+
+    for index, step in enumerate(schedule):
+        if isinstance(step, steps.SmallCollective):  # It signals, and waits for the same signal.
+            follow(sequence, index)
+            sequence.append(index)
+        elif isinstance(step, _WAITS):
+            remote = [flag for flag in step.flags if flag.place != Place.LOCAL]
+            last_mirror = -1
+            for channel in {flag.channel for flag in remote}:
+                awaited[channel].update(flag for flag in remote if flag.channel == channel)
+                last_mirror = max([last_mirror, *by_channel[channel][: len(awaited[channel])]])
+            local = [raiser_of_local[flag] for flag in step.flags if flag in raiser_of_local]
+            follow([*local, *(source for source in sequence if source <= last_mirror)], index)
+        for flag in _raised_by(step):
+            if flag.place == Place.LOCAL:
+                raiser_of_local[flag] = index
+            else:
+                sequence.append(index)
+                by_channel[flag.channel].append(index)
+    return edges
+
+
+def _raised_by(step: steps.Step) -> list[Flag]:
+    if isinstance(step, steps.Signal):
+        return [step.flag]
+    if isinstance(step, _ANNOUNCERS) and step.announce:
+        return [step.announce]
+    if isinstance(step, steps.FusedGemm):
+        return [shard.signal for shard in step.shards if shard.signal]
+    return []

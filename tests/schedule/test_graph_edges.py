@@ -1,0 +1,99 @@
+"""The edges that keep a captured call from deadlocking are needed, enough, and not too many.
+
+The checker proves them for every schedule that the other tests give it.
+"""
+
+import pytest
+from support import checker
+from support.checker import graphs
+from support.checker.effects import awaited, is_attempt
+from support.schedules import (
+    AllGather,
+    AllReduce,
+    Backward,
+    Layer,
+    LinkTest,
+    ReduceScatter,
+    plan,
+)
+
+from fp8overlap._schedule.graph_edges import graph_edges
+from fp8overlap._schedule.steps import RecordEvent, Signal, StreamWaitFlag
+
+from .test_checker import objection
+
+pytestmark = pytest.mark.cpu
+
+WORLD = 4
+CASES = [
+    *(AllGather(method) for method in ("sequential", "split", "per_shard", "fused")),
+    *(ReduceScatter(method) for method in ("sequential", "split", "fused")),
+    AllReduce("split"),
+    Backward(Layer("column")),
+    LinkTest("gather"),
+]
+
+
+def with_waits_first(call, edges_of):
+    """Each rank's steps in the order that a graph allows in which waits start soonest."""
+    parts = []
+    for part in call:
+        steps = part.schedule.steps
+        ancestors = graphs.ancestors_of(steps, edges_of(steps))
+        order, done = [], 0
+        while left := [index for index in range(len(steps)) if not done >> index & 1]:
+            ready = [index for index in left if not ancestors[index] & ~done]
+            index = min(ready, key=lambda i: (isinstance(steps[i], Signal), not awaited(steps[i])))
+            order.append(steps[index])
+            done |= 1 << index
+        parts.append(part._replace(schedule=part.schedule._replace(steps=tuple(order))))
+    return parts
+
+
+@pytest.mark.parametrize("route", ["direct", "staged"])
+@pytest.mark.parametrize("case", CASES, ids=repr)
+def test_the_worst_order_deadlocks_without_the_edges_and_ends_with_them(case, route):
+    call = plan(case, WORLD, route)
+    stuck = objection([with_waits_first(call, lambda steps: [])], route)
+    assert stuck.rule == checker.Rule.DEADLOCK and "waits for" in str(stuck)
+    checker.check([with_waits_first(call, graph_edges)], route)
+
+
+@pytest.mark.parametrize("route", ["direct", "staged"])
+@pytest.mark.parametrize("case", CASES, ids=repr)
+def test_the_checker_objects_to_a_graph_without_the_edges(case, route, monkeypatch):
+    monkeypatch.setattr(graphs, "graph_edges", lambda steps: [])
+    assert "A graph may start" in str(objection([plan(case, WORLD, route)], route))
+
+
+def test_the_checker_objects_to_edges_that_come_one_signal_short(monkeypatch):
+    def one_short(steps):
+        signals = [index for index, step in enumerate(steps) if isinstance(step, Signal)]
+        previous = dict(zip(signals[1:], signals, strict=False))
+        return [e._replace(source=previous.get(e.source, e.source)) for e in graph_edges(steps)]
+
+    monkeypatch.setattr(graphs, "graph_edges", one_short)
+    assert "A graph may start" in str(objection([plan(AllGather("per_shard"), WORLD)]))
+
+
+def signals_before(steps, is_wanted):
+    """For each step that is wanted, how many signals a graph runs before it."""
+    signals = sum(1 << index for index, step in enumerate(steps) if isinstance(step, Signal))
+    pairs = zip(steps, graphs.ancestors_of(steps, graph_edges(steps)), strict=True)
+    return [(before & signals).bit_count() for step, before in pairs if is_wanted(step)]
+
+
+def test_a_gather_still_overlaps_its_later_sends():
+    for part in plan(AllGather("per_shard"), 8):
+        waits = signals_before(part.schedule.steps, lambda step: isinstance(step, StreamWaitFlag))
+        assert waits == [1, 2, 3, 4, 5, 6, 7]
+    for part in plan(AllGather("fused"), 8):
+        assert signals_before(part.schedule.steps, is_attempt) == [0]
+
+
+@pytest.mark.parametrize("case", CASES, ids=repr)
+def test_the_edges_have_events_of_their_own(case):
+    steps = plan(case, WORLD)[0].schedule.steps
+    events = [each.event for each in (*graph_edges(steps), *steps) if hasattr(each, "event")]
+    recorded = sum(isinstance(step, RecordEvent) for step in steps)
+    assert len(set(events)) == recorded + len(graph_edges(steps))
