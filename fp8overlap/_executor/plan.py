@@ -14,7 +14,7 @@ from .. import _settings, _torch
 from .._native import core, has_cublas_scales, is_hopper, require_cuda
 from .._schedule import steps
 from .._schedule.builder import ALIGNMENT_BYTES
-from .._schedule.graph_edges import graph_edges
+from .._schedule.graph_edges import cut_for_graph, graph_edges, raises_flags_midway
 from .._schedule.memory import SCRATCH, View
 from .._schedule.scaled_gemm import PORTABLE_BLOCK_TOKENS
 from . import cpu, debug
@@ -84,6 +84,7 @@ class Plan:
         scratch = SCRATCH, (schedule.scratch_bytes + ALIGNMENT_BYTES,), (1,), torch.uint8
         self._copies, self._allocations = tuple(copies), (*results, scratch)
         self._generation = -1
+        self._is_cut_for_graphs = any(map(raises_flags_midway, schedule.steps))
 
     @property
     def schedule(self) -> steps.Schedule:
@@ -174,7 +175,18 @@ class Plan:
 
     def queue(self, addresses: list[int], stream: int, link: core.Link) -> None:
         """Queues all steps of a call on a buffer."""
-        self.program.run(addresses, stream, link)
+        if self._is_cut_for_graphs and torch.cuda.is_current_stream_capturing():
+            self._queue_cut(addresses, stream, link)
+        else:
+            self.program.run(addresses, stream, link)
+
+    def _queue_cut(self, addresses: list[int], stream: int, link: core.Link) -> None:
+        """The graph copies all that it needs, so the plan that is made here is not kept."""
+        schedule, named = self.schedule, self.named(addresses)
+        cut = Plan(self.name, schedule._replace(steps=cut_for_graph(schedule.steps)), self.device)
+        addresses = [named[region] for region in cut.regions]
+        cut.prepare(addresses, stream)
+        cut.program.run(addresses, stream, link)
 
     def named(self, addresses: Sequence[int]) -> dict[str, int]:
         return dict(zip(self.regions, addresses, strict=True))

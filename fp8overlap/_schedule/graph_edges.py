@@ -11,13 +11,14 @@ n-th signal on the channel. Take the earliest signal of the sequence that any ra
 raise. That rank can only be in a wait for earlier signals, which are all up, so it goes on.
 
 A rank's n-th send ends at about the time at which its n-th message arrives, so these edges cost
-little. A wait for a LOCAL flag follows the step that raises it. If that step is a ``FusedGemm``,
-its sends no longer overlap it.
+little. A wait for a LOCAL flag follows the step that raises it. An edge can only follow a kernel's
+end, so ``cut_for_graph`` first cuts a ``FusedGemm`` that raises such flags into several.
 """
 
 from __future__ import annotations
 
 import collections
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -70,6 +71,31 @@ def graph_edges(schedule: Sequence[steps.Step]) -> list[Edge]:
                 sequence.append(index)
                 by_channel[flag.channel].append(index)
     return edges
+
+
+def cut_for_graph(schedule: Sequence[steps.Step]) -> tuple[steps.Step, ...]:
+    """The same steps, but each ``FusedGemm`` ends wherever a stream waits for its shards.
+
+    The sends of one piece then overlap the next. Every tile is computed as before, to the bit.
+    """
+    last_flags = {step.flags[-1] for step in schedule if isinstance(step, steps.StreamWaitFlag)}
+    result: list[steps.Step] = []
+    for step in schedule:
+        if not raises_flags_midway(step):
+            result.append(step)
+            continue
+        assert isinstance(step, steps.FusedGemm)
+        band_of = [band for band, size in enumerate(step.tiling.bands) for _ in range(size)]
+        ends = {i + 1 for i, shard in enumerate(step.shards) if shard.signal in last_flags}
+        for start, end in itertools.pairwise(sorted({0, *ends, len(step.shards)})):
+            bands = tuple(collections.Counter(band_of[start:end]).values())
+            tiling = step.tiling._replace(bands=bands)
+            result.append(step._replace(shards=step.shards[start:end], tiling=tiling))
+    return tuple(result)
+
+
+def raises_flags_midway(step: steps.Step) -> bool:
+    return isinstance(step, steps.FusedGemm) and any(shard.signal for shard in step.shards)
 
 
 def _raised_by(step: steps.Step) -> list[Flag]:

@@ -104,3 +104,20 @@ def test_three_calls_replay_between_eager_calls_while_a_rank_is_late(device, wor
                 label = f"round {index}, eager {problem.operation.__name__} after {method}"
                 tally.close_to(label, problem.run(buffer), problem.expected)
         buffer.synchronize()
+
+
+@pytest.mark.ranks(4, batch="graphs")
+@pytest.mark.parametrize("wire_dtype", [None, torch.float8_e4m3fn], ids=str)
+def test_a_fused_scatter_has_the_same_bits_in_a_graph_that_cuts_its_gemm(device, wire_dtype):
+    buffer = world_buffer(device)
+    problem = make_problem(fo.gemm_reduce_scatter, buffer, shard=(300, 1040), n=1024)
+    options = {"method": methods(buffer)[-1], "wire_dtype": wire_dtype}
+    eager = problem.run(buffer, **options)
+    buffer.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        replayed = problem.run(buffer, **options)
+    for _ in range(3):
+        graph.replay()
+    buffer.synchronize()
+    assert same_bits(replayed, eager)

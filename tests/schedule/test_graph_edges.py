@@ -3,10 +3,14 @@
 The checker proves them for every schedule that the other tests give it.
 """
 
+from unittest import mock
+
 import pytest
+import torch
 from support import checker
 from support.checker import graphs
 from support.checker.effects import awaited, is_attempt
+from support.operations import make_problem, world_buffer
 from support.schedules import (
     AllGather,
     AllReduce,
@@ -17,8 +21,10 @@ from support.schedules import (
     plan,
 )
 
-from fp8overlap._schedule.graph_edges import graph_edges
-from fp8overlap._schedule.steps import RecordEvent, Signal, StreamWaitFlag
+import fp8overlap as fo
+from fp8overlap._executor.plan import Plan
+from fp8overlap._schedule.graph_edges import cut_for_graph, graph_edges
+from fp8overlap._schedule.steps import FusedGemm, RecordEvent, Signal, StreamWaitFlag
 
 from .test_checker import objection
 
@@ -89,6 +95,46 @@ def test_a_gather_still_overlaps_its_later_sends():
         assert waits == [1, 2, 3, 4, 5, 6, 7]
     for part in plan(AllGather("fused"), 8):
         assert signals_before(part.schedule.steps, is_attempt) == [0]
+
+
+def cut(schedule):
+    return schedule._replace(steps=cut_for_graph(schedule.steps))
+
+
+@pytest.mark.parametrize("route", ["direct", "staged", "collective"])
+@pytest.mark.parametrize("world", [2, 3, 8])
+def test_a_fused_scatter_that_is_cut_follows_the_protocol(world, route):
+    cases = [ReduceScatter("fused", rows=rows) for rows in (3, (7, 0, 134), (0, 6, 32, 2))]
+    cases += [ReduceScatter("fused", rows=256, k=8192, n=8192, fp8_wire=True)]
+    for case in (*cases, AllReduce("fused")):
+        call = [part._replace(schedule=cut(part.schedule)) for part in plan(case, world, route)]
+        checker.check([call, call], route)
+        for step in (step for step in call[0].schedule.steps if isinstance(step, FusedGemm)):
+            assert sum(step.tiling.bands) == len(step.shards) and all(step.tiling.bands)
+
+
+def test_a_fused_scatter_that_is_cut_still_overlaps():
+    """Each group of sends follows one more piece of the GEMM, and none follows the last."""
+    for part in plan(ReduceScatter("fused", rows=1024, k=8192, n=8192), 8):
+        steps = cut(part.schedule).steps
+        pieces = sum(1 << i for i, step in enumerate(steps) if isinstance(step, FusedGemm))
+        pairs = zip(steps, graphs.ancestors_of(steps, graph_edges(steps)), strict=True)
+        counts = [(up & pieces).bit_count() for s, up in pairs if isinstance(s, StreamWaitFlag)]
+        assert len(counts) > 2 and counts == list(range(1, pieces.bit_count()))
+
+
+@pytest.mark.ranks(2)
+def test_a_fused_scatter_that_is_cut_gives_the_same_result(device):
+    buffer = world_buffer(device)
+    problem = make_problem(fo.gemm_reduce_scatter, buffer)
+    expected = problem.run(buffer, method="fused")
+
+    def run_cut(plan, machine, addresses, rank):
+        for step in cut(plan.schedule).steps:
+            machine.run(step)
+
+    with mock.patch.object(Plan, "run_on_cpu", run_cut):
+        assert torch.equal(problem.run(buffer, method="fused"), expected)
 
 
 @pytest.mark.parametrize("case", CASES, ids=repr)
