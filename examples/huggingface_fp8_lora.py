@@ -2,9 +2,9 @@
 
     torchrun --nproc-per-node 3 examples/huggingface_fp8_lora.py --folder smollm2-fp8
 
-If the folder has no checkpoint yet, this first quantises --model by channel into it, in the format
-of compressed-tensors. It runs on GPUs, which the ranks may share, or on the CPU. It needs
-pip install "fp8overlap[hf]" compressed-tensors.
+If the folder has no checkpoint yet, this first quantises --model into it, with a scale for each
+output channel. It runs on GPUs, which the ranks may share, or on the CPU. It needs
+pip install "fp8overlap[hf]".
 """
 
 from __future__ import annotations
@@ -18,10 +18,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from compressed_tensors import ModelCompressor, quantization
-from compressed_tensors.compressors import compress_module
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, AutoTokenizer, CompressedTensorsConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import fp8overlap as fo
 from fp8overlap.testing import init_ranks
@@ -32,33 +30,11 @@ def say(text: object) -> None:
         print(text, flush=True)
 
 
-@torch.no_grad()
 def quantise(name: str, folder: Path) -> None:
-    """One scale for each output channel; inputs get theirs at run time, one for each token."""
-    model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
-    groups: Any = {"FP8_DYNAMIC": ["Linear"]}
-    config = quantization.QuantizationConfig(config_groups=groups, ignore=["lm_head"])
-    quantization.apply_quantization_config(model, config)
-    compressor: Any = ModelCompressor.from_pretrained_model(model)
-    for layer in model.modules():
-        if hasattr(layer, "weight_scale"):
-            layer.weight_scale.copy_(layer.weight.abs().amax(1, keepdim=True) / 448)
-            compress_module(layer)
-    compressor.quantization_config.quantization_status = quantization.QuantizationStatus.COMPRESSED
-    model.save_pretrained(folder)
-    compressor.update_config(folder)
-    tokenizer: Any = AutoTokenizer.from_pretrained(name)
-    tokenizer.save_pretrained(folder)
-
-
-def dequantised(folder: Path) -> Any:
-    """The same weights in a plain bf16 model, which rounds no inputs."""
-    loaded: Any = AutoModelForCausalLM.from_pretrained(
-        folder, quantization_config=CompressedTensorsConfig(dequantize=True), dtype=torch.bfloat16
-    )
-    plain: Any = AutoModelForCausalLM.from_config(loaded.config, dtype=torch.bfloat16)
-    plain.load_state_dict(loaded.state_dict(), strict=False)
-    return plain.eval()
+    fo.from_pretrained(name, quantize=True).save_pretrained(folder)
+    if dist.get_rank() == 0:
+        tokenizer: Any = AutoTokenizer.from_pretrained(name)
+        tokenizer.save_pretrained(folder)
 
 
 @torch.no_grad()
@@ -83,7 +59,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def main(argv: Sequence[str] | None = None) -> dict[str, float]:
     options, device = parse(argv), init_ranks()
-    if dist.get_rank() == 0 and not (options.folder / "config.json").exists():
+    if not (options.folder / "config.json").exists():
         quantise(options.model, options.folder)
     dist.barrier()
     tokenizer: Any = AutoTokenizer.from_pretrained(options.folder)
@@ -120,7 +96,8 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
     model.save_pretrained(options.folder / "adapter")
     # This comes last: on a slow CPU, ranks that waited for it in a collective would time out.
     if dist.get_rank() == 0:
-        measure("dequantised", dequantised(options.folder).to(device))
+        original: Any = AutoModelForCausalLM.from_pretrained(options.model)
+        measure("plain transformers", original.to(device))
     return results
 
 
