@@ -109,7 +109,10 @@ def check_complete(model: Any, entries: Mapping[str, Entry]) -> None:
                 f"{list(tensor.shape)}. The weights and config.json belong to different models."
             )
     stored = {id(tensor) for key, tensor in state.items() if key in entries}  # One of each tie.
-    computed = model._keys_to_ignore_on_load_missing or ()
+    computed = {
+        *(model._keys_to_ignore_on_load_missing or ()),
+        *(model._keys_to_ignore_on_save or ()),
+    }
     missing = [
         key
         for key, tensor in state.items()
