@@ -96,3 +96,4 @@ def parallelize(model: Llama, recipe: fo.Recipe) -> None:
     for block in model.blocks:
         assert isinstance(block, Block)
         block.parallelize(recipe)
+    fo.replicate(model)  # The embedding, the last norm and the head.

@@ -11,7 +11,6 @@ from __future__ import annotations
 import argparse
 import copy
 import math
-from collections.abc import Sequence
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -73,18 +72,6 @@ def draw_batches(text: bytes, steps: int, batch: int, length: int) -> torch.Tens
     return tokens[starts + torch.arange(length + 1)[:, None]]
 
 
-def gradients(parameters: Sequence[nn.Parameter]) -> list[torch.Tensor]:
-    return [parameter.grad for parameter in parameters if parameter.grad is not None]
-
-
-def sum_over_ranks(tensors: Sequence[torch.Tensor]) -> None:
-    """In place, with one collective for all of them."""
-    flat = torch.cat([tensor.flatten() for tensor in tensors])
-    dist.all_reduce(flat)
-    for tensor, total in zip(tensors, flat.split([t.numel() for t in tensors]), strict=True):
-        tensor.copy_(total.view_as(tensor))
-
-
 def train(
     name: str,
     model: Llama,
@@ -95,11 +82,6 @@ def train(
 ) -> torch.Tensor:
     """Returns every step's loss."""
     steps, device = len(batches), batches.device
-    # The ranks share the blocks' matrices, and the blocks sum their own norms' gradients over the
-    # ranks. The parameters outside the blocks see only this rank's tokens.
-    sharded = [p for p in model.blocks.parameters() if p.dim() == 2]
-    outside = [p for key, p in model.named_parameters() if not key.startswith("blocks.")]
-    replicated = [*outside, *(p for p in model.blocks.parameters() if p.dim() == 1)]
     optimizer = torch.optim.AdamW(model.parameters(), learning_rate, (0.9, 0.95), fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda i: min(10 * (i + 1) / steps, (1 + math.cos(math.pi * i / steps)) / 2)
@@ -113,12 +95,9 @@ def train(
         optimizer.zero_grad()
         torch.autograd.backward(loss)
         losses[step] = loss.detach()
-
-        squared_norm = nn.utils.get_total_norm(gradients(sharded)).to(device).square()
         if world > 1:
-            sum_over_ranks([losses[step], squared_norm, *gradients(outside)])
-        norm = (squared_norm + nn.utils.get_total_norm(gradients(replicated)).square()).sqrt()
-        nn.utils.clip_grads_with_norm_(model.parameters(), MAX_GRADIENT_NORM, norm)
+            dist.all_reduce(losses[step])
+        nn.utils.clip_grad_norm_(model.parameters(), MAX_GRADIENT_NORM)
         optimizer.step()
         schedule.step()
         if step % 10 == 0:  # Reading the loss waits for the device.

@@ -4,11 +4,12 @@ from typing import TYPE_CHECKING
 
 from ._buffer.user_buffer import UserBuffer
 from ._errors import AlignmentError, PeerError
-from ._nn.functional import column_parallel_linear, row_parallel_linear
+from ._nn.functional import column_parallel_linear, mlp, row_parallel_linear
 from ._nn.layers import ColumnParallelLinear, Linear, RowParallelLinear
-from ._nn.mlp import MLP, mlp
+from ._nn.mlp import MLP
 from ._nn.peers import shared_buffer
 from ._nn.recipe import Recipe
+from ._nn.replicas import replicate
 from ._nn.weight_cache import cache_weights
 from ._ops.gather import all_gather_gemm
 from ._ops.gemm import gemm
@@ -44,6 +45,7 @@ __all__ = [
     "mlp",
     "parallelize",
     "quantize",
+    "replicate",
     "row_parallel_linear",
     "sharded_state_dict",
     "shared_buffer",

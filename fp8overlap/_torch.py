@@ -8,11 +8,13 @@ soon as a name is missing.
 from __future__ import annotations
 
 import contextlib
+import copy
 import datetime
 import functools
+import operator
 import pkgutil
-import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -96,7 +98,7 @@ _function_modes = _find("torch:_C._is_torch_function_mode_enabled", _maybe)
 _jit_tracing = _find("torch:_C._is_tracing", _maybe)
 _profiling = _find("torch:autograd._profiler_enabled", _maybe)
 # Dynamo's hook is also set in the frames that it has given up on.
-_frame_hook = _find("torch:_C._dynamo.eval_frame.get_eval_frame_callback", _maybe)
+in_compiled_code = _find("torch:_C._dynamo.eval_frame.get_eval_frame_callback", _maybe)
 functorch_is_active: Callable[[], bool] = _find("torch:_C._are_functorch_transforms_active", bool)
 
 
@@ -106,7 +108,11 @@ def is_observed() -> bool:
     Dynamo cannot trace this: ask ``torch.compiler.is_compiling()`` first.
     """
     return bool(
-        _dispatch_modes() or _function_modes() or _profiling() or _frame_hook() or _jit_tracing()
+        _dispatch_modes()
+        or _function_modes()
+        or _profiling()
+        or in_compiled_code()
+        or _jit_tracing()
     )
 
 
@@ -130,9 +136,9 @@ _register_effect = _find("torch.library:Library._register_effectful_op", lambda 
 _ORDERED = _find("torch._library.effects:EffectType.ORDERED")
 
 
-def declare_side_effect(library: torch.library.Library, operator: str) -> None:
+def declare_side_effect(library: torch.library.Library, name: str) -> None:
     """Keeps the compiler from dropping an operator."""
-    _register_effect(library, operator, _ORDERED)
+    _register_effect(library, name, _ORDERED)
 
 
 # Autograd.
@@ -143,6 +149,8 @@ _forward_mode_allowed = _find("torch:_C._is_fwd_grad_enabled", _maybe)
 _computes_all_gradients = _find("torch:autograd._is_checkpoint_valid", bool)
 _set_grad_enabled = _find("torch:_C._set_grad_enabled", torch.set_grad_enabled)
 _will_execute = _find("torch:_C._will_engine_execute_node")
+_replays_views = _find("torch:_C._is_view_replay_enabled", bool)
+_backward_pass = _find("torch:_C._current_graph_task_id", lambda: -1)
 _running_node = _find("torch:_C._current_autograd_node")
 
 
@@ -160,31 +168,18 @@ def in_forward_mode() -> bool:
     return getattr(torch.autograd.forward_ad, "_current_level", 0) >= 0
 
 
-def _callers(*names: str) -> Iterator[dict[str, Any]]:
-    """The variables of the running functions that have those names."""
-    frame: Any = sys._getframe()
-    while frame := frame.f_back:
-        if frame.f_code.co_name in names:
-            yield frame.f_locals
+def in_autograd_function() -> bool:
+    """Whether this runs inside a Function's forward, as a reentrant checkpoint's first pass does.
 
-
-def will_be_recomputed() -> bool:
-    """Whether this runs in the first pass of a reentrant checkpoint, and backward can follow.
-
-    That is the forward of an ``autograd.Function`` which autograd records. torch does not say
-    which Function is running, so this looks for its ``ctx``. A compiled graph's recomputes nothing.
+    torch switches forward-mode autograd off there. A compiled graph is a Function too, but one that
+    recomputes nothing, and torch switches view replay on for it.
     """
-    if _forward_mode_allowed() or torch.is_inference_mode_enabled():
-        return False  # No Function's forward is running.
-    contexts = [
-        value
-        for variables in _callers("forward")
-        for value in variables.values()
-        if isinstance(value, torch.autograd.function.BackwardCFunction)
-    ]
-    return not contexts or any(
-        ctx.next_functions and type(ctx).__name__ != "CompiledFunctionBackward" for ctx in contexts
-    )
+    return not (_forward_mode_allowed() or torch.is_inference_mode_enabled() or _replays_views())
+
+
+def is_recomputing() -> bool:
+    """Whether a checkpoint's forward pass is being run again, during backward."""
+    return _backward_pass() != -1 and torch.is_grad_enabled()
 
 
 def asked_for(ctx: Any) -> Sequence[bool]:
@@ -226,9 +221,13 @@ def _is_asked_for(node: Any) -> bool:
         return True
 
 
-def version_of(tensor: torch.Tensor) -> int:
-    """Goes up with each change in place."""
-    return tensor._version
+#: A tensor's version, which goes up with each change in place.
+version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
+
+
+def is_leaf_or_view(tensor: torch.Tensor) -> bool:
+    """Whether its memory is a leaf's, and not that of a result which autograd has recorded."""
+    return tensor.is_leaf or (tensor._base is not None and tensor._base.is_leaf)
 
 
 def allow_changes_before_backward(tensors: Iterable[torch.Tensor]) -> None:
@@ -267,18 +266,6 @@ def timeout_of(group: Any, device: torch.device) -> float | None:
     return None
 
 
-def checkpoints_alone() -> bool:
-    """Whether the running save or load of torch.distributed.checkpoint has this rank only."""
-    found = (each.get("distW") for each in _callers("_save_state_dict", "_load_state_dict"))
-    ranks = next(found, None)
-    return ranks is not None and ranks.get_world_size() == 1
-
-
-def write_items(key: str, tensor: torch.Tensor) -> Any:
-    """How torch.distributed.checkpoint saves a plain tensor."""
-    return _find("torch.distributed.checkpoint.planner_helpers:_create_write_items")(key, tensor)
-
-
 def all_gather(backend: Any, target: torch.Tensor, source: torch.Tensor, options: Any) -> Any:
     return backend._allgather_base(target, source, options)
 
@@ -293,6 +280,63 @@ def nccl_options(timeout: datetime.timedelta) -> Any:
     options = torch.distributed.ProcessGroupNCCL.Options()
     options._timeout = timeout
     return options
+
+
+# DTensor. Its public functions take tens of microseconds, and record themselves for autograd.
+
+#: Describes a DTensor's mesh, placements and shape. Its identity changes when any of them does.
+spec_of = operator.attrgetter("_spec")
+
+
+def local_of(tensor: torch.Tensor) -> torch.Tensor:
+    """A DTensor's local tensor, unseen by autograd. Any other tensor is its own."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def dtensor_like(model: Any, local: torch.Tensor) -> torch.Tensor:
+    """A DTensor with the mesh, the placements and the shape of ``model``."""
+    kind: Any = type(model)
+    return kind.__new__(kind, local, model._spec, requires_grad=False)  # type: ignore[no-any-return]
+
+
+def dtensor_on(mesh: Any, model: Any, local: torch.Tensor) -> torch.Tensor:
+    """A DTensor with the placements and the shape of ``model``, and the type of ``local``."""
+    kind, spec = type(model), model._spec
+    spec = type(spec)(mesh, spec.placements, spec.tensor_meta._replace(dtype=local.dtype))
+    return kind(local, spec, requires_grad=False)  # type: ignore[no-any-return]
+
+
+def local_part(whole: torch.Tensor, model: Any) -> torch.Tensor:
+    """The part of a whole tensor that this rank would hold if it were sharded like ``model``."""
+    locate = _find("torch.distributed.tensor._utils:compute_local_shape_and_global_offset")
+    sizes, starts = locate(whole.shape, model.device_mesh, model.placements)
+    return whole[tuple(slice(a, a + n) for a, n in zip(starts, sizes, strict=True))]
+
+
+def mesh_on(mesh: Any, device_type: str) -> Any:
+    """The same mesh, with its names and its place in a larger one, for another type of device."""
+    if mesh is None or mesh.device_type == device_type or device_type == "meta":
+        return mesh
+    moved = copy.copy(mesh)
+    moved._device_type, moved._hash = device_type, None
+    vars(moved).update({key: each for key, each in vars(mesh).items() if key == "_pg_registry"})
+    moved._root_mesh = mesh_on(mesh._root_mesh, device_type)
+    return moved
+
+
+def hold_groups_weakly(mesh: Any) -> None:
+    """DTensor's caches keep every mesh, and would keep a destroyed group's threads and sockets."""
+    mesh._pg_registry = weakref.WeakValueDictionary(getattr(mesh, "_pg_registry", {}))
+
+
+def dtensor_handlers() -> dict[object, Callable[..., Any]]:
+    """By operator, the functions that DTensor runs in place of its usual dispatch."""
+    dispatcher = _find("torch.distributed.tensor:DTensor._op_dispatcher")
+    return getattr(dispatcher, "_custom_op_handlers", {})
+
+
+#: The operator with which GradScaler unscales gradients and looks for overflows.
+UNSCALE = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
 
 
 def strided_shard() -> type:

@@ -26,7 +26,7 @@ def test_the_answers_mean_what_they_are_taken_for():
     class Spy(torch.autograd.Function):
         @staticmethod
         def forward(ctx, state, first, second):
-            seen.append(_torch.will_be_recomputed())
+            seen.append(_torch.in_autograd_function())
             return first + second
 
         @staticmethod
@@ -45,7 +45,7 @@ def test_the_answers_mean_what_they_are_taken_for():
     assert not (_torch.is_observed() or _torch.in_forward_mode() or _torch.functorch_is_active())
     for mode in (torch.no_grad(), torch.inference_mode()):
         with mode:
-            assert not _torch.will_be_recomputed()
+            assert not _torch.in_autograd_function()
     for watcher in (torch.device("cpu"), torch.autograd.profiler.profile()):
         with watcher:
             assert _torch.is_observed()

@@ -22,12 +22,11 @@ from types import TracebackType
 import torch
 
 from .._errors import PeerError
-from .._executor.plan import Plan, Tensors
 from . import failures, groups
 from .connect import connect, describe_rank
 from .sockets import Lifeline, Sockets
 from .tally import Tally
-from .transport import is_capturing
+from .transport import Transport, is_capturing
 from .user_buffer import (
     UserBuffer,
     close_unless_captured,
@@ -112,21 +111,18 @@ class GroupBuffer(UserBuffer):
             finally:
                 self._tally.count_error()
 
-    def _call(
-        self, name: str, stager: Callable[[], Plan], tensors: Tensors, identity: int = 0
-    ) -> None:
-        with self._lock:
-            tally = self._tally
-            try:
-                if tally.just_raised or tally.is_behind() or not self._is_open():
-                    self._recover(name)
-                super()._call(name, stager, tensors, identity)
-            except BaseException:
-                tally.count_error()
-                with _reworded():
-                    raise
-            tally.returned += 1
-            tally.just_raised = False
+    def _begin_call(self, name: str) -> Transport:
+        if self._tally.just_raised or self._tally.is_behind() or not self._is_open():
+            self._recover(name)
+        return super()._begin_call(name)
+
+    def _end_call(self, error: BaseException | None) -> None:
+        if error is None:
+            self._tally.returned += 1
+            self._tally.just_raised = False
+        else:
+            self._tally.count_error()
+            _reword(error)
 
     def _is_open(self) -> bool:
         return self.was_set_up and self._transport in open_transports
@@ -219,8 +215,13 @@ def _reworded() -> Iterator[None]:
     try:
         yield
     except PeerError as error:
-        error.args = (failures.for_shared_buffer(str(error)),)
+        _reword(error)
         raise
+
+
+def _reword(error: BaseException) -> None:
+    if isinstance(error, PeerError):
+        error.args = (failures.for_shared_buffer(str(error)),)
 
 
 def _warn(text: str) -> None:

@@ -7,6 +7,7 @@ import json
 import os
 import sys
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
@@ -35,6 +36,10 @@ class Group:
 
     rank = 0
     world = 1
+
+    def reference(self) -> Callable[[], object]:
+        """Gives the process group or the communicator. It does not keep a destroyed group alive."""
+        return lambda: None
 
     def timeout(self, device: torch.device) -> float:
         """The seconds for which the group's own collectives on that device wait."""
@@ -68,6 +73,9 @@ class _TorchGroup(Group):
         self._group = group
         self.rank, self.world = group.rank(), group.size()
         self._published: list[str] = []
+
+    def reference(self) -> Callable[[], object]:
+        return weakref.ref(self._group)
 
     @property
     def _store(self) -> dist.Store:
@@ -180,6 +188,9 @@ class _MpiGroup(Group):
     def __init__(self, communicator: Any) -> None:
         self._communicator = communicator
         self.rank, self.world = communicator.Get_rank(), communicator.Get_size()
+
+    def reference(self) -> Callable[[], object]:
+        return lambda: self._communicator
 
     def publish(self, record: Record) -> None:
         mine = json.dumps(record).encode().ljust(_MPI_RECORD_BYTES)

@@ -10,14 +10,11 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable
 from types import TracebackType
 
 import torch
 
-from .._executor.plan import Plan, Tensors
 from .._native import require_cuda
-from .._schedule.memory import SCRATCH
 from .._schedule.topology import MAX_RANKS
 from . import groups
 from .connect import TRANSPORTS, connect, describe_rank
@@ -59,6 +56,8 @@ class UserBuffer:
         capacity: int | None = None,
     ) -> None:
         members = groups.resolve(group)
+        #: Gives the process group or the MPI communicator, or None once that is gone.
+        self._group = members.reference()
         with members.reporting():
             resolved = resolve_device(device)
             validate(members.world, resolved, transport, timeout, capacity)
@@ -149,28 +148,21 @@ class UserBuffer:
         return self._transport
 
     def _refuse(self, name: str, error: BaseException) -> None:
-        """Tells the peers that this rank raised before it came to ``_call``."""
+        """Tells the peers that this rank raised before it began the call."""
         if torch.compiler.is_compiling():
             return  # The compiler gives up on the call, and the eager one raises again.
         with self._lock:
             if self._transport in open_transports and not self._transport.control.failed:
                 self._transport.refuse(name, error)
 
-    def _call(
-        self, name: str, stager: Callable[[], Plan], tensors: Tensors, identity: int = 0
-    ) -> None:
-        """Runs the plan that ``stager`` returns. An error of the stager's is a refusal."""
-        with self._lock:
-            transport = self._open(name)
-            transport.raise_if_failed()
-            try:
-                plan = stager()
-                addresses = transport.stage(plan, tensors)
-            except BaseException as error:
-                if not transport.control.failed:  # The stager may have timed strategies.
-                    transport.refuse(name, error)
-                raise
-            transport.run(plan, addresses, tensors.pop(SCRATCH), identity)
+    def _begin_call(self, name: str) -> Transport:
+        """The transport for a call. The caller holds the lock until it has called ``_end_call``."""
+        transport = self._open(name)
+        transport.raise_if_failed()
+        return transport
+
+    def _end_call(self, error: BaseException | None) -> None:
+        """Learns how the call ended, also if ``_begin_call`` raised."""
 
 
 def buffer_named(name: str) -> UserBuffer:

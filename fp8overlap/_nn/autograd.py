@@ -1,291 +1,301 @@
-"""The one ``autograd.Function`` of the layers and the MLP, and the operators around it.
+"""The one ``autograd.Function`` of all blocks, and their registered operators.
 
-A small layer's host time is as long as its GEMMs, so all that follows from the tensors' names
-alone is worked out once, in ``_Roles``.
+Nothing here knows what a block computes. A kind of block brings three named tuples, whose fields an
+operator's schema can hold: a description, and a forward and a backward call. ``Passes`` makes them
+differentiable and compilable, and gives them DTensor parameters, ``main_grad`` and
+``cache_weights``.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from .. import _torch
 from .._executor.plan import Tensors
 from .._ops import prepared
-from .._ops.operands import Names
 from .._ops.operators import Operator
 from .._torch import PLAIN_TYPES
-from . import norms, weight_cache
-from .calls import (
-    ACCUMULATED,
-    GATE_HISTORY,
-    JOINED_GRADS,
-    NOTHING,
-    RETURNED,
-    Backward,
-    Forward,
-    Linear,
-)
-from .mlp_calls import Mlp, MlpBackward, MlpForward
+from . import dtensors, weight_cache
 from .padding import drop_stale
 
-AnyForward = Forward | MlpForward
-AnyBackward = Backward | MlpBackward
-#: What a forward pass may compute for its backward pass.
-_SAVED_RESULTS = ("saved", "saved_down", "saved_hidden", norms.SAVED)
+
+class Input(NamedTuple):
+    """A tensor that may get a gradient."""
+
+    name: str
+    #: The result that holds its gradient. Inputs that share one get its rows, in their order.
+    grad: str
+    #: If the call has a tensor of this name, the gradient is added to that and not returned.
+    main_grad: str = ""
 
 
-class _Roles:
-    """The names of a forward pass's tensors, by what autograd does with them."""
+class Roles:
+    """What autograd does with a call's tensors. It may name some that a call lacks.
 
-    def __init__(self, names: tuple[Names, ...], *given: str) -> None:
-        self.weights = [each.weight for each in names]
-        #: Each weight, the result that holds its returned gradient, and its main gradient.
-        self.weight_grads = [(each.weight, JOINED_GRADS[each], each.main_grad) for each in names]
-        self.outs = list(dict.fromkeys(each.out for each in names))
-        self.grads = list(dict.fromkeys(each.grad for each in names))
-        self._biases = [each.bias if each.bias in given else "" for each in names]
-        self.norm = [key for key in norms.PARAMETERS if key in given]
-        #: Inputs whose gradient is the sum of the output's, or the norm's business.
-        self.vectors = [*filter(None, self._biases), *self.norm]
-        self.inputs = ["x", *self.weights, *self.vectors]
-        self.bias_grads = [f"grad_{key}" for key in self._biases if key]
-        scales = (each.scale for each in names if each.scale in given)
-        self.saved = [*self.weights, *scales, *self.norm]
-        self.fp8_weights = [each.weight for each in names if each.scale in given]
-        #: The weights whose gradients need the input, and the other inputs that need any saving.
-        self.first_weights = [key for key in self.weights if key != "down_weight"]
-        is_mlp = self.first_weights != self.weights
-        self.saving = self.inputs if is_mlp else ["x", *self.norm]
-        self.main_grads = [each.main_grad if each.main_grad in given else "" for each in names]
-        #: These are no saved tensors. The first two change between forward and backward by design,
-        #: and a recomputation may have cached weights where the first pass had none.
-        starts = ("amax_history", "main_grad", "cached")
-        self.changing = [key for key in given if key.startswith(starts)]
+    A small layer's host time is as long as its GEMMs, so a description caches this.
+
+    Args:
+        inputs: "x" first.
+        outputs: the name of each output's gradient, by the output's name.
+        saved: the tensors and results that go through ``save_for_backward``.
+        caches, histories: the FP8 weights of ``cache_weights``, and the amax histories. Like the
+            main gradients they bypass ``save_for_backward``, because they may change before
+            backward, or be absent when a checkpoint is recomputed.
+        need_saving, need_x: the inputs whose gradients set a forward call's ``saves``, and those
+            that also set its ``saves_x``.
+        together: inputs whose gradients are all returned if any is wanted.
+    """
+
+    def __init__(
+        self,
+        given: Collection[str],
+        *,
+        inputs: Sequence[Input],
+        outputs: Mapping[str, str],
+        saved: Sequence[str],
+        need_saving: Sequence[str],
+        need_x: Sequence[str],
+        caches: Sequence[str] = (),
+        histories: Sequence[str] = (),
+        together: Sequence[str] = (),
+    ) -> None:
+        self.inputs, self.names = inputs, [each.name for each in inputs]
+        self.outputs, self.output_grads = list(outputs), list(outputs.values())
+        self.saved = [key for key in saved if key in given]
+        self.saved_results = [key for key in saved if key not in given]
+        self.need_saving, self.need_x = need_saving, need_x
+        self.caches = [key for key in caches if key in given]
+        self.histories = [key for key in histories if key in given]
+        self.main_grads = {each.name: each.main_grad for each in inputs if each.main_grad in given}
+        self.unsaved = [*self.caches, *self.histories, *self.main_grads.values()]
+        self._together = frozenset(together)
         self.wants = functools.cache(self._wants)
 
-    def _wants(self, *asked: bool) -> tuple[str, str, bool]:
-        """What becomes of each weight's gradient and each bias's; whether the norm's is wanted."""
-        by_name = dict(zip(self.inputs[1:], asked, strict=True))
-        weights = "".join(
-            (ACCUMULATED if main else RETURNED) if by_name[key] else NOTHING
-            for key, main in zip(self.weights, self.main_grads, strict=True)
-        )
-        biases = "".join(RETURNED if by_name.get(key) else NOTHING for key in self._biases)
-        return weights, biases, any(by_name[key] for key in self.norm)
+    def _wants(self, *asked: bool) -> tuple[frozenset[str], frozenset[str], list[tuple[str, bool]]]:
+        """The inputs whose gradients are returned, and those whose gradients are accumulated.
+
+        Then for each input the result that holds its gradient, if any, and whether it shares that.
+        """
+        wanted = frozenset(name for name, ask in zip(self.names, asked, strict=True) if ask)
+        wanted |= self._together if wanted & self._together else frozenset()
+        returned = wanted.difference(self.main_grads)
+        results = [each.grad if each.name in returned else "" for each in self.inputs]
+        return returned, wanted - returned, [(key, results.count(key) > 1) for key in results]
 
 
-_roles = functools.lru_cache(1024)(_Roles)
+class Description(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def roles(self, tensors: Tensors) -> Roles: ...
+
+    def weight_casts(self) -> Iterable[weight_cache.Cast]: ...
 
 
-def dispatch_compiled(layer: Linear | Mlp, tensors: Tensors, peers: str) -> None:
-    """The forward pass under torch.compile. The operator's derivative is ``differentiate``."""
-    if isinstance(layer, Mlp):
-        MLP_FORWARD.dispatch(MlpForward(layer, False, False), tensors, peers)
-    else:
-        FORWARD.dispatch(Forward(layer, False, False), tensors, peers)
+class Passes:
+    """The operators ``torch.ops.fp8overlap.<name>_forward`` and ``_backward``, and their autograd.
 
-
-def differentiate(
-    layer: Linear | Mlp,
-    tensors: Tensors,
-    peers: str,
-    identity: int,
-    traced: AnyForward | None = None,
-) -> None:
-    """Runs the forward pass and records it.
-
-    What backward needs follows from the tensors. ``traced`` only adds to that: an exported graph
-    may be run with other gradients wanted than it was traced with.
+    Args:
+        forward: a ``prepared.Call`` with the fields (description, saves, saves_x), and the property
+            ``keeps_x``: whether x itself is saved.
+        backward: one with the fields (forward, x_shape, returned, accumulated), whose last two are
+            sets of inputs' names. Its property ``histories`` names those that it adds to, and
+            ``written`` also the main gradients.
     """
-    if _torch.functorch_is_active():
-        raise RuntimeError(
-            f"{layer.name}: torch.func transforms (functorch) cannot go through the FP8 layers. "
-            "Use torch.autograd.grad, or nn.Linear here."
+
+    def __init__(self, name: str, forward: type[Any], backward: type[Any]) -> None:
+        self.forward_call, self.backward_call = forward, backward
+        self.forward = Operator(
+            f"{name}_forward", forward, autograd=self._derivative, body=_forward
         )
-    if weight_cache.open_blocks and not traced:
-        for each in layer.layers:
-            weight_cache.add_cached(each, tensors)
-    saves_scales, saves_input = traced[1:] if traced else (False, False)
-    passes = _PASSES[type(layer)]
-    # Forward-mode autograd ignores no_grad. It must reach the Function, which refuses it.
-    if not (torch.is_grad_enabled() or _torch.in_forward_mode()):
-        # A reentrant checkpoint's first pass must use the scales that its second will.
-        # A traced graph may run elsewhere, so it decides when it runs.
-        delays = "amax_history" in tensors or "amax_history_down" in tensors
-        if delays and type(tensors["x"]) in PLAIN_TYPES:
-            saves_scales = saves_scales or _torch.will_be_recomputed()
-        call = passes.forward_call(layer, saves_scales, saves_input)
-        _run(_run_forward, passes.forward, call, tensors, peers, identity)
-        return
-    roles = _roles(layer.weights, *tensors)
-    for key in roles.fp8_weights:  # Frozen for good: a gradient would be cast to FP8 unscaled.
-        tensors[key] = tensors[key].detach()
-    for key in roles.first_weights:
-        saves_input = saves_input or tensors[key].requires_grad
-    saves_scales = (
-        saves_scales or saves_input or any(tensors[k].requires_grad for k in roles.saving)
-    )
-    call = passes.forward_call(layer, saves_scales, saves_input)
-    outs = _apply((call, tensors, peers, identity, roles, passes), *map(tensors.get, roles.inputs))
-    tensors.update(zip(roles.outs, outs))  # noqa: B905
+        self.backward = Operator(
+            f"{name}_backward", backward, writes=lambda call: call.written, body=_traced_backward
+        )
+
+    def trace(self, description: Description, tensors: Tensors, peers: str) -> None:
+        """The forward pass under torch.compile. What it saves is decided below the operator."""
+        self.forward.dispatch(self.forward_call(description, False, False), tensors, peers)
+
+    def _derivative(self, call: Any, tensors: Tensors, peers: str, identity: int) -> None:
+        self.run(call[0], tensors, {}, peers, identity, call)
+
+    def run(
+        self,
+        description: Description,
+        tensors: Tensors,
+        owners: Tensors,
+        peers: str,
+        identity: int,
+        traced: Any = None,
+    ) -> None:
+        """Runs the forward pass, records it for autograd, and adds the outputs to ``tensors``.
+
+        Args:
+            owners: the DTensors whose local tensors are among ``tensors``. They get the gradients.
+            peers, identity: see ``prepared.run``.
+            traced: the operator's call. It only adds to what is saved, because an exported graph
+                may be run with other gradients wanted than it was traced with.
+        """
+        if _torch.functorch_is_active():
+            raise RuntimeError(
+                f"{description.name}: torch.func transforms (functorch) cannot go through the FP8 "
+                "layers. Use torch.autograd.grad, or nn.Linear here."
+            )
+        if weight_cache.open_blocks and not traced:
+            for cast in description.weight_casts():
+                weight_cache.add_cached(cast, tensors, owners)
+        roles = description.roles(tensors)
+        saves, saves_x = traced[1:] if traced else (False, False)
+        # Forward-mode autograd ignores no_grad. It must reach the Function, which refuses it.
+        if not (torch.is_grad_enabled() or _torch.in_forward_mode()):
+            # A reentrant checkpoint's first pass must use the scales that its second will.
+            # A traced graph may run elsewhere, so it decides when it runs.
+            if roles.histories and type(tensors["x"]) in PLAIN_TYPES:
+                saves = saves or _torch.in_autograd_function()
+            call = self.forward_call(description, saves, saves_x)
+            if _needs_operator(tensors):
+                return _dispatch(self.forward, call, tensors, peers, identity)
+            drop_stale(tensors)
+            return prepared.run(call, tensors, peers, identity)
+        given = tensors | owners if owners else tensors
+        for key in roles.need_x:
+            saves_x = saves_x or given[key].requires_grad
+        for key in () if saves_x else roles.need_saving:
+            saves = saves or given[key].requires_grad
+        call = self.forward_call(description, saves or saves_x, saves_x)
+        state = self, call, tensors, owners, peers, identity, roles
+        outputs = _apply(state, *map(given.get, roles.names))
+        return tensors.update(zip(roles.outputs, outputs))  # noqa: B905
 
 
-def _run(
-    eager: Callable[[Any, Tensors, str, int], None],
-    operator: Operator[Any],
-    call: AnyForward | AnyBackward,
-    tensors: Tensors,
-    peers: str,
-    identity: int,
-) -> None:
-    """Runs a pass below autograd: as ``operator`` if anything has to see it as one."""
+def _needs_operator(tensors: Tensors) -> bool:
+    """Eager calls skip torch's dispatcher, unless something has to see them as an operator."""
     for tensor in tensors.values():
         if type(tensor) not in PLAIN_TYPES:
-            break
-    else:
-        if not (_torch.is_observed() or tensor.is_meta):
-            return eager(call, tensors, peers, identity)
+            return True
+    return tensor.is_meta or _torch.is_observed()
+
+
+def _dispatch(operator: Operator[Any], call: Any, tensors: Tensors, *ranks: Any) -> None:
     with _torch.below_autograd():
-        return operator.dispatch(call, tensors, peers, identity)
+        operator.dispatch(call, tensors, *ranks)
 
 
-def _run_forward(call: AnyForward, tensors: Tensors, peers: str, identity: int) -> None:
-    """Only here are the tensors real, so that their addresses can be compared."""
+def _forward(call: prepared.Call, tensors: Tensors, peers: str, identity: int) -> None:
+    """The forward operator's body. Only here are its tensors real, and have addresses."""
     drop_stale(tensors)
     prepared.run(call, tensors, peers, identity)
 
 
-class _Linear(torch.autograd.Function):
+class _Block(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, state: tuple[AnyForward, Tensors, str, int, _Roles, _Passes], *inputs: Any
-    ) -> Any:
+    def forward(ctx: Any, state: tuple[Any, ...], *inputs: torch.Tensor) -> Any:
         """``inputs`` repeats x and the parameters, where autograd can see them."""
-        call, tensors, peers, identity, roles, passes = state
-        saved, changing, x = {key: tensors[key] for key in roles.saved}, {}, inputs[0]
-        if roles.changing:
-            changing = {key: tensors[key] for key in roles.changing}
+        passes, call, tensors, owners, peers, identity, roles = state
+        saved, x, unsaved = {key: tensors[key] for key in roles.saved}, inputs[0], {}
+        if roles.unsaved:
+            unsaved = {key: tensors[key] for key in roles.unsaved}
             if type(x) not in PLAIN_TYPES:
-                _torch.allow_changes_before_backward(changing.values())
-            for key, weight in zip(roles.main_grads, inputs[1:], strict=False):
-                if tensors.pop(key, None) is not None and hasattr(
-                    weight, "grad_added_to_main_grad"
-                ):
-                    changing[f"owner of {key}"] = weight
-        _run(_run_forward, passes.forward, call, tensors, peers, identity)
-        for key in _SAVED_RESULTS:
+                _torch.allow_changes_before_backward(unsaved.values())
+            for name, main_grad in roles.main_grads.items():
+                del tensors[main_grad]
+                if hasattr(weight := inputs[roles.names.index(name)], "grad_added_to_main_grad"):
+                    unsaved[name] = weight
+        if _needs_operator(tensors):
+            _dispatch(passes.forward, call, tensors, peers, identity)
+        else:
+            drop_stale(tensors)
+            prepared.run(call, tensors, peers, identity)
+        for key in roles.saved_results:
             if key in tensors:
                 saved[key] = tensors[key]
         if call.keeps_x:
             saved["x"] = x
         ctx.save_for_backward(*saved.values())
-        ctx.state = call, peers, identity, roles, passes, x.shape, tuple(saved), changing
-        return tuple(map(tensors.get, roles.outs))
+        # A change of a DTensor in place does not show in its local tensor's version.
+        ctx.owners, ctx.versions = owners, [*map(_torch.version_of, owners.values())]
+        ctx.state = passes, call, peers, identity, roles, x.shape, tuple(saved), unsaved
+        return tuple(map(tensors.get, roles.outputs))
 
     @staticmethod
-    def backward(ctx: Any, *grads: torch.Tensor) -> Any:
-        forward, peers, identity, roles, passes, x_shape, keys, changing = ctx.state
+    def backward(ctx: Any, *output_grads: torch.Tensor) -> Any:
+        passes, forward, peers, identity, roles, x_shape, keys, unsaved = ctx.state
         if torch.is_grad_enabled():
             raise RuntimeError(
                 f"{forward.name}: backward was called with create_graph=True, but the FP8 layers "
                 "have no second derivative. Use nn.Linear where you need one."
             )
-        wants_input, *asked = _torch.asked_for(ctx)
-        if not (wants_input or any(asked)):
-            return (None,) * (1 + len(roles.inputs))
-        call = passes.backward_call(forward, x_shape, wants_input, *roles.wants(*asked))
-        tensors = {}
-        for key, grad in zip(roles.grads, grads):  # noqa: B905
+        asked, owners = _torch.asked_for(ctx), ctx.owners
+        if not any(asked):
+            return (None,) * (1 + len(asked))
+        if owners and [*map(_torch.version_of, owners.values())] != ctx.versions:
+            _check_unchanged(forward.name, owners, ctx.versions, keys)
+        returned, accumulated, results = roles.wants(*asked)
+        call, tensors = passes.backward_call(forward, x_shape, returned, accumulated), {}
+        for key, grad in zip(roles.output_grads, output_grads):  # noqa: B905
             tensors[key] = grad.to_dense() if grad.is_sparse else grad
         tensors.update(zip(keys, ctx.saved_tensors))  # noqa: B905
-        if changing:
-            is_partial = [wants_input, *asked] != [*ctx.needs_input_grad[1:]]
-            _add_changing(call, roles, changing, tensors, is_partial)
-        _run(prepared.run, passes.backward, call, tensors, peers, identity)
-        vectors = [*map(tensors.get, roles.bias_grads)]
-        if roles.norm:
-            rows = tensors.get(norms.GRADIENTS)
-            vectors += [None] * len(roles.norm) if rows is None else rows.unbind()
-        if call.wants_weights == RETURNED:
-            return None, tensors.get("grad_x"), tensors["grad_weights"], *vectors
-        weights = _weight_grads(call.wants_weights, roles, changing, tensors)
-        return None, tensors.get("grad_x"), *weights, *vectors
-
-
-def _add_changing(
-    call: AnyBackward, roles: _Roles, changing: Tensors, tensors: Tensors, is_partial: bool
-) -> None:
-    for key, want in zip(roles.main_grads, call.wants_weights, strict=True):
-        if want == ACCUMULATED:
-            tensors[key] = changing[key]
-    for part in call.parts:
-        regions = part.layer.regions
-        if regions.cache in changing:
-            tensors[regions.cache] = changing[regions.cache]
-        if regions.history in changing and regions.saved in tensors and part.multiplies:
-            has_gate = part.layer.role == "up" and GATE_HISTORY in changing
-            for key in (regions.history, GATE_HISTORY) if has_gate else (regions.history,):
-                tensors[key] = history = changing[key]
-                if is_partial:
-                    # The rest of a split pass gets the same scales, and records nothing again.
-                    changing[key] = history.clone()
-
-
-def _weight_grads(wants: str, roles: _Roles, changing: Tensors, tensors: Tensors) -> list[Any]:
-    """A layer's returned gradients are the rows of one result."""
-    grads: list[Any] = []
-    last, start, is_observed = None, 0, _torch.is_observed()
-    for want, (weight, region, main_grad) in zip(wants, roles.weight_grads):  # noqa: B905
-        if want == RETURNED:
-            joined, (rows, cols) = tensors[region], tensors[weight].shape
-            last, start = joined, start if joined is last else 0
-            if is_observed or type(joined) is not torch.Tensor:
-                grads.append(joined[start : start + rows])
-            else:
-                grads.append(_torch.alias(joined, (rows, cols), (cols, 1), start * cols))
-            start += rows
+        if unsaved:
+            is_partial = tuple(asked) != ctx.needs_input_grad[1:]
+            _add_unsaved(call, roles, unsaved, tensors, is_partial)
+        if _needs_operator(tensors):
+            _dispatch(passes.backward, call, tensors, peers, identity)
         else:
-            owner = changing.get(f"owner of {main_grad}") if want == ACCUMULATED else None
-            grads.append(None if owner is None else _megatron_placeholder(owner))
-    return grads
+            prepared.run(call, tensors, peers, identity)
+        grads: list[torch.Tensor | None] = [None]
+        starts: dict[str, int] = {}
+        for name, (result, is_shared) in zip(roles.names, results):  # noqa: B905
+            if result:
+                grad = tensors[result]
+                if is_shared:
+                    grad = _next_rows(grad, tensors[name].shape, starts, result)
+                grads.append(dtensors.as_gradient(grad, owners[name]) if name in owners else grad)
+            elif name in accumulated and name in unsaved:
+                grads.append(_megatron_placeholder(unsaved[name]))
+            else:
+                grads.append(None)
+        return tuple(grads)
 
 
-def _run_traced_backward(call: AnyBackward, tensors: Tensors, peers: str, identity: int) -> None:
-    """The backward operator's body.
-
-    A compiled graph computes all its gradients, whichever autograd asked for. That is harmless
-    but for main gradients, which would then be added to in each half of a split backward pass.
-    """
-    if ACCUMULATED in call.wants_weights:
-        leaves = [each for each in _torch.leaves_of_partial_pass() if hasattr(each[0], "main_grad")]
-        wants = "".join(
-            want
-            if want != ACCUMULATED or _is_wanted(call, tensors[names.weight], leaves)
-            else NOTHING
-            for names, want in zip(call.layer.weights, call.wants_weights, strict=True)
-        )
-        call = call._replace(wants_weights=wants)
-    if call.is_needed:
-        prepared.run(call, tensors, peers, identity)
+_apply = _torch.direct_apply(_Block)
 
 
-def _is_wanted(
-    call: AnyBackward, weight: torch.Tensor, leaves: list[tuple[torch.Tensor, bool]]
-) -> bool:
-    """A weight that a saved-tensor hook has copied could be any of the leaves."""
-    own = {wanted for leaf, wanted in leaves if leaf.data_ptr() == weight.data_ptr()}
-    answers = own or {wanted for _, wanted in leaves}
-    if len(answers) > 1:
-        raise RuntimeError(
-            f"{call.name}: this pass asks for only some of a compiled graph's main gradients, and "
-            "a saved-tensor hook has copied the weights, so they cannot be told apart. Ask for "
-            "all of them at once, or have the hook leave parameters alone."
-        )
-    return all(answers)
+def _check_unchanged(name: str, owners: Tensors, versions: list[int], saved: Sequence[str]) -> None:
+    for (key, owner), version in zip(owners.items(), versions, strict=True):
+        if key in saved and _torch.version_of(owner) != version:
+            raise RuntimeError(
+                f"{name}: {key} is needed for the gradients, and has been modified by an inplace "
+                "operation since the forward pass. Run backward before the optimiser's step."
+            )
+
+
+def _add_unsaved(
+    call: Any, roles: Roles, unsaved: Tensors, tensors: Tensors, is_partial: bool
+) -> None:
+    """Gives a backward pass the caches, and the main gradients and histories that it writes."""
+    for key in roles.caches:
+        tensors[key] = unsaved[key]
+    for name, key in roles.main_grads.items():
+        if name in call.accumulated:
+            tensors[key] = unsaved[key]
+    for key in call.histories if roles.histories else ():
+        if key in unsaved:
+            tensors[key] = unsaved[key]
+            if is_partial:  # The rest of a split pass gets the same scales, and records nothing.
+                unsaved[key] = unsaved[key].clone()
+
+
+def _next_rows(joined: torch.Tensor, shape: torch.Size, starts: dict[str, int], key: str) -> Any:
+    """The next input's gradient in a matrix that holds several. A vector takes one row."""
+    start, rows, cols = starts.get(key, 0), shape[0] if len(shape) == 2 else 1, shape[-1]
+    starts[key] = start + rows
+    if type(joined) is not torch.Tensor or _torch.is_observed():
+        return joined[start : start + rows].view(shape)
+    return _torch.alias(joined, tuple(shape), (cols, 1)[-len(shape) :], start * cols)
 
 
 def _megatron_placeholder(weight: Any) -> torch.Tensor:
@@ -295,36 +305,29 @@ def _megatron_placeholder(weight: Any) -> torch.Tensor:
     return torch.zeros_like(weight) if shared else torch.empty_like(weight)
 
 
-class _Passes(NamedTuple):
-    #: The calls' types, and their operators.
-    forward_call: Any
-    backward_call: Any
-    forward: Operator[Any]
-    backward: Operator[Any]
+def _traced_backward(call: Any, tensors: Tensors, peers: str, identity: int) -> None:
+    """The backward operator's body.
 
-
-def _register(name: str, forward: type[Any], backward: type[Any]) -> _Passes:
-    """Forward only reads the amax history, and only hands the main gradients on to backward.
-
-    So a recomputation under activation checkpointing sees what the first pass saw.
+    A compiled graph computes all its gradients, whichever autograd asked for. That is harmless
+    but for main gradients, which would then be added to in each half of a split backward pass.
     """
-
-    def derivative(call: AnyForward, tensors: Tensors, peers: str, identity: int) -> None:
-        differentiate(call.layer, tensors, peers, identity, call)
-
-    writes = ("amax_history", "main_grad")
-    return _Passes(
-        forward,
-        backward,
-        Operator(f"{name}_forward", forward, autograd=derivative, body=_run_forward),
-        Operator(f"{name}_backward", backward, writes=writes, body=_run_traced_backward),
-    )
+    if call.accumulated:
+        leaves = [each for each in _torch.leaves_of_partial_pass() if hasattr(each[0], "main_grad")]
+        wanted = (name for name in call.accumulated if _is_wanted(call.name, tensors[name], leaves))
+        call = call._replace(accumulated=frozenset(wanted))
+    if call.returned or call.accumulated:
+        prepared.run(call, tensors, peers, identity)
 
 
-_apply = _torch.direct_apply(_Linear)
-_PASSES = {
-    Linear: _register("linear", Forward, Backward),
-    Mlp: _register("mlp", MlpForward, MlpBackward),
-}
-*_, FORWARD, BACKWARD = _PASSES[Linear]
-*_, MLP_FORWARD, MLP_BACKWARD = _PASSES[Mlp]
+def _is_wanted(name: str, weight: torch.Tensor, leaves: list[tuple[torch.Tensor, bool]]) -> bool:
+    """A weight that a saved-tensor hook has copied could be any of the leaves."""
+    address = weight.data_ptr()
+    own = {wanted for leaf, wanted in leaves if _torch.local_of(leaf).data_ptr() == address}
+    answers = own or {wanted for _, wanted in leaves}
+    if len(answers) > 1:
+        raise RuntimeError(
+            f"{name}: this pass asks for only some of a compiled graph's main gradients, and "
+            "a saved-tensor hook has copied the weights, so they cannot be told apart. Ask for "
+            "all of them at once, or have the hook leave parameters alone."
+        )
+    return all(answers)

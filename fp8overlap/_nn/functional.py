@@ -1,48 +1,17 @@
-"""The layers as differentiable functions of the caller's own weight slices."""
+"""The layers and the MLP as differentiable functions of the caller's own weights."""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from .. import _torch
-from .._executor.plan import Tensors
-from .._ops.arguments import check_layout
-from .._ops.operands import NAMES, Input, Names, as_lists
-from .._ops.operators import Sizes, refuse
-from .._ops.overlap import check_method
-from .._ops.quantized import QuantizedTensor, describe_value
-from .._ops.tokens import Tokens, as_counts, check_dim
-from .._schedule.strategy import METHODS
-from .._torch import PLAIN_TYPES
-from . import norms, peers
-from .autograd import differentiate, dispatch_compiled
-from .calls import Linear, input_scale_of
-from .mlp_calls import Mlp
+from .._ops.operands import Input, as_lists
+from . import dtensors, norms, peers
 from .norms import NormModule
-from .padding import PADDED
-from .recipe import DEFAULT_RECIPE, Recipe, check_recipe
-from .serial import Serial
-
-_BY_TOKEN = Recipe("row")
-
-
-class Stored(NamedTuple):
-    """What a layer keeps beside an FP8 weight and its scales."""
-
-    #: A static tensor scale for the input.
-    input_scale: torch.Tensor | None
-    #: What ``pad_in_place`` returned for the weight.
-    padded_weight: torch.Tensor | None
-
-    def add_to(self, tensors: Tensors, names: Names) -> None:
-        if self.input_scale is not None:
-            tensors[input_scale_of(names)] = self.input_scale
-        if self.padded_weight is not None:
-            tensors[PADDED[names.weight]] = self.padded_weight
+from .recipe import DEFAULT_RECIPE, Recipe
+from .run import Down, Site, Weight, run_block, tell_peers
 
 
 def column_parallel_linear(
@@ -63,9 +32,10 @@ def column_parallel_linear(
 
     Args:
         x: [..., K]: this rank's tokens with sequence parallelism, otherwise all of them.
-        weight: this rank's rows, [N / ranks, K]. A list of weights, with a list of biases, shares
-            one quantisation, one gather and one reduce-scatter, and returns a list.
-        bias: this rank's slice, [N / ranks].
+        weight: this rank's rows, [N / ranks, K], or a DTensor that is sharded so. A list of
+            weights, with a list of biases, shares one quantisation, one gather and one
+            reduce-scatter, and returns a list.
+        bias: this rank's slice, [N / ranks], or a DTensor.
         group: a ProcessGroup, a 1-D DeviceMesh, an mpi4py communicator, a ``UserBuffer``, or None
             for the world. Without a ``UserBuffer``, all layers of a group share one.
         sequence_parallel: whether the tokens are sharded outside the column and row layers.
@@ -78,11 +48,18 @@ def column_parallel_linear(
             gradients cover all ranks' tokens.
         zero_centered_norm: the norm multiplies by ``1 + weight``, as Gemma's and Megatron's can.
     """
-    return apply(
-        "column_parallel_linear", "column", x, weight, bias, peers.identify(group),
-        sequence_parallel, sequence_dim, recipe_for(weight, recipe), method,
-        token_counts=token_counts, norm=norm, zero_centered_norm=zero_centered_norm,
-    )  # fmt: skip
+    name, ranks = "column_parallel_linear", peers.identify(group)
+    site = Site(name, ranks, sequence_parallel, sequence_dim, method, token_counts)
+    try:
+        weights, biases = as_lists(name, weight, bias=bias)
+        fused = norms.zero_centered(name, norm, ranks) if zero_centered_norm else norm
+    except (TypeError, ValueError) as error:
+        if sequence_parallel:
+            tell_peers(site, [x], error)
+        raise
+    parts = [Weight.of(each, biases[index], recipe) for index, each in enumerate(weights)]
+    outputs = run_block(site, "column", x, parts, fused)
+    return outputs if isinstance(weight, (list, tuple)) else outputs[0]
 
 
 def row_parallel_linear(
@@ -103,181 +80,72 @@ def row_parallel_linear(
 
     Args:
         x: [..., K / ranks]: all tokens of this rank's features.
-        weight: this rank's columns, [N, K / ranks].
+        weight: this rank's columns, [N, K / ranks], or a DTensor that is sharded so.
         bias: whole, [N], and the same on all ranks. So is its gradient.
         group, sequence_parallel, sequence_dim, recipe, method, token_counts: see
             ``column_parallel_linear``.
     """
-    y: torch.Tensor = apply(
-        "row_parallel_linear", "row", x, weight, bias, peers.identify(group),
-        sequence_parallel, sequence_dim, recipe_for(weight, recipe), method,
-        token_counts=token_counts,
-    )  # fmt: skip
-    return y
+    ranks = peers.identify(group)
+    site = Site("row_parallel_linear", ranks, sequence_parallel, sequence_dim, method, token_counts)
+    return run_block(site, "row", x, [Weight.of(weight, _row_bias(bias, ranks), recipe)])[0]
 
 
-def recipe_for(weight: object, recipe: Recipe) -> Recipe:
-    """Beside an FP8 weight the default is to scale by token: a batch holds unrelated requests."""
-    first = weight[0] if isinstance(weight, (list, tuple)) and weight else weight
-    return _BY_TOKEN if recipe is DEFAULT_RECIPE and isinstance(first, QuantizedTensor) else recipe
+def _row_bias(bias: torch.Tensor | None, ranks: peers.Peers) -> torch.Tensor | None:
+    """The call sums its gradient over the ranks, so ``replicate`` must not do so again."""
+    return dtensors.unsummed(bias) if ranks.world > 1 and type(bias) is torch.Tensor else bias
 
 
-def apply(
-    name: str,
-    kind: str,
+def mlp(
     x: torch.Tensor,
-    weight: Input | Sequence[Input],
-    bias: object,
-    ranks: peers.Peers,
-    sequence_parallel: bool,
-    sequence_dim: int,
-    recipe: Recipe,
-    method: str,
+    up: Input,
+    down: Input,
     *,
-    token_counts: object = None,
-    history: torch.Tensor | None = None,
-    training: bool = True,
-    serial: Serial | None = None,
+    gate: Input | None = None,
+    packed: bool = False,
+    up_bias: torch.Tensor | None = None,
+    down_bias: torch.Tensor | None = None,
+    gate_bias: torch.Tensor | None = None,
+    activation: str = "silu",
     norm: NormModule | None = None,
     zero_centered_norm: bool = False,
-    stored: Stored | None = None,
-) -> Any:
-    """One output, or a list for a column layer's list of weights.
-
-    It refuses only what an operator cannot be given; the prepared call checks the rest.
+    residual: bool = False,
+    group: object = None,
+    sequence_parallel: bool = True,
+    sequence_dim: int = 0,
+    recipe: Recipe = DEFAULT_RECIPE,
+    method: str = "auto",
+    token_counts: Sequence[int] | None = None,
+) -> torch.Tensor:
+    """``MLP`` on the caller's own slices or DTensors. The result has the shape of ``x``.
 
     Args:
-        name: whom errors name.
-        history: delayed scaling's state, for a single weight.
-        training: whether a pass that backward can follow takes its scales from that history.
-            A frozen layer must not: backward, which refreshes the history, may never reach it.
-        serial: the layer's. Compiled code ignores it, so that all layers share one graph.
-        stored: what a layer keeps beside its FP8 weight.
+        x: [..., K]: this rank's tokens with sequence parallelism, otherwise all of them.
+        up, gate: this rank's rows, [F / ranks, K]. Without a gate the MLP is a plain one.
+        down: this rank's columns, [K, F / ranks].
+        packed: ``up`` holds this rank's rows of the gate and then those of the up projection, and
+            ``up_bias`` likewise.
+        up_bias, gate_bias: this rank's slices. ``down_bias`` is whole.
+        activation, norm, residual: see ``MLP``.
+        zero_centered_norm, group, sequence_parallel, sequence_dim, recipe, method, token_counts:
+            see ``column_parallel_linear``.
     """
-    listed = kind == "column" and isinstance(weight, (list, tuple))
-    tensors = {"x": x}
+    ranks = peers.identify(group)
+    site = Site("mlp", ranks, sequence_parallel, sequence_dim, method, token_counts)
     try:
-        weights, biases = as_lists(name, weight, bias=bias) if listed else ([weight], [bias])
-        scaling = add_weights(name, tensors, NAMES[len(weights)], weights, biases)
-        sequence_dim = check_options(name, recipe, method, sequence_parallel, sequence_dim)
-        if recipe.scaling == "delayed" and not scaling:
-            tensors["amax_history"] = required_history(name, history)
-        if stored:
-            stored.add_to(tensors, NAMES[1][0])
-        form = norms.add_norm(name, tensors, norm, zero_centered_norm)
-        counts = check_tensors(name, tensors, token_counts)
+        if packed and (gate is not None or gate_bias is not None):
+            raise ValueError(
+                "mlp: packed is set, so up and up_bias hold the gate's rows too. Leave out gate "
+                "and gate_bias."
+            )
+        if gate is None and gate_bias is not None:
+            raise ValueError("mlp: there is a gate_bias but no gate. Pass both, or neither.")
+        fused = norms.zero_centered("mlp", norm, ranks) if zero_centered_norm else norm
     except (TypeError, ValueError) as error:
-        if kind == "row" or sequence_parallel:
-            matrices = weight if isinstance(weight, list | tuple) else [weight]
-            tell_peers(name, ranks, matrices, x, error)
+        tell_peers(site, [x], error)
         raise
-    compiles = torch.compiler.is_compiling()
-    layer = (new_linear if compiles else _known_linear)(
-        name, kind, sequence_parallel, ranks, sequence_dim, counts, recipe._code, scaling, method,
-        output_dtype(x, compiles), len(weights), training, form, "",
-    )  # fmt: skip
-    run(layer, tensors, ranks, serial, compiles)
-    return [tensors[names.out] for names in layer.weights] if listed else tensors["out"]
-
-
-def run(
-    layer: Linear | Mlp, tensors: Tensors, ranks: peers.Peers, serial: Serial | None, compiles: bool
-) -> None:
-    """Adds the outputs to ``tensors``."""
-    group = ranks.name if ranks.world > 1 else ""
-    if compiles:
-        dispatch_compiled(layer, tensors, group)
-    else:
-        differentiate(layer, tensors, group, serial.identity() if group and serial else 0)
-
-
-def tell_peers(
-    name: str, ranks: peers.Peers, weights: Sequence[object], x: object, error: Exception
-) -> None:
-    if ranks.world > 1:
-        refuse(name, ranks.name, [*(getattr(w, "data", w) for w in weights), x], error)
-
-
-def output_dtype(x: torch.Tensor, compiles: bool) -> torch.dtype:
-    if not (compiles or _torch.any_autocast()):
-        return x.dtype
-    place = "cuda" if x.is_cuda else "cpu"
-    casts = torch.is_autocast_enabled(place) and not x.is_meta
-    return torch.get_autocast_dtype(place) if casts else x.dtype
-
-
-def new_linear(
-    name: str, kind: str, shards: bool, ranks: peers.Peers, dim: int, counts: Any, *rest: Any
-) -> Linear:
-    return Linear(name, kind, bool(shards), Tokens(ranks.rank, ranks.world, dim, counts), *rest)
-
-
-_known_linear = functools.lru_cache(1024)(new_linear)
-
-
-def check_options(
-    name: str, recipe: Recipe, method: str, sequence_parallel: bool, sequence_dim: int
-) -> int:
-    """Returns the ``sequence_dim``, which may be anything without sequence parallelism."""
-    if type(recipe) is not Recipe or method not in METHODS or type(sequence_dim) is not int:
-        check_recipe(name, recipe)
-        check_method(name, method)
-        if sequence_parallel:
-            check_dim(name, sequence_dim)
-        elif type(sequence_dim) is not int:
-            return 0
-    return sequence_dim
-
-
-def required_history(name: str, history: torch.Tensor | None) -> torch.Tensor:
-    if history is None:
-        raise ValueError(
-            f'{name}: the "delayed" recipe keeps an amax history, which a function cannot. '
-            'Build a layer with it, or use Recipe("tensor").'
-        )
-    return history
-
-
-def add_weights(
-    name: str,
-    tensors: Tensors,
-    named: Sequence[Names],
-    weights: Sequence[Any],
-    biases: Sequence[Any],
-) -> str:
-    """Adds weights that share their input to ``tensors``. Returns the scaling of FP8 ones."""
-    scaling = ""
-    for index, names in enumerate(named):
-        weight = weights[index]
-        own = weight.scaling if isinstance(weight, QuantizedTensor) else ""
-        if index and own != scaling:
-            which = "the listed weights" if names.weight.endswith("]") else "gate and up"
-            raise ValueError(f"{name}: quantise all of {which} with one scaling, or none.")
-        if own:
-            tensors[names.scale], weight, scaling = weight.scale, weight.data, own
-        tensors[names.weight] = weight
-        if biases[index] is not None:
-            tensors[names.bias] = biases[index]
-        main_grad = getattr(weight, "main_grad", None)
-        if main_grad is not None and weight.requires_grad and torch.is_grad_enabled():
-            tensors[names.main_grad] = main_grad
-    return scaling
-
-
-def check_tensors(name: str, tensors: Tensors, token_counts: object) -> Sizes | None:
-    """Returns the token counts as a call holds them."""
-    for argument, value in tensors.items():
-        if type(value) not in PLAIN_TYPES:
-            _check_plain(name, argument, value)
-    return None if token_counts is None else as_counts(name, token_counts)
-
-
-def _check_plain(name: str, argument: str, value: object) -> None:
-    if not isinstance(value, torch.Tensor):
-        raise TypeError(f"{name}: {argument} is {describe_value(value)}; it must be a tensor.")
-    check_layout(name, argument, value)
-    if _torch.is_dtensor(value):
-        raise TypeError(
-            f"{name}: {argument} is a DTensor; it must be this rank's plain tensor. Pass its "
-            "to_local(), or use fp8overlap.integrations.dtensor."
-        )
+    firsts = [Weight.of(up, up_bias, recipe)]
+    if gate is not None:
+        firsts.insert(0, Weight.of(gate, gate_bias, recipe))
+    second = Weight.of(down, _row_bias(down_bias, ranks), recipe)
+    rest = Down(second, activation, packed, residual)
+    return run_block(site, "column", x, firsts, fused, rest)[0]

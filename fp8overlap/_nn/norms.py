@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -13,7 +13,9 @@ from .._ops.arguments import Arguments, Result
 from .._schedule.builder import Builder
 from .._schedule.memory import Type, View
 from .._schedule.sources import Normalized
-from .uncalled import work_left_out
+from . import dtensors
+from .peers import Peers
+from .replicas import own_class
 
 NormModule = nn.RMSNorm | nn.LayerNorm
 #: The names of its parameters, of its saved statistics, and of the parameters' gradients.
@@ -22,8 +24,22 @@ PARAMETERS, SAVED, GRADIENTS = ("norm_weight", "norm_bias"), "saved_norm", "grad
 _DEFAULT_EPS = torch.finfo(torch.float32).eps
 
 
-class Norm(NamedTuple):
-    """What a call says about its norm, beyond the tensors."""
+class FusedNorm(NamedTuple):
+    """A norm for a block to apply to its input. Its gradients then cover all ranks' tokens."""
+
+    #: [width] each: plain tensors, or replicated DTensors.
+    weight: torch.Tensor | None
+    bias: torch.Tensor | None
+    eps: float
+    #: True for a LayerNorm, and False for an RMSNorm.
+    centers: bool
+    width: int
+    #: Whether ``1 + weight`` stands for the weight.
+    zero_centered: bool = False
+
+
+class NormForm(NamedTuple):
+    """What a block's description says about its norm."""
 
     #: "RMSNorm", "LayerNorm", or empty for none.
     kind: str
@@ -40,10 +56,10 @@ class Norm(NamedTuple):
         return Result((self._num_statistics, tokens), torch.float32)
 
     def gradients(self, tensors: Tensors) -> Result:
-        """A row for each parameter."""
+        """The weight's gradient, and below it the bias's if there is one."""
         dtype = tensors[PARAMETERS[0]].dtype
-        rows = sum(name in tensors for name in PARAMETERS)
-        return Result((rows, self.width), dtype if dtype in WIDE_DTYPES else torch.float32)
+        shape = (2, self.width) if PARAMETERS[1] in tensors else (self.width,)
+        return Result(shape, dtype if dtype in WIDE_DTYPES else torch.float32)
 
     def check(self, name: str, tensors: Tensors, features: int) -> None:
         if not self.kind:
@@ -80,51 +96,82 @@ class Norm(NamedTuple):
             return ""
         has = [key.removeprefix("norm_") for key in PARAMETERS if key in tensors]
         words = [f"eps={self.eps:g}", *has, *["zero-centred"] * self.zero_centered]
-        return f", {self.kind}({', '.join(words)})"
+        return f"{self.kind}({', '.join(words)})"
 
 
 #: torch.compile would make a float symbolic, and then have to trace again.
-NO_NORM = Norm("", 0, 0, False)
+NO_NORM = NormForm("", 0, 0, False)
 
 
-def kind_of(name: str, norm: object) -> str:
-    """Refuses any module whose ``forward`` may compute something else."""
-    for kind, known in (("RMSNorm", nn.RMSNorm), ("LayerNorm", nn.LayerNorm)):
-        if isinstance(norm, known) and type(norm).forward is known.forward:
-            if len(norm.normalized_shape) != 1:
-                raise ValueError(
-                    f"{name}: the norm is over {list(norm.normalized_shape)}; it must be over the "
-                    "last dimension alone. Apply it before this call."
-                )
-            if flaw := work_left_out(norm):
-                raise TypeError(
-                    f"{name}: the norm {flaw}, but a fused norm is never called. Apply it before "
-                    "this call."
-                )
-            return kind
-    raise TypeError(
-        f"{name}: norm is a {type(norm).__module__}.{type(norm).__qualname__}; it must be an "
-        "nn.RMSNorm or an nn.LayerNorm with torch's own forward. Give one of those its weight, "
-        "or apply it before this call."
+def must_be_called(module: nn.Module) -> bool:
+    """Whether it has a hook or a replaced ``forward``, which only a call would run."""
+    return bool(
+        module._forward_pre_hooks
+        or module._forward_hooks
+        or module._backward_pre_hooks
+        or module._backward_hooks
+        or "forward" in module.__dict__
     )
 
 
-def add_norm(name: str, tensors: Tensors, norm: NormModule | None, zero_centered: bool) -> Norm:
-    """Adds a norm's parameters to ``tensors``."""
+def call(name: str, norm: nn.Module, x: torch.Tensor, shards_tokens: bool) -> torch.Tensor:
+    """Applies a norm by itself, for a block that cannot fuse it."""
+    is_trained = torch.is_grad_enabled() and any(each.requires_grad for each in norm.parameters())
+    if shards_tokens and is_trained and not getattr(norm, "_sums_gradients", False):
+        raise TypeError(
+            f"{name}: a hook or a replaced forward keeps the norm from being fused, and by itself "
+            "it would get the gradient of this rank's tokens only. Remove the hook, or pass the "
+            "norm to fp8overlap.replicate first."
+        )
+    normalised: torch.Tensor = norm(x)
+    return normalised
+
+
+def fuse(name: str, norm: Any, ranks: Peers) -> FusedNorm:
+    """Reads a module. It refuses any whose ``forward`` may compute something else."""
+    forward = getattr(own_class(norm), "forward", None)
+    centers = forward is nn.LayerNorm.forward
+    if not (centers or forward is nn.RMSNorm.forward):
+        raise TypeError(
+            f"{name}: norm is a {type(norm).__module__}.{type(norm).__qualname__}; it must be an "
+            "nn.RMSNorm or an nn.LayerNorm with torch's own forward. Give one of those its weight, "
+            "or apply it before this call."
+        )
+    if len(norm.normalized_shape) != 1:
+        raise ValueError(
+            f"{name}: the norm is over {list(norm.normalized_shape)}; it must be over the last "
+            "dimension alone. Apply it before this call."
+        )
+    weight = dtensors.read(norm, "weight", ranks)
+    bias = dtensors.read(norm, "bias", ranks) if centers else None
+    eps = _DEFAULT_EPS if norm.eps is None else float(norm.eps)
+    return FusedNorm(weight, bias, eps, centers, norm.normalized_shape[0])
+
+
+def zero_centered(name: str, norm: NormModule | None, ranks: Peers) -> FusedNorm:
     if norm is None:
-        if zero_centered:
-            raise ValueError(f"{name}: zero_centered_norm is set, but there is no norm. Pass one.")
-        return NO_NORM
-    kind = kind_of(name, norm)
-    weight, bias = norm.weight, norm.bias if isinstance(norm, nn.LayerNorm) else None
+        raise ValueError(f"{name}: zero_centered_norm is set, but there is no norm. Pass one.")
+    fused = fuse(name, norm, ranks)
+    if must_be_called(norm):
+        raise TypeError(
+            f"{name}: the norm has a hook or a replaced forward, but with zero_centered_norm it is "
+            "never called. Apply it before this call."
+        )
+    return FusedNorm(fused.weight, fused.bias, fused.eps, fused.centers, fused.width, True)
+
+
+def add_norm(name: str, tensors: Tensors, norm: FusedNorm | nn.Module, ranks: Peers) -> NormForm:
+    """Adds a norm's parameters to ``tensors``, and describes the rest."""
+    weight, bias, eps, centers, width, is_zero_centered = (
+        norm if isinstance(norm, FusedNorm) else fuse(name, norm, ranks)
+    )
     if weight is not None:
         tensors["norm_weight"] = weight
-    elif zero_centered or bias is not None:
+    elif is_zero_centered or bias is not None:
         raise ValueError(
             f"{name}: the norm has no weight, which a bias and zero_centered_norm need. Build it "
             "with elementwise_affine=True."
         )
     if bias is not None:
         tensors["norm_bias"] = bias
-    eps = _DEFAULT_EPS if norm.eps is None else float(norm.eps)
-    return Norm(kind, norm.normalized_shape[0], eps, bool(zero_centered))
+    return NormForm("LayerNorm" if centers else "RMSNorm", width, eps, bool(is_zero_centered))

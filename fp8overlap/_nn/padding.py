@@ -8,16 +8,16 @@ matrix only if the weight is still its corner.
 from __future__ import annotations
 
 import torch
-from torch import nn
 
 from .._executor.plan import Tensors
+from .._ops.operands import DOWN, GATE, NAMES, UP
 from .._schedule.staging import padded
 
 #: The larger matrices' names among a call's tensors, by their weights' names.
-PADDED = {name: f"padded_{name}" for name in ("weight", "gate_weight", "up_weight", "down_weight")}
+_PADDED = {names.weight: names.padded for names in (NAMES[1][0], GATE, UP, DOWN)}
 
 
-def pad_in_place(weight: nn.Parameter) -> torch.Tensor | None:
+def pad_in_place(weight: torch.Tensor) -> torch.Tensor | None:
     """Returns the larger matrix; None if the weight needs none, or has no memory."""
     shape = tuple(map(padded, weight.shape))
     if shape == weight.shape or weight.dim() != 2 or weight.is_meta:
@@ -40,6 +40,6 @@ def is_corner(weight: torch.Tensor, matrix: torch.Tensor) -> bool:
 
 def drop_stale(tensors: Tensors) -> None:
     """Takes the larger matrices whose weights have moved out of a call's tensors."""
-    for name, key in PADDED.items():
+    for name, key in _PADDED.items():
         if key in tensors and not is_corner(tensors[name], tensors[key]):
             del tensors[key]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,6 +14,17 @@ _SCALINGS = ("tensor", "delayed", "row", "block", None)
 _MAX_MARGIN = 16
 
 
+class Precision(NamedTuple):
+    """What a call needs of a recipe, with the defaults filled in. An operator can take it."""
+
+    #: Empty for 16-bit GEMMs.
+    scaling: str
+    grad_dtype: torch.dtype
+    fast_accum: bool
+    margin: int
+    fp8_wire: bool
+
+
 @dataclasses.dataclass(frozen=True)
 class Recipe:
     """How a layer quantises its input, weight and output gradient. All scales are powers of two.
@@ -22,8 +33,9 @@ class Recipe:
         scaling: "tensor" (one scale, measured in each call), "delayed" (one scale, from earlier
             steps; layers only), "row", "block" (1x128 by 128x128), or None for 16-bit GEMMs.
         grad_dtype: the gradients' FP8 type. By default E5M2 for "tensor" and "delayed", else E4M3.
-        fast_accum: True or False for all three GEMMs. By default only the forward one is fast.
-            Block scales never are.
+        fast_accum: True lets the tensor cores keep their sums in less than FP32. That is a few
+            percent faster, and errs badly if the products mostly share a sign. Block scales
+            ignore it.
         amax_history: how many steps delayed scaling looks back.
         margin: delayed scaling leaves room for values 2**margin times the largest it has seen.
         wire_dtype: ``torch.float8_e4m3fn`` sends partial sums in FP8.
@@ -36,8 +48,7 @@ class Recipe:
     amax_history: int = 16
     margin: int = 0
     wire_dtype: torch.dtype | None = None
-    #: The recipe as the operators take it: a string is a constant to torch.compile.
-    _code: str = dataclasses.field(init=False, repr=False, compare=False, default="")
+    _precision: Precision = dataclasses.field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if self.scaling not in _SCALINGS:
@@ -58,29 +69,21 @@ class Recipe:
                 f"Recipe: margin is {self.margin!r}; give an integer from 0 to {_MAX_MARGIN}."
             )
         check_wire_dtype("Recipe", self.wire_dtype)
-        wide = self.scaling in ("tensor", "delayed")
-        if self.grad_dtype is not None:
-            wide = self.grad_dtype == torch.float8_e5m2
-        fast = "forward" if self.fast_accum is None else "all" if self.fast_accum else "none"
-        wire = "wide" if self.wire_dtype is None else "e4m3"
-        gradients = "e5m2" if wide else "e4m3"
-        object.__setattr__(self, "_code", f"{self.scaling}/{gradients}/{fast}/{self.margin}/{wire}")
+        usual = torch.float8_e5m2 if self.scaling in ("tensor", "delayed") else torch.float8_e4m3fn
+        grad_dtype = usual if self.grad_dtype is None else self.grad_dtype
+        flags = bool(self.fast_accum), self.margin, self.wire_dtype is not None
+        object.__setattr__(self, "_precision", Precision(self.scaling or "", grad_dtype, *flags))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds only the constructor's arguments."""
+        return {each.name: vars(self)[each.name] for each in dataclasses.fields(self) if each.init}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({key: value for key, value in state.items() if key[0] != "_"})
+        self.__post_init__()
 
 
 DEFAULT_RECIPE = Recipe()
-
-
-@functools.cache
-def decode(code: str) -> Recipe:
-    """The recipe of a code, with its gradient type spelled out. The history's length is lost."""
-    scaling, gradients, fast, margin, wire = code.split("/")
-    return Recipe(
-        None if scaling == "None" else scaling,
-        grad_dtype=torch.float8_e5m2 if gradients == "e5m2" else torch.float8_e4m3fn,
-        fast_accum={"forward": None, "all": True, "none": False}[fast],
-        margin=int(margin),
-        wire_dtype=torch.float8_e4m3fn if wire == "e4m3" else None,
-    )
 
 
 def check_recipe(name: str, recipe: object) -> None:
@@ -89,6 +92,12 @@ def check_recipe(name: str, recipe: object) -> None:
             f"{name}: recipe is {recipe!r}; it must be a Recipe, as in "
             'fp8overlap.Recipe("tensor"), or Recipe(None) for bf16.'
         )
+
+
+def by_token(recipe: Recipe) -> Recipe:
+    """The recipe with a scale for each token, where it had one for the whole input."""
+    is_whole = recipe.scaling in ("tensor", "delayed")
+    return dataclasses.replace(recipe, scaling="row") if is_whole else recipe
 
 
 def new_history(recipe: Recipe, device: torch.device | str) -> torch.Tensor | None:

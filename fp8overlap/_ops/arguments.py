@@ -91,6 +91,8 @@ class Arguments:
 
     def scales(self, region: str, scaling: str, data: View) -> Scales:
         grid = self.matrix(region, torch.float32)
+        if scaling == "row" and region in self.tensors and self.tensors[region].dim() == 1:
+            grid = View(region, 0, grid.cols, 1, grid.type, grid.col_stride)  # As in checkpoints.
         if (grid.rows, grid.cols) != (shape := scale_shape(scaling, data.rows, data.cols)):
             raise ValueError(
                 f"{self.name}: {region} has {grid.rows} x {grid.cols} values; {scaling!r} scaling "

@@ -64,7 +64,7 @@ class _AllGatherGemm(NamedTuple):
         return overlap.describe(_NAME, self.factors, self.tokens, self.options, tensors)
 
 
-_operator = Operator(_NAME, _AllGatherGemm, writes=("out",))
+_operator = Operator(_NAME, _AllGatherGemm, writes=lambda call: call.factors.outs())
 
 
 def all_gather_gemm(

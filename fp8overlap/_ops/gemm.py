@@ -38,7 +38,7 @@ class _Gemm(NamedTuple):
         return self.factors.describe(self.name, tensors, str(list(tensors["x"].shape)))
 
 
-_operator = Operator("gemm", _Gemm, writes=("out",))
+_operator = Operator("gemm", _Gemm, writes=lambda call: call.factors.outs())
 
 
 def gemm(

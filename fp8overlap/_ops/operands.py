@@ -32,19 +32,34 @@ class Names(NamedTuple):
     out: str
     grad: str
     main_grad: str
+    bias_grad: str
+    #: For an FP8 weight: a static scale of its input, and the padded matrix that it lies in.
+    input_scale: str
+    padded: str
 
 
-def _names(index: str) -> Names:
-    weight = f"weight{index}"
-    others = (f"{each}{index}" for each in ("bias", "out", "grad", "main_grad"))
-    return Names(weight, f"{weight}_scale", *others)
+def _names(pattern: str, index: str = "") -> Names:
+    weight, bias = pattern.format("weight"), pattern.format("bias")
+    return Names(
+        weight=weight,
+        scale=f"{weight}_scale",
+        bias=bias,
+        out=f"out{index}",
+        grad=f"grad{index}",
+        main_grad=pattern.format("main_grad"),
+        bias_grad=f"grad_{bias}",
+        input_scale=pattern.format("input_scale"),
+        padded=f"padded_{weight}",
+    )
 
 
 #: By the number of weights. Only those of a list are numbered.
 NAMES = tuple(
-    tuple(_names(f"[{index}]" * (count > 1)) for index in range(count))
+    tuple(_names(f"{{}}[{i}]", f"[{i}]") if count > 1 else _names("{}") for i in range(count))
     for count in range(MAX_WEIGHTS + 1)
 )
+#: Those of an MLP.
+GATE, UP, DOWN = (_names(name + "_{}") for name in ("gate", "up", "down"))
 
 
 def as_lists(name: str, weight: Any, **others: Any) -> list[list[Any]]:
@@ -111,6 +126,9 @@ class Factors(NamedTuple):
     def weights(self) -> list[tuple[Names, str]]:
         scalings = self.weight_scalings.split(",")
         return [(NAMES[len(scalings)][index], each) for index, each in enumerate(scalings)]
+
+    def outs(self) -> list[str]:
+        return [names.out for names, _ in self.weights()]
 
     def check_x(self, name: str, tensors: Tensors) -> torch.Size:
         """Returns x's shape."""

@@ -34,6 +34,7 @@ _SCHEMA_TYPES: dict[object, str] = {
     Sizes: "SymInt[]",
     Sizes | None: "SymInt[]?",
     torch.dtype: "ScalarType",
+    frozenset[str]: "str",
 }
 
 _library = torch.library.Library("fp8overlap", "DEF")
@@ -51,7 +52,7 @@ class Operator(Generic[C]):
     """``torch.ops.fp8overlap.<name>``, for the calls of one named tuple.
 
     Args:
-        writes: how the names of the caller's tensors start that a call changes.
+        writes: gives the names of those of the caller's tensors that a call may change.
         autograd: its derivative, which takes what ``run`` takes. By default it has none.
         body: what runs when it is dispatched.
     """
@@ -60,7 +61,7 @@ class Operator(Generic[C]):
         self,
         name: str,
         call_type: type[C],
-        writes: tuple[str, ...] = (),
+        writes: Callable[[C], Sequence[str]] | None = None,
         autograd: Callable[[C, Tensors, str, int], None] | None = None,
         body: Callable[[C, Tensors, str, int], None] = prepared.run,
     ) -> None:
@@ -94,7 +95,8 @@ class Operator(Generic[C]):
             if peers and prepared.communicates(call):
                 refuse(call.name, peers, list(tensors.values()), error)
             raise
-        written = [name for name in tensors if name.startswith(self._writes)]
+        writable = self._writes(call) if self._writes else []
+        written = [name for name in tensors if name in writable]
         read = [name for name in tensors if name not in written]
         if written:
             tensors.update({name: each.like(tensors[read[0]]) for name, each in results.items()})
@@ -163,13 +165,17 @@ def _flatten(record: Any) -> list[Any]:
     fields = []
     for value in record:
         nested = isinstance(value, tuple) and hasattr(value, "_fields")
+        if isinstance(value, frozenset):
+            value = ",".join(sorted(value))
         fields += _flatten(value) if nested else [value]
     return fields
 
 
 def _unflatten(record: type[C], fields: Iterator[Any]) -> C:
-    values = (
-        next(fields) if hint in _SCHEMA_TYPES else _unflatten(hint, fields)
-        for hint in _hints[record].values()
-    )
-    return record(*(tuple(value) if isinstance(value, list) else value for value in values))
+    values = []
+    for hint in _hints[record].values():
+        value = next(fields) if hint in _SCHEMA_TYPES else _unflatten(hint, fields)
+        if hint == frozenset[str]:
+            value = frozenset(filter(None, value.split(",")))
+        values.append(tuple(value) if isinstance(value, list) else value)
+    return record(*values)

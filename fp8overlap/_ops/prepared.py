@@ -15,6 +15,7 @@ from .._buffer.tuning import time_strategies
 from .._buffer.user_buffer import UserBuffer
 from .._executor.plan import Plan, Tensors
 from .._native import core, has_cublas_scales, is_hopper
+from .._schedule.memory import SCRATCH
 from .._schedule.steps import Schedule
 from .._schedule.topology import Topology
 from .arguments import Arguments, Result, check_layout, check_memory
@@ -44,11 +45,24 @@ def run(call: Call, tensors: Tensors, peers: str = "", identity: int = 0) -> Non
 
     ``peers`` names its ranks, if any. ``identity`` tells them which layer calls, if that is known.
     """
-    if peers and communicates(call):
-        buffer = buffer_of(peers, next(iter(tensors.values())).device)
-        buffer._call(call.name, lambda: _plan_for(call, tensors, buffer), tensors, identity)
-    else:
-        _plan_for(call, tensors, None).run(tensors)
+    if not (peers and communicates(call)):
+        return _plan_for(call, tensors, None).run(tensors)
+    name, buffer = call.name, buffer_of(peers, next(iter(tensors.values())).device)
+    with buffer._lock:
+        try:
+            transport = buffer._begin_call(name)
+            try:
+                plan = _plan_for(call, tensors, buffer)
+                addresses = transport.stage(plan, tensors)
+            except BaseException as error:
+                if not transport.control.failed:  # Timing the strategies may have failed already.
+                    transport.refuse(name, error)
+                raise
+            transport.run(plan, addresses, tensors.pop(SCRATCH), identity)
+        except BaseException as error:
+            buffer._end_call(error)
+            raise
+        return buffer._end_call(None)
 
 
 def communicates(call: Call) -> bool:

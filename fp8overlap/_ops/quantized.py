@@ -98,6 +98,18 @@ def check_scale(name: str, data: torch.Tensor, scale: object, scaling: str) -> N
         )
 
 
+def why_not_input_scale(scale: torch.Tensor) -> str:
+    """What keeps a tensor from being an input's static scale; empty if nothing does."""
+    if scale.numel() != 1:
+        return (
+            f"input_scale has shape {list(scale.shape)}; it must have one element. For weights "
+            "that were joined, give the largest of their input scales."
+        )
+    if not scale.is_meta and not torch.finfo(torch.float32).tiny <= scale.float().item() < math.inf:
+        return f"input_scale is {scale.item()}; it must be positive and finite, as is its inverse."
+    return ""
+
+
 class _Quantize(NamedTuple):
     scaling: str
     dtype: torch.dtype

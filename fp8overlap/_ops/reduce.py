@@ -70,8 +70,8 @@ class _GemmAllReduce(NamedTuple):
         return overlap.describe(_ALL_REDUCE, self.factors, None, self.options, tensors)
 
 
-_scatter = Operator(_SCATTER, _GemmReduceScatter, writes=("out",))
-_all_reduce = Operator(_ALL_REDUCE, _GemmAllReduce, writes=("out",))
+_scatter = Operator(_SCATTER, _GemmReduceScatter, writes=lambda call: call.factors.outs())
+_all_reduce = Operator(_ALL_REDUCE, _GemmAllReduce, writes=lambda call: call.factors.outs())
 
 
 def gemm_reduce_scatter(

@@ -2,31 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
 
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from .. import _torch
-from .._nn import functional
-from .._nn.mlp import _apply as apply_mlp
-from .._nn.norms import NormModule
+from .._nn import dtensors
+from .._nn.norms import FusedNorm
+from .._nn.peers import Peers
+from .._nn.run import Down, Site, Weight, run_block
+from .._nn.serial import Serial
 from ._collectives import as_shard, chunk_sizes
-from ._sharding import SEQUENCE, is_worth_sharding
-
-if TYPE_CHECKING:
-    from ._linear import Sharded
+from ._sharding import SEQUENCE, Sharding, is_worth_sharding
 
 
-class FusedNorm(NamedTuple):
-    """A norm that a call applies to its input. Its parameters are plain tensors."""
+class Converted(Protocol):
+    """What a call reads of a layer that ``convert`` has made."""
 
-    module: NormModule | None
-    zero_centered: bool
+    sharding: Sharding
+    mesh: DeviceMesh
+    ranks: Peers
+    in_features: int
+    training: bool
+    amax_history: torch.Tensor | None
+    fp8_weights: Mapping[str, Any]
+    _serial: Serial | None
 
-
-NO_NORM = FusedNorm(None, False)
+    def projection(self, exchanged: bool, is_decoding: bool) -> Weight: ...
 
 
 class SharedOutputs:
@@ -38,9 +43,9 @@ class SharedOutputs:
 
     def __init__(
         self,
-        layers: Sequence[Sharded],
+        layers: Sequence[Converted],
         history: torch.Tensor | None,
-        norm: FusedNorm = NO_NORM,
+        norm: FusedNorm | None = None,
         unnormalised: torch.Tensor | None = None,
     ) -> None:
         self._layers, self._history = list(layers), history
@@ -50,8 +55,8 @@ class SharedOutputs:
         self._state = (0, False)
         self._waiting: list[torch.Tensor | None] = []
 
-    def output_of(self, layer: Sharded, x: torch.Tensor) -> torch.Tensor:
-        norm = NO_NORM
+    def output_of(self, layer: Converted, x: torch.Tensor) -> torch.Tensor:
+        norm = None
         if x is self._unnormalised:
             norm, self.has_normalised = self._norm, True
         if not any(output is not None for output in self._waiting):
@@ -71,10 +76,10 @@ def _state_of(x: torch.Tensor) -> tuple[int, bool]:
 
 
 def run_linear(
-    layers: Sequence[Sharded],
+    layers: Sequence[Converted],
     x: torch.Tensor,
     history: torch.Tensor | None,
-    norm: FusedNorm = NO_NORM,
+    norm: FusedNorm | None = None,
 ) -> list[torch.Tensor]:
     """The outputs of layers that have one sharding and one input."""
     first, sharding = layers[0], layers[0].sharding
@@ -87,27 +92,18 @@ def run_linear(
     dim = input_dim if kind == "column" else SEQUENCE if scatters else output_dim
     exchanged, is_decoding = exchanges_weights(first, x), _is_decoding(first, x)
     parts = [layer.projection(exchanged, is_decoding) for layer in layers]
-    weights: list[Any] = [part.weight for part in parts]
-    biases, recipe = [part.bias for part in parts], parts[0].recipe
     # An amax history describes one weight, so siblings that need one become one.
-    joins = recipe.scaling == "delayed" and len(layers) > 1
+    joins = parts[0].recipe.scaling == "delayed" and len(layers) > 1
     if joins:
-        widths = [weight.shape[0] for weight in weights]
-        weights, biases = [torch.cat(weights)], [_joined_bias(weights, biases)]
-    listed = len(weights) > 1
-    result = functional.apply(
-        f"{kind}_parallel_linear", kind, local,
-        weights if listed else weights[0], biases if listed else biases[0], first.ranks,
-        dim is not None, dim or 0, recipe, sharding.method,
-        token_counts=_token_counts(first, x, dim), history=history, serial=first._serial,
-        training=any(part.training for part in parts), stored=parts[0].stored,
-        norm=norm.module, zero_centered_norm=norm.zero_centered,
-    )  # fmt: skip
+        weights = [dtensors.local(part.data, to_main_grad=True) for part in parts]
+        bias = _joined_bias(weights, [dtensors.local(part.bias) for part in parts])
+        training = any(part.training for part in parts)
+        parts = [Weight(torch.cat(weights), bias, parts[0].recipe, history, training)]
+    outputs = run_block(_site(f"{kind}_parallel_linear", first, x, dim), kind, local, parts, norm)
     if scatters:
-        return [as_shard(result, first.mesh, SEQUENCE, x.shape[SEQUENCE])]
-    outputs = result if listed else [result]
+        return [as_shard(outputs[0], first.mesh, SEQUENCE, x.shape[SEQUENCE])]
     if joins:
-        pieces = result.split(widths, dim=-1)
+        pieces = outputs[0].split([weight.shape[0] for weight in weights], dim=-1)
         outputs = [piece.clone(memory_format=torch.contiguous_format) for piece in pieces]
     for index, layer in enumerate(layers):
         if layer.sharding.exchange is not None and not exchanged:
@@ -115,7 +111,7 @@ def run_linear(
     return [_final_output(first, output, output_dim) for output in outputs]
 
 
-def is_one_operation(firsts: Sequence[Sharded], down: Sharded, x: torch.Tensor) -> bool:
+def is_one_operation(firsts: Sequence[Converted], down: Converted, x: torch.Tensor) -> bool:
     """Whether ``run_mlp`` gives what these layers would give one by one."""
     first, inner, outer = firsts[0], firsts[0].sharding, down.sharding
     if (inner.kind, outer.kind, inner.method) != ("column", "row", outer.method):
@@ -130,45 +126,46 @@ def is_one_operation(firsts: Sequence[Sharded], down: Sharded, x: torch.Tensor) 
 
 
 def run_mlp(
-    firsts: Sequence[Sharded],
-    down: Sharded,
+    firsts: Sequence[Converted],
+    down: Converted,
     packed: bool,
     activation: str,
     x: torch.Tensor,
-    norm: FusedNorm,
+    norm: FusedNorm | None,
 ) -> torch.Tensor:
     """``firsts`` is the gate, if it is a layer of its own, and the up projection."""
     first = firsts[0]
     local, dim = _local_input(first, x)
     is_decoding = _is_decoding(first, x)
-    result = apply_mlp(
-        "mlp", local, [layer.projection(True, is_decoding) for layer in firsts],
-        down.projection(True, is_decoding), packed, activation, norm.module, norm.zero_centered,
-        False, first.ranks, dim is not None, dim or 0, first.sharding.method,
-        _token_counts(first, x, dim), down._serial,
-    )  # fmt: skip
+    weights = [layer.projection(True, is_decoding) for layer in firsts]
+    rest = Down(down.projection(True, is_decoding), activation, packed)
+    (result,) = run_block(_site("mlp", first, x, dim), "column", local, weights, norm, rest)
     if down.sharding.sequence_parallel and dim == SEQUENCE:
         return as_shard(result, first.mesh, SEQUENCE, x.shape[SEQUENCE])
     return _final_output(down, result, dim)
 
 
-def exchanges_weights(layer: Sharded, x: torch.Tensor) -> bool:
+def exchanges_weights(layer: Converted, x: torch.Tensor) -> bool:
     """The smaller of weight and output travels. An amax history needs the same rows always."""
     has_many_tokens = x.numel() >= layer.in_features**2
-    return layer.fp8 is None and (layer.amax_history is not None or has_many_tokens)
+    return not layer.fp8_weights and (layer.amax_history is not None or has_many_tokens)
 
 
-def _is_decoding(layer: Sharded, x: torch.Tensor) -> bool:
+def _is_decoding(layer: Converted, x: torch.Tensor) -> bool:
     """A reentrant checkpoint's first pass has no gradients either, but it is in training mode."""
     if not layer.sharding.decodes_wide or layer.training or torch.is_grad_enabled():
         return False
     return x.dim() == 3 and x.shape[SEQUENCE] == 1
 
 
-def _token_counts(layer: Sharded, x: torch.Tensor, dim: int | None) -> list[int] | None:
-    world = layer.ranks.world
-    is_uneven = layer.sharding.sequence_parallel and dim == SEQUENCE and x.shape[dim] % world
-    return chunk_sizes(x.shape[SEQUENCE], world) if is_uneven else None
+def _site(name: str, layer: Converted, x: torch.Tensor, dim: int | None) -> Site:
+    """``dim`` is the dimension along which the tokens are sharded, if they are."""
+    world, sharding = layer.ranks.world, layer.sharding
+    is_uneven = sharding.sequence_parallel and dim == SEQUENCE and x.shape[dim] % world
+    counts = chunk_sizes(x.shape[SEQUENCE], world) if is_uneven else None
+    return Site(
+        name, layer.ranks, dim is not None, dim or 0, sharding.method, counts, layer._serial
+    )
 
 
 def _joined_bias(
@@ -180,7 +177,7 @@ def _joined_bias(
     return torch.cat([w.new_zeros(w.shape[0]) if bias is None else bias for w, bias in pairs])
 
 
-def _local_input(layer: Sharded, x: torch.Tensor) -> tuple[torch.Tensor, int | None]:
+def _local_input(layer: Converted, x: torch.Tensor) -> tuple[torch.Tensor, int | None]:
     """This rank's part of the input, and the dimension that came sharded.
 
     A DTensor's own placement counts; ``input_layouts`` describes plain tensors.
@@ -208,7 +205,7 @@ def _local_input(layer: Sharded, x: torch.Tensor) -> tuple[torch.Tensor, int | N
     return x.to_local() if isinstance(x, DTensor) else x, dim
 
 
-def _final_output(layer: Sharded, local: torch.Tensor, dim: int | None) -> torch.Tensor:
+def _final_output(layer: Converted, local: torch.Tensor, dim: int | None) -> torch.Tensor:
     sharding = layer.sharding
     gathers = sharding.kind == "column" and dim is None
     if sharding.use_local_output and not gathers:

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_tensor
 
+from .. import _migrations
 from .._executor.types import WIDE_DTYPES
-from .._nn import membership, peers
-from .._nn.functional import Stored
-from .._nn.layers import Projection
+from .._nn import dtensors, guards, peers
 from .._nn.recipe import new_history
-from .._nn.serial import Serial
-from .._ops.quantized import QuantizedTensor
-from ._calls import SharedOutputs, run_linear
+from .._nn.replicas import own_class
+from .._nn.run import Weight
+from .._nn.sharded import Fp8Format
+from .._nn.state import LayerState, moved_history
+from .._torch import mesh_on
+from ._calls import run_linear
 from ._classes import extend, qualified_name
 from ._sharding import WIDE, Sharding
 
@@ -34,7 +36,11 @@ class Fp8Weight(NamedTuple):
     input_scale_shape: tuple[int, ...]
 
 
-class Sharded(nn.Module):
+class SharedCall(Protocol):
+    def output_of(self, layer: Any, x: torch.Tensor) -> torch.Tensor: ...
+
+
+class Sharded(LayerState):
     """What ``convert`` adds to a layer. Its state dict keeps its keys and full shapes."""
 
     #: DTensors. The bias may be None.
@@ -44,127 +50,83 @@ class Sharded(nn.Module):
     out_features: int
     sharding: Sharding
     mesh: DeviceMesh
-    ranks: peers.Peers
-    #: Delayed scaling's state. No buffer: each rank has its own, and checkpoints hold none.
-    amax_history: torch.Tensor | None
-    siblings: Siblings | None
+    siblings: Siblings | None = None
     #: Whether the weight is [in_features, out_features], as in transformers' Conv1D.
     transposed = False
-    fp8: Fp8Weight | None = None
-    #: The global ranks of the mesh. Pickles of 0.1.0 lack them.
-    _members: list[int] | None = None
-    #: Pickles of 0.1.0 lack this too.
-    _serial: Serial | None = None
-    #: Set if the layer was unpickled outside its group. Its tensors can still be read.
-    _misplaced = False
 
-    def forward(self, input: torch.Tensor, *, shared: SharedOutputs | None = None) -> torch.Tensor:
+    @property
+    def fp8(self) -> Fp8Format | None:
+        return self.fp8_weights.get("weight")
+
+    def forward(self, input: torch.Tensor, *, shared: SharedCall | None = None) -> torch.Tensor:
         """``shared`` comes from the parent of siblings."""
         if shared is not None:
             return shared.output_of(self, input)
         return run_linear([self], input, self.amax_history)[0]
 
-    def projection(self, exchanged: bool, is_decoding: bool) -> Projection:
+    def projection(self, exchanged: bool, is_decoding: bool) -> Weight:
         """This rank's part in a call: the features that it owns, or those that it needs."""
-        if self._misplaced:
-            membership.check(self.sharding.name, self.ranks, self._members)
-        parameter = self.weight
-        weight, bias = parameter.to_local(), _local(self.bias)
-        recipe, exchange, fp8 = self.sharding.recipe, self.sharding.exchange, self.fp8
-        if fp8 is not None:
-            scale = _local(self._buffers[fp8.scale])
-            scale = scale.view(-1, 1) if fp8.scaling == "row" else scale
-            stored = None
-            if fp8.input_scale is not None:
-                stored = Stored(_local(self._buffers[fp8.input_scale]).view(()), None)
-            weight = QuantizedTensor(weight, scale, fp8.scaling)
-            return Projection(weight, bias, recipe, None, False, stored)
-        if self.transposed:
-            weight = weight.t()
-        if exchange is not None and exchanged:
+        part, exchange = self._operand(), self.sharding.exchange if exchanged else None
+        if part.scaling:
+            return part
+        weight, bias = part.data, part.bias
+        if self.transposed or exchange is not None:
+            weight = dtensors.local(weight, to_main_grad=True)
+            weight = weight.t() if self.transposed else weight
+        if exchange is not None:
             weight = exchange(weight, 0, self.mesh)
-            bias = None if bias is None else exchange(bias, 0, self.mesh)
-        training = self.training and parameter.requires_grad
-        return Projection(
-            weight, bias, WIDE if is_decoding else recipe, self.amax_history, training
-        )
+            bias = None if bias is None else exchange(dtensors.local(bias), 0, self.mesh)
+        recipe = WIDE if is_decoding else part.recipe
+        return Weight(weight, bias, recipe, part.history, part.training)
+
+    def quantize_weight_(self) -> Sharded:
+        if self.transposed:
+            raise TypeError(
+                f"quantize_weight_: {qualified_name(self)} has a transposed weight, and only an "
+                "nn.Linear's can be stored in FP8. Leave this layer in 16 bits."
+            )
+        return super().quantize_weight_()
 
     def _apply(self, fn: Callable[[torch.Tensor], Any], recurse: bool = True) -> Any:
-        """``.to(dtype)`` and its kin move an FP8 weight and its scales, but do not cast them."""
-        kept = [] if self.fp8 is None else [self.weight, *self._buffers.values()]
-
-        def convert(tensor: torch.Tensor) -> Any:
-            if any(tensor is each for each in kept):
-                return tensor.to(fn(torch.empty(0, device=tensor.device)).device)
-            return fn(tensor)
-
-        return super()._apply(convert, recurse)  # type: ignore[no-untyped-call]
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self._misplaced = bool(membership.mismatch(self.ranks, self._members))
+        super()._apply(fn, recurse)
+        self.mesh = mesh_on(self.mesh, self.weight.device.type)
+        if self.siblings is not None and self.siblings.amax_history is not None:
+            self.siblings.amax_history = moved_history(self.siblings.amax_history, self.weight)
+        return self
 
     def reset_parameters(self) -> None:
-        self._clear_histories()
+        self._clear_history()
         super().reset_parameters()  # type: ignore[misc]
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
-        """Assignments come here."""
-        old = self._parameters.get(name)
         super().register_parameter(name, param)
-        if name == "weight" and old is not None and param is not old:
-            self._clear_histories()
+        if name == "weight" and self.siblings is not None and param is not None:
+            self.siblings.amax_history = moved_history(self.siblings.amax_history, param)
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        """``rest[-1]`` lists the errors. torch would cast a weight, and so lose its scales."""
-        weight, own = state.get(f"{prefix}weight"), self.weight.dtype
-        if isinstance(weight, torch.Tensor):
-            is_cast = weight.dtype != own and 1 in (weight.dtype.itemsize, own.itemsize)
-            if is_cast or (self.fp8 and prefix + self.fp8.scale not in state):
-                rest[-1].append(
-                    f"{prefix}weight is {weight.dtype} in the checkpoint and {own} in the layer. "
-                    "An FP8 weight loads only into another, and together with its scales. Use "
-                    "fp8overlap.from_pretrained."
-                )
-                return
-        self._clear_histories()
-        super()._load_from_state_dict(state, prefix, *rest)
-
-    def _clear_histories(self) -> None:
-        """New weights make the amaxes stale, so the next step measures its scales."""
-        for owner in (self, self.siblings):
-            if owner is not None and owner.amax_history is not None:
-                owner.amax_history.zero_()
+    def _clear_history(self) -> None:
+        super()._clear_history()
+        if self.siblings is not None and self.siblings.amax_history is not None:
+            self.siblings.amax_history.zero_()
 
     def extra_repr(self) -> str:
         return (
             f"{super().extra_repr()}, {self.sharding.kind}-parallel over {self.ranks.world} ranks, "
-            f"scaling={self.sharding.recipe.scaling!r}"
+            f"scaling={self.recipe.scaling!r}"
         )
-
-
-def _local(tensor: Any) -> Any:
-    return None if tensor is None else tensor.to_local()
 
 
 class ShardedLinear(Sharded, nn.Linear):
     """What ``convert`` makes of an ``nn.Linear``."""
 
 
-class Siblings:
+class Siblings(_migrations.IdleHooks):
     """Column layers that one operation computes."""
 
     def __init__(self, layers: Sequence[Sharded]) -> None:
         self.layers = list(layers)
-        self.amax_history = new_history(layers[0].sharding.recipe, layers[0].mesh.device_type)
+        self.amax_history = new_history(layers[0].recipe, layers[0].weight.device)
         for layer in layers:
             layer.siblings = self
-
-    def _enter(self, *_: object) -> None:
-        """Pickles of 0.1.0 have this and ``_leave`` as hooks. Their layers run one by one."""
-
-    def _leave(self, *_: object) -> None:
-        pass
 
 
 def check_mesh(name: str, mesh: DeviceMesh) -> None:
@@ -185,7 +147,7 @@ def features_of(module: nn.Module) -> tuple[int, int] | None:
     """The input's and the output's width, if the module computes just what ``nn.Linear`` does."""
     if isinstance(module, Sharded):
         return module.in_features, module.out_features
-    if isinstance(module, nn.Linear) and type(module).forward is nn.Linear.forward:
+    if isinstance(module, nn.Linear) and own_class(module).forward is nn.Linear.forward:
         return module.in_features, module.out_features
     if _is_conv1d(module):
         return cast(tuple[int, int], tuple(cast(torch.Tensor, module.weight).shape))
@@ -224,7 +186,10 @@ def distribute(
     parameter: torch.Tensor, mesh: DeviceMesh, placement: Placement, source: int | None
 ) -> nn.Parameter:
     """A DTensor of rank ``source``'s values, or of each rank's own for None."""
-    values = distribute_tensor(parameter.detach(), mesh, [placement], src_data_rank=source)
+    values = parameter.detach()
+    if not values.is_meta:
+        values = values.to(dtensors.device_for(mesh, [values]))
+    values = distribute_tensor(values, mesh, [placement], src_data_rank=source)
     return nn.Parameter(values, parameter.requires_grad)
 
 
@@ -238,16 +203,14 @@ def convert(module: nn.Module, sharding: Sharding, mesh: DeviceMesh, source: int
     else:
         extend(module, Sharded, type(module))
     (layer.in_features, layer.out_features), layer.transposed = features, transposed
-    layer.amax_history, layer.siblings = new_history(sharding.recipe, mesh.device_type), None
-    is_whole = sharding.kind == "whole"
-    placement = Replicate() if is_whole else Shard(int(column == transposed))
-    layer.weight = distribute(layer.weight, mesh, placement, source)
-    if layer.bias is not None:
-        layer.bias = distribute(layer.bias, mesh, Shard(0) if column else Replicate(), source)
-    layer.sharding, layer.mesh = sharding, mesh
-    layer.ranks = peers.ALONE if is_whole else peers.identify(mesh)
-    layer._members = membership.global_ranks(layer.ranks)
-    layer._serial = Serial(layer.ranks.name, sharding.kind, *features)
+    dims = {"weight": int(column == transposed)} | ({"bias": 0} if column else {})
+    dims = {} if sharding.kind == "whole" else dims
+    layer._join(mesh if dims else peers.ALONE, dims, sharding.kind, *features)
+    for name, parameter in layer.named_parameters(recurse=False):
+        placement = Shard(dims[name]) if name in dims else Replicate()
+        setattr(layer, name, distribute(parameter, mesh, placement, source))
+    layer.sharding, layer.mesh, layer.recipe = sharding, mesh, sharding.recipe
+    guards.expect_dtensors()
     return layer
 
 
@@ -268,4 +231,5 @@ def expect_fp8(layer: Sharded, fp8: Fp8Weight) -> None:
     if fp8.input_scale is not None:
         scale = empty(fp8.input_scale_shape, torch.float32, Replicate())
         layer.register_buffer(fp8.input_scale, scale)
-    layer.fp8, layer.amax_history = fp8, None
+    layer._declare_fp8("weight", Fp8Format(fp8.scaling, fp8.scale, fp8.input_scale or ""))
+    layer.amax_history = None

@@ -10,7 +10,8 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
-from ._calls import NO_NORM, FusedNorm, is_one_operation, run_mlp
+from .._nn.norms import FusedNorm
+from ._calls import is_one_operation, run_mlp
 from ._linear import Sharded
 from ._probes import Mlp
 from ._stand_in import has_hooks, wrap_forward
@@ -55,7 +56,7 @@ def _run_fused(
     if not args:
         return forward(**{name: applied(each) for name, each in kwargs.items()})
     x, norm = (
-        (args[0].input, args[0].fused) if isinstance(args[0], PendingNorm) else (args[0], NO_NORM)
+        (args[0].input, args[0].fused) if isinstance(args[0], PendingNorm) else (args[0], None)
     )
     firsts, down = [children[name] for name in form.firsts], children[form.down]
     if (

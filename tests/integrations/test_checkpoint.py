@@ -16,12 +16,12 @@ from support.layers import (
     assert_identical,
     buffer_on,
     every_kind,
+    local,
     part,
 )
 from support.operations import randn, relative_error, shared_folder
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
-from torch.distributed.checkpoint.state_dict import get_model_state_dict
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
@@ -62,38 +62,15 @@ def mlp(device, seed, **options):
 
 
 def contents(model):
-    return {key: value.float().clone() for key, value in model.state_dict().items()}
-
-
-@on_two_ranks
-@pytest.mark.parametrize("state_of", ["state_dict", "get_model_state_dict", "deepcopy", "fsdp"])
-def test_a_plain_state_dict_is_refused(device, state_of):
-    model = mlp(device, 0)
-    if state_of == "fsdp":
-        fully_shard(model, mesh=DeviceMesh.from_group(gloo(1), device.type))
-    state = get_model_state_dict(model) if "get" in state_of else model.state_dict()
-    state = copy.deepcopy(state) if state_of == "deepcopy" else state
-    with shared_folder() as folder:
-        with pytest.raises(dcp.CheckpointException, match=r"1\.weight .*sharded_state_dict"):
-            save({"model": state}, folder)
-        # What 0.1.0 let DCP write: one rank's slices.
-        save({key: torch.zeros(value.shape) for key, value in state.items()}, folder)
-        with pytest.raises(dcp.CheckpointException, match="sharded_state_dict"):
-            load(state, folder)
-
-
-@on_two_ranks
-def test_async_save_refuses_a_plain_state_dict(device):
-    with shared_folder() as folder, pytest.raises(BaseException, match="sharded_state_dict"):
-        state = mlp(device, 0).state_dict()
-        dcp.async_save(state, checkpoint_id=folder, process_group=gloo()).result()
+    tensors = (*model.named_parameters(), *model.named_buffers())
+    return {key: local(value).detach().float().flatten().clone() for key, value in tensors}
 
 
 @on_two_ranks
 def test_each_rank_may_still_save_its_own_state_dict(device):
     from safetensors import torch as safetensors
 
-    model = mlp(device, 0, recipe=DELAYED)
+    model = mlp(device, 0, recipe=DELAYED, dtensor=False)
     state, file = model.state_dict(), io.BytesIO()
     assert all(type(value) is torch.Tensor for value in state.values())
     assert b"fp8overlap" not in pickle.dumps(state) + pickle.dumps(copy.deepcopy(state))
@@ -109,21 +86,22 @@ def test_each_rank_may_still_save_its_own_state_dict(device):
         load({f"rank{dist.get_rank()}": copies[-1]}, folder)
     with tempfile.TemporaryDirectory() as folder:
         dcp.save(state, checkpoint_id=folder, no_dist=True)
-        other = mlp(device, 2, recipe=DELAYED)
+        other = mlp(device, 2, recipe=DELAYED, dtensor=False)
         dcp.load(other.state_dict(), checkpoint_id=folder, no_dist=True)
         assert_identical(contents(other), contents(model))
     for each in copies:
-        other = mlp(device, 1, recipe=DELAYED)
-        other.load_state_dict(each)
-        assert_identical(contents(other), contents(model))
-        assert not any(vars(value) for value in each.values())
+        for dtensor in (True, False):
+            other = mlp(device, 1, recipe=DELAYED, dtensor=dtensor)
+            other.load_state_dict(each)
+            assert_identical(contents(other), contents(model))
 
 
 @on_two_ranks
 @pytest.mark.parametrize("way", ["in place", "load_state_dict", "meta", "UserBuffer", "wrapped"])
-def test_each_rank_gets_its_own_slices_back(device, way):
+@pytest.mark.parametrize("dtensor", [True, False])
+def test_each_rank_gets_its_own_slices_back(device, way, dtensor):
     options = {"recipe": DELAYED, "group": buffer_on(device) if way == "UserBuffer" else None}
-    model, other = (mlp(device, seed, **options) for seed in (0, 1))
+    model, other = (mlp(device, seed, dtensor=dtensor, **options) for seed in (0, 1))
     x = randn(dist.get_rank(), 32, 64, device=device).float() * 4 ** dist.get_rank()
     model(x).square().sum().backward()
     own_history = model[3].amax_history.clone()
@@ -137,8 +115,8 @@ def test_each_rank_gets_its_own_slices_back(device, way):
     if way in ("load_state_dict", "meta"):
         other.load_state_dict(state, assign=way == "meta")
         other.to(device)  # Under Gloo, torch loads the norm's plain tensors to the CPU.
-    assert list(state) == list(model.state_dict())
-    assert_identical(contents(other), contents(model))
+    assert set(state) == {*model.state_dict(), "1.amax_history", "3.amax_history"}
+    assert_identical([*contents(other).values()], [*contents(model).values()])
     assert own_history.any() and (other[3].amax_history >= own_history).all()
 
 
@@ -210,7 +188,10 @@ def test_an_fp8_checkpoint_is_not_cast_to_another_type(device):
 def test_a_tied_weight_is_sharded_under_both_keys_and_the_loaded_layer_computes(device):
     full = nn.Linear(64, 256, False, device=device)
     model = nn.ModuleDict(
-        {"table": nn.Embedding(128, 64), "head": fo.ColumnParallelLinear(64, 256, False)}
+        {
+            "table": nn.Embedding(128, 64),
+            "head": fo.ColumnParallelLinear(64, 256, False, dtensor=False),
+        }
     ).to(device)
     model.table.weight = model.head.weight
     with shared_folder() as folder:
@@ -223,18 +204,16 @@ def test_a_tied_weight_is_sharded_under_both_keys_and_the_loaded_layer_computes(
 
 
 @on_four_ranks
-def test_layers_on_a_user_buffer_need_their_group(device):
+def test_layers_on_a_user_buffer_have_its_group(device):
     with fo.UserBuffer(gloo(2), device=device) as buffer:
-        model = mlp(device, 0, group=buffer)
-    with pytest.raises(ValueError, match=r"1 is rank \d of 2 of a UserBuffer.* rank \d of 4"):
-        fo.sharded_state_dict(model)
-    assert fo.sharded_state_dict(model, group=gloo(2))["1.weight"].shape == (512, 64)
+        model = mlp(device, 0, group=buffer, dtensor=False)
+    assert fo.sharded_state_dict(model)["1.weight"].device_mesh.get_group() is gloo(2)
 
 
 @on_two_ranks
 @pytest.mark.parametrize("owner", ["FSDP", "parametrisation", "Megatron"])
 def test_parameters_that_others_manage_are_refused(device, owner):
-    model = mlp(device, 0)
+    model = mlp(device, 0, dtensor=False)
     if owner == "FSDP":
         fully_shard(model, mesh=DeviceMesh.from_group(gloo(1), device.type))
     elif owner == "parametrisation":

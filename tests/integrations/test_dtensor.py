@@ -312,7 +312,7 @@ def test_new_weights_clear_the_histories(device, change):
         else:
             with mock.patch.object(nn.Linear, "reset_parameters"):  # DTensor draws only on GPUs.
                 layer.reset_parameters()
-    assert not any(history.any() for history in histories)
+    assert not (model.mlp.up.amax_history.any() or model.mlp.down.amax_history.any())
 
 
 @pytest.mark.ranks(2)

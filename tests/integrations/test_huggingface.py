@@ -108,7 +108,7 @@ def test_the_report_and_the_parameters(device):
     assert report.summed == [f"model.layers.{i}.self_attn.{n}_norm" for i in (0, 1) for n in "qk"]
     assert "model.layers.*.mlp.down_proj (x2): rowwise" in str(report).splitlines()
     assert "lm_head: left alone (output head)" in str(report).splitlines()
-    assert type(model.lm_head) is nn.Linear
+    assert isinstance(model.lm_head, nn.Linear) and not hasattr(model.lm_head, "sharding")
     assert model.lm_head.weight is model.model.embed_tokens.weight
     assert list(model.state_dict()) == list(plain.state_dict())
     for name, parameter in model.named_parameters():

@@ -165,7 +165,8 @@ def test_a_loaded_model_is_the_saved_one(device, family, options):
     with checkpoint(write) as folder:
         model = fo.from_pretrained(folder, recipe=BF16, **options)
         assert fo.from_pretrained(folder, dtype=torch.bfloat16).dtype == torch.bfloat16
-    assert (type(model), model.training, model.device.type) == (type(plain), False, device.type)
+    assert isinstance(model, type(plain))
+    assert (model.training, model.device.type) == (False, device.type)
     assert model.generation_config.max_length == 77
     assert len(model.parallelize_report.converted) == (
         16 if family == "llama" else 8 + len(options)
@@ -371,7 +372,7 @@ def test_published_formats_stay_in_fp8_and_save_as_they_were(device, family, pre
     torch.testing.assert_close(reloaded.state_dict(), reference.state_dict(), rtol=0, atol=0)
     assert 0 < relative_error(reference(tokens(1)).logits, plain(tokens(1)).logits) < 0.1
     assert_runs_in_fp8(model, reference, device)
-    with pytest.raises(RuntimeError, match="An FP8 weight loads only into another"):
+    with pytest.raises(RuntimeError, match="float32 in the checkpoint and"):
         model.load_state_dict(plain.state_dict(), strict=False)
 
 

@@ -24,8 +24,9 @@ from torch.utils.checkpoint import checkpoint
 
 import fp8overlap as fo
 from fp8overlap import _torch
-from fp8overlap._nn.autograd import BACKWARD, FORWARD
+from fp8overlap._nn.passes import LINEAR
 
+FORWARD, BACKWARD = LINEAR.forward, LINEAR.backward
 every_fp8_scaling = pytest.mark.parametrize("scaling", FP8_SCALINGS)
 
 

@@ -15,6 +15,7 @@ from support.layers import (
     both_modes,
     buffer_on,
     every_kind,
+    local,
     on_ranks,
     part,
     recorded_plans,
@@ -210,5 +211,5 @@ def test_a_distributed_checkpoint_fills_padded_weights_and_static_scales(device,
         dcp.save(fo.sharded_state_dict(layer), checkpoint_id=folders[0])
         dcp.load(fo.sharded_state_dict(other), checkpoint_id=folders[0])
         dist.all_reduce(torch.zeros(1))
-    x = randn(0, 3, layer.weight.shape[1], device=device)
+    x = randn(0, 3, local(layer.weight).shape[1], device=device)
     assert_identical(other(x), layer(x))

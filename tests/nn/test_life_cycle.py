@@ -23,6 +23,7 @@ from support.layers import (
     OUTPUT_TOLERANCE,
     both_modes,
     every_kind,
+    local,
     part,
     sharded_dims,
     whole,
@@ -30,6 +31,7 @@ from support.layers import (
 from support.operations import TOLERANCE, exact, randn, relative_error
 from support.rank_pool import pool
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 import fp8overlap as fo
 
@@ -133,6 +135,7 @@ class Setup(NamedTuple):
     sequence_parallel: bool
     recipe: str
     bias: bool
+    dtensor: bool = False
 
 
 class Life:
@@ -148,7 +151,7 @@ class Life:
         if setup.kind != "whole":
             self.rank, self.world = dist.get_rank(), dist.get_world_size()
             self.type = LAYERS[setup.kind]
-            self.options = {"sequence_parallel": setup.sequence_parallel}
+            self.options = {"sequence_parallel": setup.sequence_parallel, "dtensor": setup.dtensor}
             dims = sharded_dims(setup.kind, 0 if setup.sequence_parallel else None)
             self.dims = dict(zip("xwby", dims, strict=True))
         self.pairs = [self.build(RECIPES[setup.recipe], 1)]
@@ -171,9 +174,9 @@ class Life:
         options = self.options | {"recipe": twin.recipe, "device": self.device, "dtype": dtype}
         layer = self.type(K, N, has_bias, **options)
         with torch.no_grad():
-            layer.weight.copy_(self.local(twin.weight.values, "w", dtype))
+            local(layer.weight).copy_(self.local(twin.weight.values, "w", dtype))
             if has_bias:
-                layer.bias.copy_(self.local(bias.values, "b", dtype))
+                local(layer.bias).copy_(self.local(bias.values, "b", dtype))
         return layer, twin
 
     def expect(self, holds, otherwise):
@@ -185,7 +188,7 @@ class Life:
         if result is None or full is None:
             self.expect(result is full, f"{name} is {'missing' if result is None else 'unwanted'}")
             return
-        expected = part(full, self.dims.get(role))
+        result, expected = local(result), part(full, self.dims.get(role))
         if result.shape != expected.shape:
             self.wrong.append(f"{name} has shape {list(result.shape)}, not {list(expected.shape)}")
             return
@@ -222,8 +225,10 @@ class Life:
 
 def stored_weight(layer, scaling):
     if scaling is None:
-        return exact(layer.weight)
-    return exact(fo.QuantizedTensor(layer.weight.detach(), layer.weight_scale, scaling))
+        return exact(local(layer.weight))
+    scale = local(layer.weight_scale)
+    scale = scale.view(scale.shape[-2:])
+    return exact(fo.QuantizedTensor(local(layer.weight).detach(), scale, scaling))
 
 
 def tolerances(twin):
@@ -338,6 +343,8 @@ class Quantize(NamedTuple):
                 layer.quantize_weight_()
         else:
             twin.weight_scaling, twin.history = WEIGHT_SCALINGS[twin.recipe.scaling], None
+            if twin.recipe.scaling in ("tensor", "delayed"):
+                twin.recipe = dataclasses.replace(twin.recipe, scaling="row")
             stored = stored_weight(layer.quantize_weight_(), twin.weight_scaling)
             life.compare("weight", stored, twin.weight.values, "w", torch.float64, OUTPUT_TOLERANCE)
             twin.weight = Parameter(whole(stored, life.dims["w"]), E4M3, requires_grad=False)
@@ -374,6 +381,7 @@ class Reload(NamedTuple):
             history = None if history is None else history.amax(0)
         else:
             state = through_a_file(layer.state_dict())
+            history = None if life.setup.dtensor else history
         new_layer.load_state_dict(state, assign=self.assign)
         for source, target in ((twin.weight, new.weight), (twin.bias, new.bias)):
             if source:
@@ -396,7 +404,10 @@ class AssignWeight(NamedTuple):
 
     def __call__(self, life, layer, twin):
         old, weight = layer.weight, life.draw_weight(self.size, twin.input_dtype)
-        layer.weight = nn.Parameter(life.local(weight.values, "w", weight.dtype))
+        values = life.local(weight.values, "w", weight.dtype)
+        if life.setup.dtensor:
+            values = DTensor.from_local(values, old.device_mesh, old.placements)
+        layer.weight = nn.Parameter(values)
         if twin.weight_scaling:
             with life.refusal(TypeError, rf"^{life.type.__name__}: the layer was quantised"):
                 layer(life.local(life.draw(1, TOKENS, K), "x", torch.bfloat16))
@@ -416,7 +427,7 @@ class UpdateWeight(NamedTuple):
         if not twin.weight_scaling:
             twin.weight.values = life.draw_weight(self.size, twin.weight.dtype).values
             with torch.no_grad():
-                layer.weight.copy_(life.local(twin.weight.values, "w", twin.weight.dtype))
+                local(layer.weight).copy_(life.local(twin.weight.values, "w", twin.weight.dtype))
 
 
 class SetRequiresGrad(NamedTuple):
@@ -520,9 +531,9 @@ def test_a_layer_on_one_rank(device, recipe, bias, actions):
 @every_kind
 @both_modes
 @seeded(12)
-@given(recipe=recipes, bias=flags, actions=lives)
-def test_a_layer_on_two_ranks(kind, sequence_parallel, recipe, bias, actions):
-    setup = Setup(kind, sequence_parallel, recipe, bias)
+@given(recipe=recipes, bias=flags, dtensor=one_of(True, True, False), actions=lives)
+def test_a_layer_on_two_ranks(kind, sequence_parallel, recipe, bias, dtensor, actions):
+    setup = Setup(kind, sequence_parallel, recipe, bias, dtensor)
     wrong = pool.run(live_on_a_rank, setup, actions, world=2)[0]
     assert not wrong, wrong
 

@@ -154,7 +154,7 @@ def test_types_and_autocast(device, scaling, sequence_parallel):
 @pytest.mark.parametrize("scaling", ["tensor", "row", "block", None])
 def test_the_function_with_gate_and_up_apart_or_packed(device, scaling, ffn):
     problem, recipe = BlockProblem(device, ffn=ffn, residual=True), fo.Recipe(scaling)
-    block = problem.fused(recipe)
+    block = problem.fused(recipe, dtensor=False)
     gate, up, down = block.gate, block.up, block.down
     options = {"norm": block.norm, "residual": True, "recipe": recipe, "down_bias": down.bias}
     options |= problem.options

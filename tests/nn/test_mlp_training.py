@@ -16,6 +16,7 @@ from support.layers import (
     both_modes,
     buffer_on,
     every_scaling,
+    local,
     on_ranks,
     rank_and_world,
     recorded_plans,
@@ -26,7 +27,6 @@ from support.layers import (
 from support.operations import relative_error
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
-from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import fp8overlap as fo
@@ -110,7 +110,7 @@ def test_a_split_pass_adds_to_main_grad_and_to_the_history_once(device, scaling,
             for inputs in halves if block is split else [halves[0] + halves[1]]:
                 y.backward(grad, inputs=inputs, retain_graph=True)
         grads = [p.main_grad - 4096 if p.grad is None else p.grad for p in (x, *block.parameters())]
-        outcomes.append([*grads, *block.buffers()])
+        outcomes.append([*map(local, grads), *block.buffers()])
     assert split.gate.weight.grad is None and split.down.weight.grad is None
     assert not any(step.tokens_inner for step in steps_of(plans[0], steps.Gemm))
     for result, expected in zip(*outcomes[::-1], strict=True):
@@ -297,15 +297,6 @@ def with_part(**parts):
     return block(torch.zeros(3, 64))
 
 
-def pruned(module):
-    return prune.identity(module, "weight")
-
-
-def patched(module):
-    module.forward = torch.neg
-    return module
-
-
 def function(**changes):
     arguments = {"x": torch.zeros(3, 64), "up": torch.zeros(96, 64), "down": torch.zeros(64, 96)}
     return fo.mlp(**arguments | changes)
@@ -329,10 +320,6 @@ MISTAKES = {
     "down the reverse": lambda: fo.MLP.from_linears(nn.Linear(64, 96), nn.Linear(64, 96)),
     "up is a torch.nn.modules.linear.Linear": lambda: with_part(up=nn.Linear(64, 96)),
     "up has a norm": lambda: with_part(up=fo.ColumnParallelLinear(64, 96, norm=nn.RMSNorm(64))),
-    "down has a hook that": lambda: with_part(down=pruned(fo.RowParallelLinear(96, 64))),
-    "norm has a hook that": lambda: with_part(norm=pruned(nn.RMSNorm(64))),
-    "up has had its forward": lambda: with_part(up=patched(fo.ColumnParallelLinear(64, 96))),
-    "norm has had its forward": lambda: function(norm=patched(nn.LayerNorm(64))),
     "same recipe": lambda: with_part(gate=fo.ColumnParallelLinear(64, 96, recipe=fo.Recipe("row"))),
 }
 

@@ -16,6 +16,7 @@ from support.layers import (
     buffer_on,
     every_kind,
     every_scaling,
+    local,
     on_two_ranks,
     part,
     shard,
@@ -47,8 +48,9 @@ def test_one_rank_draws_what_nn_linear_draws(device, cls):
 def test_shards_are_drawn_like_the_full_layer(device, kind, seeds):
     torch.manual_seed(dist.get_rank() if seeds == "different" else 0)
     first, second = (LAYERS[kind](256, 512, device=device) for _ in range(2))
-    weights, biases = whole(first.weight[None], 0), whole(first.bias[None], 0)
-    assert first.weight.shape == ((256, 256) if kind == "column" else (512, 128))
+    weights, biases = whole(local(first.weight)[None], 0), whole(local(first.bias)[None], 0)
+    assert first.weight.shape == (512, 256)
+    assert local(first.weight).shape == ((256, 256) if kind == "column" else (512, 128))
     assert torch.corrcoef(weights.flatten(1))[0, 1].abs() < 0.02
     assert not torch.equal(first.weight, second.weight)
     assert torch.equal(biases[0], biases[1]) == (kind == "row")

@@ -10,6 +10,7 @@ from support.layers import (
     assert_matches,
     both_modes,
     every_kind,
+    local,
     on_ranks,
     on_two_ranks,
     recorded_plans,
@@ -114,9 +115,9 @@ def test_a_compiled_split_pass_adds_to_main_grad_once(device, kind, backend, pac
         with torch.autograd.graph.saved_tensors_hooks(getattr(torch.Tensor, pack), lambda t: t):
             y = torch.compile(layer, backend=backend, fullgraph=True)(x)
         backward(y, problem.local(problem.full_grads[0], "y"), [x])
-        untouched = not layer.weight.main_grad.any()
+        untouched = not local(layer.weight.main_grad).any()
         backward(y, problem.local(problem.full_grads[0], "y"), [layer.weight])
-    results = {"y0": y, "x.grad": x.grad, "weight0.grad": layer.weight.main_grad}
+    results = {"y0": y, "x.grad": x.grad, "weight0.grad": local(layer.weight.main_grad)}
     assert_matches(results, problem.expected())
     assert untouched
 

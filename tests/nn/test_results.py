@@ -13,6 +13,7 @@ from support.layers import (
     buffer_on,
     every_kind,
     every_scaling,
+    local,
     on_ranks,
     part,
     recorded_plans,
@@ -158,9 +159,9 @@ def test_no_input_features(device, scaling):
         y.sum().backward()
     # The CPU executor would run a small collective without columns, but a GPU cannot.
     assert plans and not any(steps_of(plan, steps.SmallCollective) for plan in plans)
-    assert torch.equal(y, layer.bias.expand(32, 32))
-    assert (x.grad.shape, layer.weight.grad.shape) == ((16, 0), (32, 0))
-    assert layer.bias.grad.tolist() == [32] * 32
+    assert torch.equal(y, local(layer.bias).expand(32, 32))
+    assert (x.grad.shape, local(layer.weight.grad).shape) == ((16, 0), (32, 0))
+    assert local(layer.bias.grad).tolist() == [32] * 32
 
 
 def transposed(tensor):
@@ -332,7 +333,8 @@ def test_three_blocks_on_one_buffer(device, scaling):
         dims = dict(zip("xwby", sharded_dims(kind), strict=True))
         x_full, *rest = map(whole, (x, layer.weight, layer.bias, y.grad), dims.values())
         full = unsharded(x_full, *([each] for each in rest))
-        results = dict(zip(full, (y, x.grad, layer.weight.grad, layer.bias.grad), strict=True))
+        grads = local(layer.weight.grad), local(layer.bias.grad)
+        results = dict(zip(full, (y, x.grad, *grads), strict=True))
         outcomes.append((results, {name: part(full[name], dims[name[0]]) for name in full}))
     assert len(outcomes) == 6
     for outcome in outcomes:
@@ -428,10 +430,10 @@ def test_gathers_move_fp8_and_several_weights_share_them(device):
 def test_only_the_local_fp8_input_is_saved(device, kind, scaling):
     problem = Problem(device, kind, tokens=(128,), depth=256)
     layer, x = problem.layer(fo.Recipe(scaling)), problem.leaf(problem.full_x, "x")
-    saved = []
+    saved, address = [], local(layer.weight).data_ptr()
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         layer(x)
-    num_bytes = sum(t.untyped_storage().nbytes() for t in saved if t is not layer.weight)
+    num_bytes = sum(t.untyped_storage().nbytes() for t in saved if t.data_ptr() != address)
     assert x.numel() <= num_bytes <= 1.04 * x.numel()  # The rest is scales.
 
 

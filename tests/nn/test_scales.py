@@ -120,9 +120,9 @@ def test_beside_an_fp8_weight_a_token_does_not_depend_on_the_others(
         assert_matches({"y": y[:1]}, expected)
 
 
-def test_a_reentrant_checkpoint_that_nothing_records_measures(device):
+def test_a_reentrant_checkpoint_measures_in_evaluation_mode(device):
     layer, x, expected = trained(Problem(device, "column"))
-    with torch.no_grad():
+    with torch.no_grad(), evaluating(layer):
         assert_matches({"y": checkpoint(layer, x.requires_grad_(), use_reentrant=True)}, expected)
 
 

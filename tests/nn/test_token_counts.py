@@ -16,6 +16,7 @@ from support.layers import (
     buffer_on,
     every_kind,
     every_scaling,
+    local,
     on_ranks,
     shard,
 )
@@ -131,7 +132,7 @@ def test_compiled_code_takes_changing_counts(device, backend):
 @every_kind
 def test_counts_that_do_not_fit_are_refused(device, kind):
     layer = LAYERS[kind](128, 128, group=buffer_on(device), device=device)
-    x = torch.zeros(8, layer.weight.shape[1], device=device)
+    x = torch.zeros(8, local(layer.weight).shape[1], device=device)
     with pytest.raises(ValueError, match=rf"^{type(layer).__name__}: token_counts is \[3, 4\]"):
         layer(x, token_counts=[3, 4])
     with pytest.raises(TypeError, match="list of Python integers"):

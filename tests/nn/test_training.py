@@ -15,6 +15,7 @@ from support.layers import (
     both_modes,
     every_kind,
     every_scaling,
+    local,
     on_two_ranks,
     rank_and_world,
     recorded_plans,
@@ -85,7 +86,7 @@ def test_main_grad_accumulates(device, kind, sequence_parallel, scaling, depth):
     for _ in range(3):
         results = problem.run(layer)
     assert results["weight0.grad"] is None
-    results["weight0.grad"] = (layer.weight.main_grad - 4096) / 3
+    results["weight0.grad"] = (local(layer.weight.main_grad) - 4096) / 3
     assert_matches(results, problem.expected(), fp8=scaling is not None)
 
 
@@ -134,7 +135,7 @@ def test_delayed_scaling_remembers_its_last_steps(device, kind, sequence_paralle
     x, grad = problem.local(problem.full_x, "x"), problem.local(problem.full_grads[0], "y")
     outcomes = [problem.run(layer, (x / 2**i).requires_grad_(), [grad / 4**i]) for i in range(4)]
     layer(100 * x)  # Only backward writes the history.
-    amaxes = torch.stack([each.abs().max().float() for each in (x, layer.weight.detach(), grad)])
+    amaxes = torch.stack([each.abs().max().float() for each in (x, local(layer.weight), grad)])
     factors = torch.tensor([[1 / 8, 1 / 4, 1 / 2], [1, 1, 1], [1 / 64, 1 / 16, 1 / 4]])
     assert_identical(layer.amax_history, amaxes[:, None] * factors.to(device))
     assert_identical(outcomes[0], measured)
@@ -327,9 +328,9 @@ def test_a_refusal_on_one_rank_reaches_its_peer(device, mistake):
 
 
 @on_two_ranks
-def test_a_sharded_loss_scaler_backs_off_on_all_ranks_if_one_overflows(device):
+def test_a_sharded_loss_scaler_serves_plain_slices(device):
     problem = Problem(device, "column", dtype=torch.float32)
-    layer, x = problem.layer(fo.Recipe()), problem.local(problem.full_x, "x")
+    layer, x = problem.layer(fo.Recipe(), dtensor=False), problem.local(problem.full_x, "x")
     optimizer, before = torch.optim.SGD(layer.parameters(), lr=1.0), layer.weight.clone()
     scaler = ShardedGradScaler(device.type, init_scale=4.0)
     scaler.scale(layer(x).sum() * (torch.inf if rank_and_world()[0] else 1.0)).backward()

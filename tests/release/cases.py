@@ -129,6 +129,26 @@ def part(full, dim):
     return full if dim is None else full.chunk(world, dim)[rank]
 
 
+def state_of(model):
+    """The state dict, with the amax histories of the layer classes even beside DTensors."""
+    state = model.state_dict()
+    for name, layer in model.named_modules():
+        is_class = isinstance(layer, fo.ColumnParallelLinear | fo.RowParallelLinear)
+        if is_class and layer.amax_history is not None:
+            state[f"{name}.amax_history".lstrip(".")] = layer.amax_history
+    return state
+
+
+def as_released(key, tensor):
+    """This rank's plain tensor, in the shape that the releases gave it."""
+    if not hasattr(tensor, "to_local"):
+        return tensor
+    local = tensor.detach().to_local()
+    if key.endswith("weight_scale") and local.dim() == 3:
+        return local.view(()) if local.numel() == 1 else local[0]
+    return local
+
+
 def batch(case):
     """A full input and output gradient, far apart in size so that swapped amaxes show."""
     rows, cols = full_shape(case)
@@ -142,6 +162,8 @@ def step(layer, case, gain=1):
     y = layer(x)
     y = y[0] if isinstance(y, tuple) else y  # Megatron's layers also return a bias.
     y.backward((part(grad, dims["y"]) * gain).to(y.device))
-    grads = {name: each.grad for name, each in layer.named_parameters() if each.requires_grad}
+    grads = {
+        k: as_released(k, each.grad) for k, each in layer.named_parameters() if each.requires_grad
+    }
     layer.zero_grad()
     return {"y": y.detach(), "x": x.grad, **grads}

@@ -26,7 +26,17 @@ import torch.nn.functional as F
 from torch import nn
 
 import fp8overlap as fo
-from release.cases import DELAYED, E4M3, SEQUENCE, WHOLE, draw, part, rank_and_world
+from release.cases import (
+    DELAYED,
+    E4M3,
+    SEQUENCE,
+    WHOLE,
+    as_released,
+    draw,
+    part,
+    rank_and_world,
+    state_of,
+)
 
 BOTH_RELEASES, SINCE_0_2 = ("0.1.0", "0.2.0"), ("0.2.0",)
 HIDDEN, FFN, VOCABULARY = 16, 32, 33
@@ -296,6 +306,8 @@ def whole(key, tensor):
 
     Scales and amax histories of the layer classes stay this rank's own.
     """
+    if hasattr(tensor, "full_tensor") and key.endswith("weight_scale"):
+        return as_released(key, tensor).cpu().clone()
     if hasattr(tensor, "full_tensor"):
         if tensor.element_size() > 1:
             return tensor.detach().full_tensor().cpu().clone()
@@ -311,7 +323,7 @@ def whole(key, tensor):
 
 
 def whole_state(model):
-    return {key: whole(key, tensor) for key, tensor in model.state_dict().items()}
+    return {key: whole(key, tensor) for key, tensor in state_of(model).items()}
 
 
 def whole_moments(model, optimizer):

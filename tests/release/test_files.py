@@ -84,16 +84,22 @@ def assert_recipe(recipe, fields):
     assert hash(recipe) == hash(fo.Recipe(**fields))
 
 
+def local_state(layer):
+    return {
+        key: cases.as_released(key, each).clone() for key, each in cases.state_of(layer).items()
+    }
+
+
 def check_layer(layer, name, history="amax_history"):
     """It holds what was stored, computes with it, and carries the history on."""
     case, stored = CASES[name], stored_state(name)
-    before = {key: each.clone() for key, each in layer.state_dict().items()}
+    before = local_state(layer)
     results = cases.step(layer, case)
     assert_same_tensors(before, stored)
     tolerance = FP8_TOLERANCE if layer.recipe.scaling else BF16_TOLERANCE
     assert_close(results, exact_results(name), tolerance)
     if case.recipe.get("scaling") == "delayed":
-        old, new = stored[history], layer.state_dict()[history].cpu()
+        old, new = stored[history], local_state(layer)[history].cpu()
         assert old.all()
         assert torch.equal(new[:, 1:], old[:, :-1])
         # The last stored step had twice this input and gradient.
@@ -120,7 +126,7 @@ def check_whole_layer(name, device):
     assert layer.training == (not case.fp8)
     assert repr(layer) == repr(twin)
     # A cast of the layer leaves FP8 weights, scales and histories alone.
-    assert_same_tensors(layer.to(torch.bfloat16).state_dict(), twin.cpu().state_dict())
+    assert_same_tensors(local_state(layer.to(torch.bfloat16)), local_state(twin.cpu()))
 
 
 @pytest.mark.parametrize("name", ONE_RANK)

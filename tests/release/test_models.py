@@ -8,6 +8,8 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_map_only
 
 import fp8overlap as fo
 from release import models
@@ -78,7 +80,7 @@ def load_checkpoint_of_classes(folder, model, optimizer, name, device):
     if optimizer:
         models.train_step(model, optimizer, name, device)  # Creates the state to be filled.
         key = f"optimizer{rank_and_world()[0]}"
-        state = {key: optimizer.state_dict()}
+        state = {key: tree_map_only(DTensor, DTensor.to_local, optimizer.state_dict())}
         dcp.load(state, checkpoint_id=folder, no_dist=True)
         optimizer.load_state_dict(state[key])
     dcp.load({"model": fo.sharded_state_dict(model)}, checkpoint_id=folder)

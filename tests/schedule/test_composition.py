@@ -1,6 +1,8 @@
 """Several collectives in one schedule, and kernels that store to peers: proved, and really run."""
 
 import itertools
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from support.schedules import METHODS, ROUTES, Chain, KernelStores, plan, prove
 import fp8overlap as fo
 from fp8overlap._executor.plan import Plan
 from fp8overlap._native import core
+from fp8overlap._ops import prepared
 from fp8overlap._schedule import steps
 from fp8overlap._schedule.builder import Builder
 from fp8overlap._schedule.gather import Gather
@@ -117,7 +120,8 @@ def test_the_builder_keeps_to_its_limits_while_planning():
 
 def run(case, buffer, tensors):
     compiled = Plan("test", case.plan(buffer._transport.topology).schedule, buffer.device)
-    buffer._call("test", lambda: compiled, tensors)
+    with mock.patch.object(prepared, "_plan_for", return_value=compiled):
+        prepared.run(SimpleNamespace(name="test"), tensors, buffer._name)
     return tensors["out"]
 
 

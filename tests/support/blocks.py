@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fp8overlap as fo
-from support.layers import buffer_on, part, rank_and_world
+from support.layers import buffer_on, local, part, rank_and_world
 from support.operations import exact, randn, relative_error
 
 ACTIVATIONS = {
@@ -121,7 +121,8 @@ class BlockProblem:
         y.backward(self.local(self.full_grad).to(y.dtype))
         results = results_of(model, x, y)
         if isinstance(model, Unfused) and self.span and dist.is_initialized():
-            for name in (name for name in results if name.startswith("norm.")):
+            is_summed = hasattr(getattr(model.norm, "weight", None), "to_local")
+            for name in (name for name in results if name.startswith("norm.") and not is_summed):
                 results[name] = results[name].float().cpu()
                 dist.all_reduce(results[name])
         return results
@@ -145,7 +146,7 @@ class BlockProblem:
 
 def results_of(model, x, y):
     """The output, and the gradients under their tensors' names."""
-    grads = {name: each.grad for name, each in [("x", x), *model.named_parameters()]}
+    grads = {name: local(each.grad) for name, each in [("x", x), *model.named_parameters()]}
     return {"y": y.detach()} | {name: grad for name, grad in grads.items() if grad is not None}
 
 

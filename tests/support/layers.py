@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.utils._pytree import tree_map
 
 import fp8overlap as fo
 from fp8overlap._executor.plan import Plan
@@ -54,6 +55,11 @@ def buffer_on(device, transport="auto"):
     return _buffers[transport]
 
 
+def local(tensor):
+    """This rank's part of a DTensor. Anything else is returned as it is."""
+    return tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor
+
+
 def part(full, dim):
     """This rank's slice along ``dim``; everything if that is None."""
     if dim is None:
@@ -63,13 +69,13 @@ def part(full, dim):
     return full.narrow(dim, rank * size, size)
 
 
-def whole(local, dim):
+def whole(mine, dim):
     """The ranks' slices joined along ``dim``, in FP64 on the CPU."""
-    local = exact(local).cpu().contiguous()
+    mine = exact(local(mine)).cpu().contiguous()
     if dim is None or not dist.is_initialized():
-        return local
-    parts = [torch.empty_like(local) for _ in range(dist.get_world_size())]
-    dist.all_gather(parts, local)
+        return mine
+    parts = [torch.empty_like(mine) for _ in range(dist.get_world_size())]
+    dist.all_gather(parts, mine)
     return torch.cat(parts, dim)
 
 
@@ -90,7 +96,9 @@ def unsharded(x, weights, biases, grads):
 def named(ys, x, weights, biases):
     results = {f"y{index}": y.detach() for index, y in enumerate(ys)} | {"x.grad": x.grad}
     for name, tensors in (("weight", weights), ("bias", biases)):
-        results |= {f"{name}{i}.grad": t.grad for i, t in enumerate(tensors) if t is not None}
+        results |= {
+            f"{name}{i}.grad": local(t.grad) for i, t in enumerate(tensors) if t is not None
+        }
     return results
 
 
@@ -103,6 +111,7 @@ def assert_matches(results, expected, fp8=True):
 
 
 def assert_identical(results, expected):
+    results, expected = tree_map(local, (results, expected))
     torch.testing.assert_close(results, expected, rtol=0, atol=0)
 
 
@@ -217,7 +226,7 @@ def three_steps(model, device, call=None):
         model.zero_grad()
         y = call(x)
         y.backward(shard(10 + step, device) * 4**step)
-        record += [y.detach(), x.grad, *(parameter.grad for parameter in model.parameters())]
+        record += [y.detach(), x.grad, *(local(parameter.grad) for parameter in model.parameters())]
         record += [buffer.clone() for buffer in model.buffers()]
     return record
 

@@ -12,12 +12,10 @@ from unittest import mock
 import torch
 
 import fp8overlap as fo
-from fp8overlap._nn import functional, mlp
-from fp8overlap._nn.calls import Backward as LinearBackward
-from fp8overlap._nn.calls import Forward as LinearForward
-from fp8overlap._nn.layers import Projection
-from fp8overlap._nn.mlp_calls import MlpBackward, MlpForward
+from fp8overlap._nn import passes
+from fp8overlap._nn.autograd import Passes
 from fp8overlap._nn.peers import Peers
+from fp8overlap._nn.run import Down, Site, Weight, run_block
 from fp8overlap._ops.arguments import Arguments
 from fp8overlap._schedule import all_reduce, linear, linear_backward, operations, probe
 from fp8overlap._schedule.builder import Builder
@@ -253,7 +251,8 @@ class Block(NamedTuple):
         rows = sizes[topology.rank] if case.sequence_parallel else sum(sizes)
         x = torch.empty(case.sequences, rows, case.k, dtype=torch.bfloat16)
         wire = torch.float8_e4m3fn if case.fp8_wire else None
-        recipe = fo.Recipe("delayed" if history else scaling, wire_dtype=wire)
+        options = {"wire_dtype": wire, "fast_accum": not self.wants}
+        recipe = fo.Recipe("delayed" if history else scaling, **options)
 
         def projection(n, k):
             weight = x.new_empty(n, k)
@@ -261,51 +260,55 @@ class Block(NamedTuple):
                 kind = weight_scaling(scaling)
                 scale = torch.empty(scale_shape(kind, n, k))
                 weight = fo.QuantizedTensor(torch.empty(n, k, dtype=E4M3), scale, kind)
-            return Projection(weight, x.new_empty(n), recipe, torch.empty(3, history), True)
+            return Weight.of(weight, x.new_empty(n), recipe)._replace(
+                history=torch.empty(3, history)
+            )
 
         firsts, calls = [projection(n, case.k) for n in case.ns], []
         norm = self.norm and getattr(torch.nn, self.norm)(case.k)
 
-        def record(layer, tensors, *ranks):
-            calls.append((layer, tensors))
+        def record(passes, block, tensors, *ranks):
+            calls.append((block, tensors))
             raise StopIteration
 
-        with mock.patch.object(functional, "run", record), contextlib.suppress(StopIteration):
-            if self.down:
-                mlp._apply(
-                    "mlp", x, firsts, projection(case.k, case.ns[0]), False, "silu", norm, False,
-                    self.residual, ranks, case.sequence_parallel, 1, case.method, sizes, None,
-                )  # fmt: skip
-            functional.apply(
-                "layer", "column", x, *firsts[0][:2], ranks, case.sequence_parallel, 1, recipe,
-                case.method, token_counts=sizes, history=firsts[0].history, norm=norm,
-            )  # fmt: skip
-        ((layer, tensors),) = calls
-        for each in layer.layers if self.cached and scaling and not case.prequantized else ():
-            tensors[each.regions.cache] = torch.empty(each.cache(tensors).num_bytes, dtype=E4M3)
-        kind = MlpForward if self.down else LinearForward
-        return kind(layer, True, not case.prequantized), tensors
+        site = Site("block", ranks, case.sequence_parallel, 1, case.method, sizes)
+        down = Down(projection(case.k, case.ns[0]), "silu", residual=self.residual)
+        with mock.patch.object(Passes, "run", record), contextlib.suppress(StopIteration):
+            run_block(
+                site, "column", x, *((firsts, norm, down) if self.down else (firsts[:1], norm))
+            )
+        ((block, tensors),) = calls
+        for cast in block.weight_casts() if self.cached else ():
+            tensors[cast.cache] = torch.empty(cast.stage.cache(tensors).num_bytes, dtype=E4M3)
+        return passes.Forward(block, True, not case.prequantized), tensors
 
     def plan(self, topology):
         call, tensors = self.forward(topology)
         if self.wants:
             x, norm, weights, biases = self.wants
-            count = len(call.layer.weights)
-            weights = "-" * count if self.layer.prequantized else weights[-count:]
+            names = call.block.weights
+            weights = "-" * len(names) if self.layer.prequantized else weights[-len(names) :]
             for name, result in call.results(tensors).items():
                 tensors["grad" if name == "out" else name] = result.like(tensors["x"])
-            for names, want in zip(call.layer.weights, weights, strict=True):
-                if want == "a":
-                    tensors[names.main_grad] = torch.empty(tensors[names.weight].shape)
-            norm = bool(norm and self.norm)
-            x = x or not (norm or (weights + biases[-count:]).strip("-"))
-            kind = MlpBackward if self.down else LinearBackward
-            call = kind(call, tensors["x"].shape, x, weights, biases[-count:], norm)
+            wants = {key: "r" for key in tensors if key.startswith("norm_") and norm}
+            for each, weight, bias in zip(names, weights, biases[-len(names) :], strict=True):
+                wants |= {each.weight: weight, each.bias: bias}
+                if weight == "a":
+                    tensors[each.main_grad] = torch.empty(tensors[each.weight].shape)
+            wants["x"] = "r" if x or set(wants.values()) == {"-"} else "-"
+            sets = (frozenset(key for key in wants if wants[key] == want) for want in "ra")
+            call = passes.Backward(call, tensors["x"].shape, *sets)
+            for key in {
+                key for stage in call.forward.block.stages for key in stage.names.histories
+            }:
+                if key not in call.histories:
+                    tensors.pop(key, None)
         results = call.results(tensors)
         arguments = Arguments(call.name, topology, tensors, results)
 
         def views(names, *starts):
-            return tuple(arguments.output(name) for name in names if name.startswith(starts))
+            found = (n for n in names if n.startswith(starts) or n.endswith(starts[0]))
+            return tuple(map(arguments.output, found))
 
         outputs, updated = views(results, "out", "grad"), ()
         saved = views(results, "saved")

@@ -44,6 +44,7 @@ class Separate(Plain):
     def __init__(self, plain: Plain, scaling: str | None, buffer: UserBuffer) -> None:
         super().__init__(plain.hidden, plain.ffn, plain.place["device"])
         options: dict[str, Any] = {"group": buffer, "recipe": Recipe(scaling), **plain.place}
+        options["dtensor"] = False
         ffn = plain.ffn * buffer.world_size
         self.up = ColumnParallelLinear(plain.hidden, 2 * ffn, False, **options)
         self.down = RowParallelLinear(ffn, plain.hidden, False, **options)
@@ -53,7 +54,8 @@ class Separate(Plain):
 def fused(plain: Plain, scaling: str, buffer: UserBuffer | None = None) -> nn.Module:
     block = MLP(
         plain.hidden, plain.ffn * (buffer.world_size if buffer else 1),
-        norm=copy.deepcopy(plain.norm), group=buffer, recipe=Recipe(scaling), **plain.place,
+        norm=copy.deepcopy(plain.norm), group=buffer, recipe=Recipe(scaling), dtensor=False,
+        **plain.place,
     )  # fmt: skip
     weights = (*plain.up.weight.detach().chunk(2), plain.down.weight.detach())
     for name, weight in zip(("gate", "up", "down"), weights, strict=True):

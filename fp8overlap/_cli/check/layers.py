@@ -58,6 +58,7 @@ class LayerSample(NamedTuple):
     def run(self, **options: Any) -> list[torch.Tensor]:
         """``options`` are the layers'."""
         whole, options = self.whole, options | {"sequence_parallel": self.sequence_parallel}
+        options["dtensor"] = False
         module: nn.Module
         if self.operation == BLOCK:
             options |= {"gate": whole.gate, "norm": whole.norm}

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..._nn import functional, peers
+from ..._nn import peers
+from ..._nn.run import Site, Weight, run_block
 from ..._torch import PLAIN_TYPES
 from .._classes import is_from
 from .._sharding import WIDE
@@ -108,8 +109,7 @@ def _gather(data: torch.Tensor, ranks: peers.Peers) -> torch.Tensor:
     """A row of bytes from each rank. A layer carries them, so a missing rank is a ``PeerError``."""
     identity = torch.eye(len(data), dtype=torch.bfloat16, device=data.device)
     with torch.autocast(data.device.type, enabled=False):
-        rows: torch.Tensor = functional.apply(
-            "parallelize: comparing the ranks' inputs", "column", data.bfloat16().unsqueeze(0),
-            identity, None, ranks, True, 0, WIDE, "auto",
-        )  # fmt: skip
+        site = Site("parallelize: comparing the ranks' inputs", ranks, sequence_parallel=True)
+        x = data.bfloat16().unsqueeze(0)
+        (rows,) = run_block(site, "column", x, [Weight(identity, None, WIDE)])
     return rows.to(torch.uint8)

@@ -18,6 +18,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
+from ..._nn.dtensors import local
 from .._linear import Sharded
 from .._probes import Norm, is_patched, norm_of
 from .._replicated import localize
@@ -91,7 +92,7 @@ def _plain_layer(layer: Sharded) -> nn.Module:
     if sharding.exchange is not None or not (is_local or layer.ranks.world == 1):
         return layer
     weight, bias, *_ = layer.projection(exchanged=False, is_decoding=True)
-    return redirected(layer, functools.partial(_multiply, layer, weight, bias))
+    return redirected(layer, functools.partial(_multiply, layer, local(weight), local(bias)))
 
 
 def _multiply(layer: nn.Module, weight: Any, bias: torch.Tensor | None, x: torch.Tensor) -> Any:

@@ -19,7 +19,7 @@ from torch.distributed.tensor import Shard
 
 from ..._executor.types import FP8_DTYPES
 from ..._nn.recipe import Recipe
-from ..._nn.state import why_not_input_scale
+from ..._ops.quantized import why_not_input_scale
 from ..._schedule.memory import BLOCK
 from .._linear import Fp8Weight, Sharded
 

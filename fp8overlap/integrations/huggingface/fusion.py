@@ -13,13 +13,13 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import nn
 
-from .._calls import FusedNorm, SharedOutputs
+from ..._nn.norms import FusedNorm
+from .._calls import SharedOutputs
 from .._linear import Sharded
 from .._mlp import PendingNorm, applied, are_untouched, fuse_mlp
 from .._probes import Norm, mlp_of, norm_of, only_projects, readers_of_norms
-from .._replicated import localize
 from .._siblings import hand_to
-from .._stand_in import is_wrapped, redirected, stand_in, wrap_forward
+from .._stand_in import is_wrapped, redirected, wrap_forward
 from .plan import PACKED, Resolved, parent_of
 
 
@@ -119,10 +119,11 @@ def _defer_norms(
 
 
 def _defer(pair: _Pair, norm: nn.Module, x: torch.Tensor) -> PendingNorm:
-    own, equivalent = localize(stand_in(norm))._parameters, stand_in(pair.equivalent)
-    for name in pair.equivalent._parameters:
-        equivalent._parameters[name] = own.get(name)
-    return PendingNorm(x, norm, FusedNorm(equivalent, pair.zero_centered))
+    own, like = norm._parameters, pair.equivalent
+    form = cast(float, like.eps), isinstance(like, nn.LayerNorm), like.normalized_shape[0]
+    return PendingNorm(
+        x, norm, FusedNorm(own["weight"], own.get("bias"), *form, pair.zero_centered)
+    )
 
 
 def _project(

@@ -200,7 +200,7 @@ def _prepare_quantization(model: nn.Module) -> dict[str, Fp8Weight]:
         shape = scale_shape(scaling, *layer.weight.shape)
         fp8 = Fp8Weight(torch.float8_e4m3fn, scaling, "weight_scale", shape, None, ())
         recipe = formats.recipe_for(fp8, layer.sharding.recipe)
-        layer.sharding = dataclasses.replace(layer.sharding, recipe=recipe)
+        layer.sharding, layer.recipe = dataclasses.replace(layer.sharding, recipe=recipe), recipe
         expect_fp8(layer, fp8)
         formats.check_slices(name, layer)
         weights[f"{name}.weight"] = fp8

@@ -205,7 +205,7 @@ def _shard_adapters(wrapper: Any, adapters: list[str]) -> None:
     tied = {half: half.weight for half in whole if isinstance(half.weight, DTensor)}
     for half, weight in tied.items():
         half.weight = nn.Parameter(weight.to_local().detach().clone())
-    replicate_the_rest(wrapper, mesh, whole if "_sums_gradients" in vars(base) else [])
+    replicate_the_rest(wrapper, mesh, whole if vars(base).get("_sums_gradients") else [])
     for half, weight in tied.items():
         half.weight = weight
     dropouts = [wrapper.lora_dropout[name] for name in adapters]

@@ -16,7 +16,7 @@ from megatron.core import activations
 from megatron.core.transformer import attention, mlp, transformer_layer
 from torch import nn
 
-from ..._nn.mlp import _apply as apply_mlp
+from ..._nn.run import Down, Site, run_block
 from .._stand_in import is_wrapped, redirected, wrap_forward
 from .layers import ColumnParallelLinear, RowParallelLinear
 from .norm import Norm
@@ -77,13 +77,11 @@ class MLP(mlp.MLP):  # type: ignore[misc]
             normalised = hidden_states if norm is None else norm(hidden_states)
             return super().forward(normalised, per_token_scale, **kwargs)
         _wait_for_parameters(up, down)
-        x, fused = hidden_states, up.fused_norm(norm)
-        output = apply_mlp(
-            type(self).__name__, x, [up.projection(x, up.weight, up.bias)],
-            down.projection(x, down.weight, None), self.config.gated_linear_unit, activation,
-            fused.module, fused.zero_centered, False, up._peers, up.sequence_parallel, 0, up.method,
-            None, down._serial,
-        )  # fmt: skip
+        site = Site(type(self).__name__, up.ranks, up.sequence_parallel, 0, up.method)
+        weights = [up.operand(up.weight, up.bias)]
+        rest = Down(down.operand(down.weight, None), activation, self.config.gated_linear_unit)
+        site, fused = site._replace(serial=down._serial), up.fused_norm(norm)
+        (output,) = run_block(site, "column", hidden_states, weights, fused, rest)
         return output, down.bias
 
 

@@ -7,7 +7,7 @@ checkpoints see no difference.
 from __future__ import annotations
 
 import copy
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -15,27 +15,27 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.transformer.utils import ensure_metadata_has_dp_cp_group
 
 from ..._buffer.user_buffer import UserBuffer
-from ..._nn import functional, peers
-from ..._nn.layers import Projection
-from ..._nn.recipe import DEFAULT_RECIPE, Recipe, check_recipe, new_history
-from ..._nn.serial import Serial
-from ..._nn.state import raise_to_maximum
+from ..._nn import peers
+from ..._nn.layers import SHARDED_DIMS
+from ..._nn.norms import FusedNorm
+from ..._nn.recipe import DEFAULT_RECIPE, Recipe, check_recipe
+from ..._nn.run import Site, Weight, run_block
+from ..._nn.state import LayerState, moved_history
 from ..._ops.overlap import check_method
-from .._calls import NO_NORM, FusedNorm
-from .._stand_in import stand_in
 from .norm import Norm
 
 
-class _Overlapped(torch.nn.Module):
+class _Overlapped(LayerState):
     """What both layers add to the Megatron class that follows this one in their bases."""
 
     _kind: ClassVar[str]
 
     tp_group: dist.ProcessGroup | None
     is_expert: bool
+    sequence_parallel: bool
     gtp_remat_size: int
-    #: Pickles of 0.1.0 lack it.
-    _serial: Serial | None = None
+    #: Megatron's checkpoints have the history in the extra state.
+    _saves_history = False
 
     def __init__(
         self,
@@ -67,43 +67,34 @@ class _Overlapped(torch.nn.Module):
                 f"{name}: gtp_remat_size is {self.gtp_remat_size}, but this layer does not gather "
                 "its weight. Initialise model parallelism with gtp_remat_size=1."
             )
+        group = _group_of(name, self.tp_group, buffer)
+        self._join(group, SHARDED_DIMS[self._kind], self._kind, input_size, output_size)
         self.recipe, self.method = recipe, method
-        self._buffer = buffer  # Keeps it alive.
-        self._peers = _identify(name, self.tp_group, buffer)
-        self._serial = Serial(self._peers.name, self._kind, input_size, output_size)
-        # Not a module buffer, which Megatron's Float16Module would round to 16 bits.
-        self.amax_history = new_history(recipe, "cpu")
 
-    def projection(
-        self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
-    ) -> Projection:
-        """The layer's part in a call on the device of ``x``."""
-        if self.amax_history is not None and self.amax_history.device != x.device:
-            with torch.inference_mode(False):  # Training may follow, and write to it.
-                self.amax_history = self.amax_history.to(x.device)
+    def operand(self, weight: torch.Tensor, bias: torch.Tensor | None) -> Weight:
+        """The layer's part in a call. Megatron may bring another weight than the layer's own."""
+        history = moved_history(self.amax_history, weight)
+        if history is not self.amax_history:
+            self.amax_history = history
         training = self.training and weight.requires_grad
         if hasattr(weight, "__fsdp_param__"):
             # Megatron-FSDP leaves a stale main_grad on its parameters. A view has none.
             weight = weight.view_as(weight)
-        return Projection(weight, bias, self.recipe, self.amax_history, training)
+        return Weight(weight, bias, self.recipe, history, training)
 
     def _linear(
-        self,
-        x: torch.Tensor,
-        weight: torch.Tensor,
-        bias: torch.Tensor | None,
-        communicates: bool,
-        sequence_parallel: bool,
-        norm: FusedNorm = NO_NORM,
+        self, x: torch.Tensor, weight: Weight, communicates: bool, norm: FusedNorm | None = None
     ) -> torch.Tensor:
-        part = self.projection(x, weight, bias)
-        y: torch.Tensor = functional.apply(
-            type(self).__name__, self._kind, x, part.weight, bias,
-            self._peers if communicates else peers.ALONE, sequence_parallel, 0,
-            self.recipe, self.method, history=part.history, training=part.training,
-            serial=self._serial, norm=norm.module, zero_centered_norm=norm.zero_centered,
-        )  # fmt: skip
-        return y
+        ranks = self.ranks if communicates else peers.ALONE
+        layout = self.sequence_parallel, 0, self.method, None
+        site = Site(type(self).__name__, ranks, *layout, self._serial)
+        return run_block(site, self._kind, x, [weight], norm)[0]
+
+    def quantize_weight_(self) -> NoReturn:
+        raise TypeError(
+            "quantize_weight_: Megatron's checkpoints have no place for an FP8 weight's scales. "
+            "Use fp8overlap's own layer classes for inference with FP8 weights."
+        )
 
     def get_extra_state(self) -> torch.Tensor | None:
         """This rank's amax history; without delayed scaling None, as from Megatron's layers."""
@@ -111,12 +102,8 @@ class _Overlapped(torch.nn.Module):
 
     def set_extra_state(self, state: object) -> None:
         """Takes a history of any length. After any other state, the next step measures scales."""
-        if self.amax_history is None:
-            return
-        self.amax_history.zero_()
-        if isinstance(state, torch.Tensor) and state.shape[:-1] == (3,):
-            steps = min(state.shape[1], self.amax_history.shape[1])
-            self.amax_history[:, :steps] = state[:, :steps]
+        fits = isinstance(state, torch.Tensor) and state.shape[:-1] == (3,)
+        self._load_history(state if fits else None)  # type: ignore[arg-type]
 
     def sharded_state_dict(
         self,
@@ -135,14 +122,14 @@ class _Overlapped(torch.nn.Module):
             if self.is_expert:
                 replicas = parallel_state.get_expert_data_parallel_group()
             for group in (self.tp_group, replicas):
-                raise_to_maximum(self.amax_history, group)
+                peers.raise_to_maximum(self.amax_history, group)
         return super().sharded_state_dict(prefix, sharded_offsets, groups)  # type: ignore[misc]
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, scaling={self.recipe.scaling!r}"
 
 
-def _identify(name: str, group: dist.ProcessGroup | None, buffer: object) -> peers.Peers:
+def _group_of(name: str, group: dist.ProcessGroup | None, buffer: object) -> object:
     # To Megatron's layers, no group means one rank, not the world.
     ranks = peers.ALONE if group is None else peers.identify(group)
     if buffer is None:
@@ -153,7 +140,7 @@ def _identify(name: str, group: dist.ProcessGroup | None, buffer: object) -> pee
             f"{name}: buffer is {buffer!r}, and this is rank {ranks.rank} of {ranks.world} in "
             "tp_group. Pass UserBuffer(tp_group), or None for the group's shared buffer."
         )
-    return peers.identify(buffer)
+    return buffer
 
 
 class ColumnParallelLinear(_Overlapped, tensor_parallel.ColumnParallelLinear):  # type: ignore[misc]
@@ -168,28 +155,24 @@ class ColumnParallelLinear(_Overlapped, tensor_parallel.ColumnParallelLinear):  
     """
 
     _kind = "column"
-    #: Set on the stand-in of one call.
-    _norm = NO_NORM
-
-    weight: torch.nn.Parameter
-    sequence_parallel: bool
 
     def forward(
         self, input_: torch.Tensor, *args: Any, norm: Norm | None = None, **kwargs: Any
     ) -> Any:
-        """``norm`` is applied to the input as it is cast."""
-        if norm is None:
-            return super().forward(input_, *args, **kwargs)
-        self.projection(input_, self.weight, None)  # The layer itself must keep the moved history.
-        layer = stand_in(self)
-        layer._norm = self.fused_norm(norm)
-        return layer.forward(input_, *args, **kwargs)
+        """``norm`` is applied to the input first; if possible, as that is cast."""
+        if norm is None or args or kwargs or self.gather_output or self.weight is None:
+            return super().forward(input_ if norm is None else norm(input_), *args, **kwargs)
+        weight = self.operand(self.weight, None if self.skip_bias_add else self.bias)
+        is_sharded = bool(self.allreduce_dgrad or self.sequence_parallel)
+        communicates = is_sharded and not self.explicit_expert_comm
+        output = self._linear(input_, weight, communicates, self.fused_norm(norm))
+        return output, self.bias if self.skip_bias_add else None
 
-    def fused_norm(self, norm: Norm | None) -> FusedNorm:
+    def fused_norm(self, norm: Norm | None) -> FusedNorm | None:
         """A fused norm's gradient covers all tokens, and Megatron adds up those of the ranks."""
-        if norm is None:
-            return NO_NORM
-        return norm.fused(self._peers.world if self.sequence_parallel else 1)
+        return (
+            None if norm is None else norm.fused(self.ranks.world if self.sequence_parallel else 1)
+        )
 
     def _forward_impl(
         self,
@@ -203,7 +186,7 @@ class ColumnParallelLinear(_Overlapped, tensor_parallel.ColumnParallelLinear):  
     ) -> torch.Tensor:
         # Both flags are off for experts and with disable_grad_reduce: the caller communicates.
         communicates = allreduce_dgrad or sequence_parallel
-        return self._linear(input, weight, bias, communicates, sequence_parallel, self._norm)
+        return self._linear(input, self.operand(weight, bias), communicates)
 
 
 class RowParallelLinear(_Overlapped, tensor_parallel.RowParallelLinear):  # type: ignore[misc]
@@ -213,10 +196,6 @@ class RowParallelLinear(_Overlapped, tensor_parallel.RowParallelLinear):  # type
     """
 
     _kind = "row"
-
-    weight: torch.nn.Parameter
-    bias: torch.nn.Parameter | None
-    sequence_parallel: bool
 
     def forward(self, input_: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
         """Returns the output and, with ``skip_bias_add``, the bias that it lacks."""
@@ -230,10 +209,8 @@ class RowParallelLinear(_Overlapped, tensor_parallel.RowParallelLinear):  # type
         # Megatron sums a sequence-parallel bias's gradient over the ranks later, and the operator
         # would have summed it already. So that bias is added here, to this rank's tokens.
         in_operator = not (self.skip_bias_add or self.sequence_parallel)
-        output = self._linear(
-            input_, self.weight, self.bias if in_operator else None,
-            not self.explicit_expert_comm, self.sequence_parallel,
-        )  # fmt: skip
+        weight = self.operand(self.weight, self.bias if in_operator else None)
+        output = self._linear(input_, weight, not self.explicit_expert_comm)
         if self.skip_bias_add:
             return output, self.bias
         return output if in_operator or self.bias is None else output + self.bias, None

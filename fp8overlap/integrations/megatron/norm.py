@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from .._calls import FusedNorm
-from .._stand_in import stand_in
+from ..._nn.norms import FusedNorm
 
 
 class Norm(nn.Module):
@@ -40,8 +39,6 @@ class Norm(nn.Module):
             self.bias = nn.Parameter(torch.empty_like(self.weight))
         for parameter in self.parameters():
             parameter.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
-        kind = nn.RMSNorm if self.bias is None else nn.LayerNorm
-        self._equivalent = (kind(hidden_size, eps, device="meta"),)  # A tuple, so it is no child.
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -54,14 +51,12 @@ class Norm(nn.Module):
 
     def fused(self, shares: int) -> FusedNorm:
         """For a layer to apply. Each rank gets one of that many shares of the whole gradient."""
-        (template,) = self._equivalent
-        equivalent = stand_in(template)
-        for name in template._parameters:
-            value = self._parameters[name]
-            if shares > 1 and value is not None:
-                value = cast(nn.Parameter, torch.lerp(value.detach(), value, 1 / shares))
-            equivalent._parameters[name] = value
-        return FusedNorm(equivalent, self.zero_centered_gamma)
+        weight, bias = (
+            each if shares == 1 or each is None else torch.lerp(each.detach(), each, 1 / shares)
+            for each in (self.weight, self.bias)
+        )
+        form = self.eps, bias is not None, self.weight.shape[0], self.zero_centered_gamma
+        return FusedNorm(weight, bias, *form)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         x = self.cast(x)

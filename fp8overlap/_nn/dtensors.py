@@ -1,0 +1,290 @@
+"""DTensor parameters: making them, moving them, and reaching their local tensors quickly.
+
+``torch.distributed.tensor`` is slow to import, so only the functions that make a DTensor import it.
+"""
+
+from __future__ import annotations
+
+import copy
+import os
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from .. import _torch
+from .._executor.plan import Tensors
+from .._ops.arguments import check_layout
+from .._ops.quantized import describe_value
+from .._torch import PLAIN_TYPES, is_dtensor, local_of
+from . import peers
+from .peers import Peers
+
+#: Which part of a tensor a rank holds: the sharded dimension, the rank, and the number of ranks.
+Part = tuple[int | None, int, int]
+_WHOLE: Part = (None, 0, 1)
+#: By the id of a DTensor's spec. Asking the mesh in every call would take too long.
+_parts: dict[int, Part] = {}
+#: Attributes that refer to a module's own tensors, or to the module itself.
+_NOT_COPIED = ("_padded", "_compiled_call_impl")
+
+
+def mesh_of(group: object) -> DeviceMesh | None:
+    """The mesh for DTensors on a group. None on one rank, and without a process group."""
+    ranks = peers.identify(group)
+    if ranks.world == 1 or not isinstance(members := peers.members_of(ranks), dist.ProcessGroup):
+        return None
+    if isinstance(group, DeviceMesh):
+        return group
+    # The type only matters on "meta". Any other tensor takes the mesh to its own device.
+    device_type = "cuda" if torch.cuda.is_available() else "cpu"
+    if members is dist.group.WORLD:
+        return DeviceMesh.from_group(members, device_type)
+    # DTensor's caches confuse groups that have the same ranks, unless their meshes' names differ.
+    mesh = DeviceMesh.from_group(members, device_type, mesh_dim_names=(str(members.group_name),))
+    _torch.hold_groups_weakly(mesh)
+    return mesh
+
+
+def device_for(mesh: DeviceMesh, tensors: Iterable[torch.Tensor] = ()) -> torch.device:
+    """Where this rank keeps a mesh's tensors: beside ``tensors``, or else on its selected GPU."""
+    if mesh.device_type != "cuda":
+        return torch.device(mesh.device_type)
+    on_gpu = (each.device for each in tensors if each.is_cuda)
+    if device := next(on_gpu, None) or mesh.get_group(0).bound_device_id:
+        return device
+    is_first = os.environ.get("LOCAL_RANK", "0") == "0"
+    if not (is_first or torch.cuda.is_initialized() or torch.cuda.device_count() == 1):
+        raise RuntimeError(
+            "fp8overlap: this rank has selected no GPU, so all ranks would use GPU 0. Call "
+            "torch.cuda.set_device(local_rank) first, or move the model to this rank's GPU."
+        )
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def wrap(local: torch.Tensor, mesh: DeviceMesh | None, dim: int | None) -> torch.Tensor:
+    """The DTensor of equal slices along ``dim``, or of replicas. Without a mesh, ``local``."""
+    if mesh is None:
+        return local
+    from torch.distributed.tensor import DTensor, Replicate, Shard
+
+    placement = Replicate() if dim is None else Shard(dim)
+    return DTensor.from_local(local.detach(), _torch.mesh_on(mesh, local.device.type), [placement])
+
+
+def with_local(tensor: Any, local: torch.Tensor) -> torch.Tensor:
+    """``tensor`` with other local values. A DTensor's mesh follows them to their device."""
+    if not is_dtensor(tensor):
+        return local
+    mesh = tensor.device_mesh
+    if mesh.ndim == 1:  # FSDP keeps its mesh when it offloads to the CPU.
+        mesh = _torch.mesh_on(mesh, local.device.type)
+    return _torch.dtensor_on(mesh, tensor, local.detach())
+
+
+def converted(tensor: torch.Tensor, convert: Callable[[torch.Tensor], Any]) -> torch.Tensor:
+    """What ``Module._apply`` should make of a tensor that may be a DTensor."""
+    before = local_of(tensor)
+    after = convert(before)
+    return tensor if after is before else with_local(tensor, after)
+
+
+def deep_copy(module: nn.Module, memo: dict[int, Any]) -> nn.Module:
+    """A ``__deepcopy__`` that leaves DTensors' gradients out, as torch does for plain parameters.
+
+    torch would try to copy them, and fails on one that starts within its storage.
+    """
+    for parameter in module.parameters():
+        if parameter.grad is not None:
+            memo.setdefault(id(parameter.grad), None)
+    twin = memo[id(module)] = object.__new__(type(module))
+    state = {key: each for key, each in vars(module).items() if key not in _NOT_COPIED}
+    twin.__setstate__(copy.deepcopy(state, memo))
+    return twin
+
+
+def shard_index(tensor: Any) -> int:
+    """A number that just those ranks share which hold the same part of a DTensor."""
+    mesh, index = tensor.device_mesh, 0
+    for placement, at, size in zip(
+        tensor.placements, mesh.get_coordinate(), mesh.shape, strict=True
+    ):
+        index = index if placement.is_replicate() else index * size + at
+    return index
+
+
+def fit(value: Any, own: Any, ranks: Peers, assigns: bool) -> Any:
+    """A state dict's entry in the form of the module's own tensor, plain or a DTensor.
+
+    A DTensor takes the whole tensor too, and this rank's slice as a plain one. A DTensor that
+    another rank saved raises ``ValueError``.
+    """
+    if is_dtensor(value):
+        saved, is_whole = value.device_mesh, all(each.is_replicate() for each in value.placements)
+        if is_dtensor(own) and (own.placements, own.shape) == (value.placements, value.shape):
+            here = shard_index(own), own.device_mesh.size()
+        elif is_dtensor(own):
+            return value  # torch redistributes it, or says that its shape is wrong.
+        else:
+            here = ranks.rank, ranks.world
+        if not is_whole:
+            check_place((shard_index(value), saved.size()), here)
+        value = local_of(value)
+    elif is_dtensor(own) and value.shape == own.shape:
+        value = _torch.local_part(value, own)
+        value = value.clone(memory_format=torch.contiguous_format) if assigns else value
+    if not is_dtensor(own) or value.shape != local_of(own).shape:
+        return value
+    return with_local(own, value if assigns or own.is_meta else value.to(own.device))
+
+
+def check_place(saved: tuple[int, int], here: tuple[int, int]) -> None:
+    """Both are a slice's index and the number of ranks."""
+    if saved != here:
+        raise ValueError(
+            f"the state dict holds the slice of rank {saved[0]} of {saved[1]}, and this is rank "
+            f"{here[0]} of {here[1]}. A state_dict() has only its own rank's slices. Load each "
+            "rank's own file, or save and load with torch.distributed.checkpoint."
+        )
+
+
+def unwrap(
+    name: str, tensors: Tensors, dims: Mapping[str, int | None], ranks: Peers, compiles: bool
+) -> Tensors:
+    """Replaces the DTensors among a call's tensors by their local tensors, and returns them.
+
+    ``dims`` has the dimension along which each must be sharded over the ranks; None if it is whole.
+    """
+    owners = {}
+    for key, value in tensors.items():
+        if type(value) in PLAIN_TYPES:
+            continue
+        if key != "x" and is_dtensor(value):
+            owners[key] = value
+        elif is_dtensor(value) or not isinstance(value, torch.Tensor):
+            found = "a DTensor" if is_dtensor(value) else describe_value(value)
+            raise TypeError(f"{name}: {key} is {found}; it must be this rank's plain tensor.")
+        else:
+            check_layout(name, key, value)
+    owner: Any
+    for key, owner in owners.items():
+        if key in dims:
+            part = (
+                _part_of(owner, ranks.rank) if compiles else _parts.get(id(_torch.spec_of(owner)))
+            )
+            dim = dims[key]
+            wanted = _WHOLE if dim is None or ranks.world == 1 else (dim, ranks.rank, ranks.world)
+            if part != wanted and (compiles or _remember(owner) != wanted):
+                placement = "Replicate()" if wanted is _WHOLE else f"Shard({dim})"
+                raise ValueError(
+                    f"{name}: {key} is a DTensor with {owner.placements} on {owner.device_mesh}; "
+                    f"it must be {placement} on the layer's {ranks.world} ranks. Pass its mesh as "
+                    "`group`. Under FSDP, call the module that fully_shard has wrapped."
+                )
+        tensors[key] = owner.to_local() if compiles and owner.requires_grad else local_of(owner)
+    return owners
+
+
+def _part_of(tensor: Any, rank: int) -> Part:
+    mesh, placement = tensor.device_mesh, tensor.placements[0]
+    if mesh.size() == 1 or all(each.is_replicate() for each in tensor.placements):
+        return _WHOLE
+    if mesh.ndim > 1 or not placement.is_shard():
+        return None, -1, mesh.size()
+    return placement.dim, rank, mesh.size()
+
+
+def _remember(tensor: torch.Tensor) -> Part:
+    spec = _torch.spec_of(tensor)
+    if id(spec) not in _parts:
+        _parts[id(spec)] = _part_of(tensor, shard_index(tensor))
+        weakref.finalize(spec, _parts.pop, id(spec)).atexit = False
+    return _parts[id(spec)]
+
+
+def as_gradient(local: torch.Tensor, owner: torch.Tensor) -> torch.Tensor:
+    """The gradient of a DTensor. Autograd would cast it too, but by DTensor's slow dispatch."""
+    return _torch.dtensor_like(
+        owner, local if local.dtype == owner.dtype else local.to(owner.dtype)
+    )
+
+
+class _Local(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, owner: Any, group: Any, main_grad: torch.Tensor | None) -> torch.Tensor:
+        ctx.state = owner, group, main_grad
+        return local_of(owner).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        owner, group, main_grad = ctx.state
+        grad = grad.to_dense()
+        if group is not None:
+            grad = grad.clone(memory_format=torch.contiguous_format)
+            dist.all_reduce(grad, group=group)
+        if main_grad is None:
+            return as_gradient(grad.contiguous(), owner), None, None
+        local_of(main_grad).add_(grad)
+        return None, None, None
+
+
+_to_local: Any = _Local.apply
+
+
+def local(parameter: Any, summed: bool = False, to_main_grad: bool = False) -> Any:
+    """A quick, differentiable ``to_local()``. What is no DTensor is returned as it is.
+
+    Args:
+        summed: adds up the ranks' gradients, for a replica that sees only this rank's tokens.
+        to_main_grad: in eager mode, adds the gradient to ``parameter.main_grad`` if that exists.
+    """
+    if not is_dtensor(parameter):
+        return parameter
+    is_trained = parameter.requires_grad and torch.is_grad_enabled()
+    sums = summed and is_trained and parameter.device_mesh.size() > 1
+    if torch.compiler.is_compiling():
+        return traced_sum(parameter) if sums else parameter.to_local()
+    if not is_trained:
+        return local_of(parameter)
+    main_grad = getattr(parameter, "main_grad", None) if to_main_grad else None
+    plain = _to_local(parameter, parameter.device_mesh.get_group() if sums else None, main_grad)
+    if sums:
+        plain._unsummed = parameter
+    return plain
+
+
+def traced_sum(parameter: Any) -> Any:
+    """``local(parameter, summed=True)`` for the compiler.
+
+    Dynamo cannot put an attribute on a tensor, so it is told not to look into this function or into
+    ``unsummed``. Both run when the compiler traces autograd.
+    """
+    from torch.distributed.tensor import Partial
+
+    again = parameter.redistribute(placements=parameter.placements)  # Its backward pass sums.
+    plain = again.to_local(grad_placements=[Partial()])
+    plain._unsummed = parameter.to_local()
+    return plain
+
+
+def unsummed(bias: torch.Tensor) -> torch.Tensor:
+    """For a row layer's bias, whose gradient covers all ranks and must not be summed again."""
+    return getattr(bias, "_unsummed", bias)
+
+
+def read(module: nn.Module, name: str, ranks: Peers, to_main_grad: bool = False) -> Any:
+    """A module's parameter as a block on these ranks should take it.
+
+    A block sums the gradients of whole parameters over its ranks. So only a block that is alone
+    needs the sum which ``replicate`` has promised.
+    """
+    # Module.__getattr__ is slow, but parametrisations and pruning take tensors out of the table.
+    table = module._parameters
+    value = table[name] if name in table else getattr(module, name)
+    if ranks.world == 1 and module.__dict__.get("_sums_gradients"):
+        return local(value, True, to_main_grad)
+    return value

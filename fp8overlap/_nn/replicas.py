@@ -1,0 +1,213 @@
+"""``replicate``: parameters that are whole on every rank, as DTensors that their code never sees.
+
+``clip_grad_norm_`` and the optimisers refuse a mix of DTensors and plain tensors, and a module's
+forward refuses a DTensor weight beside a plain input. So the parameter is a replicated DTensor, and
+its module gets a subclass, as under ``torch.nn.utils.parametrize``. There the parameter's name is a
+property, which gives the local tensor while the model runs and the DTensor at all other times. A
+call changes no module, which torch.compile demands under activation checkpointing.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from .. import _torch
+from . import dtensors, guards, peers
+from .sharded import ShardedState, fit_entries
+
+ModuleT = TypeVar("ModuleT", bound=nn.Module)
+
+
+class _Calls(threading.local):
+    #: How many calls of replicated modules are running in this thread.
+    depth = 0
+
+
+_calls = _Calls()
+
+
+def replicate(module: ModuleT, group: object = None, *, sum_grads: bool = True) -> ModuleT:
+    """Makes every parameter that is not yet a DTensor a replicated one, with rank 0's values.
+
+    All ranks call it, before they build the optimiser or call ``fully_shard``. The module's own
+    code still sees plain tensors. On one rank nothing changes.
+
+    Args:
+        module: is changed in place, and returned.
+        group: the ranks of the module's parallel layers, as for ``ColumnParallelLinear``.
+        sum_grads: adds up the ranks' gradients, since each rank has its own tokens. Pass False for
+            parameters that see all tokens on every rank.
+    """
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"replicate: module is a {type(module).__name__}; it must be an nn.Module.")
+    mesh = dtensors.mesh_of(group)
+    if mesh is None and peers.identify(group).world > 1:
+        raise TypeError(
+            "replicate: DTensors need a process group, and group is an mpi4py communicator or a "
+            "UserBuffer on one. Pass a ProcessGroup, or sum the gradients over the ranks yourself."
+        )
+    if mesh is not None:
+        replicate_on(module, mesh, sum_grads)
+    return module
+
+
+def replicate_on(
+    model: nn.Module, mesh: DeviceMesh, sum_grads: bool, device: torch.device | None = None
+) -> None:
+    """``replicate`` on a mesh of any size. It can move the parameters to ``device``."""
+    owners = {}
+    for path, module in model.named_modules():
+        plain = [
+            k for k, v in module._parameters.items() if v is not None and not _torch.is_dtensor(v)
+        ]
+        if plain and isinstance(module, ShardedState) and module.ranks.world > 1:
+            raise ValueError(
+                f"replicate: {path or type(module).__name__} was built with dtensor=False, so its "
+                "parameters are slices and not replicas. Build it with DTensors, or replicate only "
+                "the other modules."
+            )
+        if plain:
+            owners[module] = plain
+    guards.expect_dtensors()
+    for module, names in owners.items():
+        for name in names:
+            module._parameters[name] = _replica_of(module._parameters[name], mesh, device)
+        sum_gradients_of(module, sum_grads)
+        if isinstance(
+            module, ShardedState
+        ):  # It reads DTensors itself, but has its weight's scales.
+            for buffer in module.buffers(recurse=False):
+                peers.broadcast(buffer, peers.identify(mesh))
+        else:
+            _extend(module, *names)
+    _extend_ancestors(model)
+
+
+def sum_gradients_of(module: nn.Module, sums: bool) -> None:
+    """Sets whether the gradients of the module's own replicated parameters are summed."""
+    vars(module)["_sums_gradients"] = sums
+
+
+def synchronize(parameters: Iterable[Any]) -> None:
+    """Gives replicas rank 0's values again. Under FSDP they lie along the mesh's last dimension."""
+    for parameter in filter(_torch.is_dtensor, parameters):
+        group = parameter.device_mesh.get_group(parameter.device_mesh.ndim - 1)
+        peers.broadcast(_torch.local_of(parameter), peers.identify(group))
+
+
+def _replica_of(parameter: Any, mesh: DeviceMesh, device: torch.device | None) -> nn.Parameter:
+    """A tied parameter has one replica, also if its owners are replicated one after the other."""
+    replica: Any = getattr(parameter, "_replica", None)
+    if replica is None or replica.device_mesh.get_group() is not mesh.get_group():
+        values = parameter.detach().to(None if parameter.is_meta else device, copy=True)
+        peers.broadcast(values, peers.identify(mesh))
+        replica = nn.Parameter(dtensors.wrap(values, mesh, None), parameter.requires_grad)
+        parameter._replica = replica
+    return replica  # type: ignore[no-any-return]
+
+
+def _extend_ancestors(module: nn.Module) -> bool:
+    """A module may read a child's weight without calling the child. Returns whether it has any."""
+    if getattr(module, "_reads_dtensors", False):
+        return False
+    has_replicas = any([_extend_ancestors(child) for child in module.children()])  # noqa: C419
+    if has_replicas and type(module).forward is not nn.Module.forward:
+        _extend(module)
+    return has_replicas or hasattr(type(module), "_replicated")
+
+
+def own_class(module: object) -> Any:
+    """The class that a module had before ``replicate``."""
+    return getattr(type(module), "_own_class", type(module))
+
+
+def _extend(module: nn.Module, *names: str) -> None:
+    base: Any = type(module)
+    known = getattr(base, "_replicated", None)
+    if known is None or not known.issuperset(names):
+        module.__class__ = _subclass(base, tuple(sorted(names)))
+
+
+@functools.cache
+def _subclass(base: Any, names: tuple[str, ...]) -> type:
+    """It keeps the base's name and module, by which other libraries recognise a class."""
+
+    @functools.wraps(base.forward)
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return base.forward(self, *args, **kwargs)
+        _calls.depth += 1
+        try:
+            return base.forward(self, *args, **kwargs)
+        finally:
+            _calls.depth -= 1
+
+    def convert(self: nn.Module, fn: Callable[[torch.Tensor], Any], recurse: bool = True) -> Any:
+        for child in self.children() if recurse else ():
+            child._apply(fn)
+        return base._apply(self, lambda tensor: dtensors.converted(tensor, fn), recurse=False)
+
+    def load(self: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        if fit_entries(self, state, prefix, rest[0], rest[-1], peers.ALONE):
+            base._load_from_state_dict(self, state, prefix, *rest)
+
+    def reset_parameters(self: nn.Module) -> None:
+        """The ranks' seeds may differ, so they take rank 0's draw."""
+        base.reset_parameters(self)
+        synchronize(map(self._parameters.get, names))
+
+    members: dict[str, Any] = {name: _property(name) for name in names}
+    if names:
+        members |= {"_apply": convert, "_load_from_state_dict": load}
+    if names and hasattr(base, "reset_parameters"):
+        members["reset_parameters"] = reset_parameters
+    if names and not hasattr(base, "__deepcopy__"):
+        members["__deepcopy__"] = dtensors.deep_copy
+    if base.forward is not nn.Module.forward:
+        members["forward"] = forward
+    members |= {
+        "__module__": base.__module__,
+        "__qualname__": base.__qualname__,
+        "__doc__": base.__doc__,
+        "__reduce_ex__": lambda self, _: (_new, _recipe_of(type(self)), self.__getstate__()),
+        "_own_class": getattr(base, "_own_class", base),
+        "_replicated": getattr(base, "_replicated", frozenset()).union(names),
+    }
+    return type(base)(base.__name__, (base,), members)  # type: ignore[no-any-return]
+
+
+def _recipe_of(kind: Any) -> tuple[type, tuple[str, ...]]:
+    return kind._own_class, tuple(sorted(kind._replicated))
+
+
+def _new(base: type, names: tuple[str, ...]) -> object:
+    """Pickles name this function, since they could not find the subclass by its name."""
+    return object.__new__(_subclass(base, names))
+
+
+def _property(name: str) -> property:
+    def read(module: nn.Module) -> Any:
+        if name not in module._parameters:  # A hook has put a computed tensor in its place.
+            if name in module.__dict__:
+                return module.__dict__[name]
+            raise AttributeError(name)
+        value: Any = module._parameters[name]
+        # Between its own calls, a module that fully_shard wraps has parameters on a 2-D mesh.
+        if not (_torch.is_dtensor(value) and len(value.placements) == 1 and _model_is_running()):
+            return value
+        return dtensors.local(value, module.__dict__.get("_sums_gradients", False))
+
+    return property(read, lambda module, value: module.__dict__.__setitem__(name, value))
+
+
+def _model_is_running() -> bool:
+    if torch.compiler.is_compiling():
+        return True
+    return bool(_calls.depth or _torch.is_recomputing() or _torch.in_compiled_code())
