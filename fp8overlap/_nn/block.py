@@ -21,11 +21,11 @@ from .._ops.operands import DOWN, GATE, NAMES, UP, Names
 from .._ops.operators import Sizes
 from .._ops.overlap import describe_options
 from .._ops.tokens import Tokens
-from .._schedule import linear
+from .._schedule.layer import Cache, Layer, joined_rows
 from .._schedule.memory import BLOCK, Operand, Type
 from .._schedule.steps import Schedule
 from .._schedule.topology import Options
-from .._schedule.weights import Cache, Weights, joined_rows
+from .._schedule.weights import Weights
 from . import norms
 from .autograd import Input, Roles
 from .recipe import DEFAULT_RECIPE, Precision
@@ -343,7 +343,7 @@ class CastWeights(NamedTuple):
 
     def plan(self, arguments: Arguments) -> Schedule:
         stage, builder = self.stage, arguments.builder(0)
-        layer = linear.Layer("local", None, stage.scaling, Type.E4M3, Type.BF16, 0, Options("auto"))
+        layer = Layer("local", None, stage.scaling, Type.E4M3, Type.BF16, 0, Options("auto"))
         layer = layer._replace(joins=stage.joins, cache=stage.cache(arguments.tensors))
         Weights(builder, layer, stage.operands(arguments)).fill_cache()
         return builder.finish()

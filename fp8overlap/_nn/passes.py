@@ -14,6 +14,7 @@ from .._ops.arguments import Arguments, Result
 from .._ops.operators import Sizes
 from .._schedule import linear, linear_backward, mlp
 from .._schedule.builder import Builder
+from .._schedule.layer import Layer, num_stats
 from .._schedule.linear_backward import Gradients, WeightGrad
 from .._schedule.memory import Operand, Type, View
 from .._schedule.sources import Activation
@@ -79,19 +80,19 @@ class Forward(NamedTuple):
             bands = block.tokens.world if block.shards_tokens else 1
             delays = stage.precision.scaling == "delayed"
             num_scales = mlp.num_activation_scales(scaling, delays, tokens, bands)
-            return None, linear.num_stats(scaling) + num_scales
+            return None, num_stats(scaling) + num_scales
         if not self.saves_x:
-            return None, linear.num_stats(scaling)
+            return None, num_stats(scaling)
         gathers = block.shards_tokens and stage.kind == "column"
         return linear.saved_shapes(scaling, gathers, tokens, shape[-1])
 
-    def layers(self, arguments: Arguments, builder: Builder, x_shape: Sizes) -> list[linear.Layer]:
+    def layers(self, arguments: Arguments, builder: Builder, x_shape: Sizes) -> list[Layer]:
         """The stages as the planners know them."""
         norm, inputs = self.block.norm, self.block.inputs(arguments.tensors, x_shape)
         first, *rest = (self._layer(arguments, stage, shape) for stage, shape in inputs)
         return [first._replace(norm=norm.source(arguments, builder), eps=norm.eps), *rest]
 
-    def _layer(self, arguments: Arguments, stage: Stage, x_shape: Sizes) -> linear.Layer:
+    def _layer(self, arguments: Arguments, stage: Stage, x_shape: Sizes) -> Layer:
         block, names, saved_input, saved_scales = self.block, stage.names, None, None
         if names.saved in arguments:
             # Saved-tensor hooks may bring it back with other strides, type or alignment.
@@ -105,7 +106,7 @@ class Forward(NamedTuple):
         histories = [arguments.output(k) for k in names.histories if k in arguments and self.saves]
         static = [each.input_scale for each in names.weights if each.input_scale in arguments]
         scalar = View.dense("x", 1, 1, Type.E4M3)
-        return linear.Layer(
+        return Layer(
             kind="local" if block.tokens.world == 1 else stage.kind,
             shards=block.tokens.shards(whole) if block.shards_tokens else None,
             scaling=stage.scaling,
@@ -124,7 +125,7 @@ class Forward(NamedTuple):
         )
 
     def as_mlp(
-        self, arguments: Arguments, builder: Builder, x_shape: Sizes, layers: list[linear.Layer]
+        self, arguments: Arguments, builder: Builder, x_shape: Sizes, layers: list[Layer]
     ) -> mlp.Mlp:
         shape, dtype, _ = self.block.hidden(arguments.tensors, x_shape)
         if HIDDEN in arguments:

@@ -8,7 +8,6 @@ only a multiple of 8 as its N.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from . import casts, norms, staging
 from .all_reduce import gemm_all_reduce
@@ -17,28 +16,16 @@ from .gather import Gather
 from .gather_gemm import gather_gemm
 from .gemm_scatter import gemm_scatter
 from .joint_casts import plan_jointly
-from .memory import Operand, Scales, Type, View, round_up, scale_grid, scale_shape
-from .shards import Shards
+from .layer import INPUT, Layer, activation_scaling, num_stats
+from .memory import Operand, Type, View, round_up, scale_shape
 from .shared_input import multiply_each
-from .sources import Normalized, Source
+from .sources import Source
 from .staging import padded
 from .steps import Product
-from .topology import Options
-from .weights import INPUT_AMAX, NUM_STATS, WEIGHT_AMAX, Cache, Weights, weight_scaling
+from .weights import Weights
 
-#: The rows of an amax history.
-INPUT, WEIGHT, GRADIENT = range(3)
 #: Such an N gives the output's rows a multiple of 16 bytes.
 _N_STEP = 8
-
-
-def activation_scaling(scaling: str) -> str:
-    return "1x128" if scaling == "block" else scaling
-
-
-def num_stats(scaling: str | None) -> int:
-    """How many numbers precede the input's scales among the saved ones. See weights.py."""
-    return NUM_STATS if scaling == "tensor" else 0
 
 
 def saved_shapes(scaling: str, gathers: bool, tokens: int, k: int) -> tuple[tuple[int, int], int]:
@@ -49,91 +36,6 @@ def saved_shapes(scaling: str, gathers: bool, tokens: int, k: int) -> tuple[tupl
     shape = (tokens, padded(k)) if gathers else (padded(k), padded(tokens))
     grid_rows, grid_cols = scale_shape(activation_scaling(scaling), *shape)
     return shape, num_stats(scaling) + grid_rows * grid_cols
-
-
-class Layer(NamedTuple):
-    #: "column", "row", or "local" for a layer that is whole on this rank.
-    kind: str
-    #: None without sequence parallelism.
-    shards: Shards | None
-    #: "tensor", "row", "block", or None for 16-bit operands.
-    scaling: str | None
-    grad_type: Type
-    out_type: Type
-    margin: int
-    options: Options
-    #: Delayed scaling's amaxes.
-    history: View | None = None
-    #: Whether to measure the scales all the same, and only add to that history.
-    measures: bool = False
-    #: What forward leaves for backward, in the shapes of ``saved_shapes``.
-    saved_input: View | None = None
-    saved_scales: View | None = None
-    #: The norm of the input, whose statistics forward writes and backward reads; and its epsilon.
-    norm: Normalized | None = None
-    eps: float = 0.0
-    #: Whether the weights are one matrix in forward too, as an MLP's gate and up projection are.
-    joins: bool = False
-    #: The history of such a gate. It gets the same amaxes, and shows when its weight is replaced.
-    gate_history: View | None = None
-    #: The weights, if an earlier call has quantised them.
-    cache: Cache | None = None
-    #: Static tensor scales for the input, one for each weight. The largest is used.
-    input_scales: tuple[View, ...] = ()
-
-    @property
-    def input_shards(self) -> Shards | None:
-        """The shards of an input that holds all ranks' tokens."""
-        return self.shards if self.kind == "row" else None
-
-    @property
-    def output_shards(self) -> Shards | None:
-        """The shards of an output that holds all ranks' tokens."""
-        return self.shards if self.kind == "column" else None
-
-    @property
-    def compute_type(self) -> Type:
-        """The operands' type when there is no scaling."""
-        return Type.BF16 if self.out_type == Type.FP32 else self.out_type
-
-    @property
-    def activation_scaling(self) -> str:
-        return activation_scaling(self.scaling or "tensor")
-
-    @property
-    def weight_scaling(self) -> str:
-        return weight_scaling(self.scaling or "tensor")
-
-    @property
-    def weight_stats(self) -> View | None:
-        """The saved numbers that the weights' cast writes: all but an amax that is observed."""
-        if self.scaling != "tensor" or self.saved_scales is None:
-            return None
-        return self.saved_scales.take_cols(0, INPUT_AMAX if self.history else NUM_STATS)
-
-    def saved(self) -> Operand | None:
-        if not (self.saved_input and self.saved_scales):
-            return None
-        data, scaling = self.saved_input, self.activation_scaling
-        start = self.saved_scales.take_cols(num_stats(scaling), 0)
-        grid = scale_grid(start.region, start.offset, scaling, data.rows, data.cols)
-        return Operand(data, Scales(scaling, grid))
-
-    def saved_amax(self, role: int) -> View:
-        assert self.saved_scales
-        return self.saved_scales.take_cols(INPUT_AMAX if role == INPUT else WEIGHT_AMAX, 1)
-
-    def delay(self, role: int, observed: View | None = None) -> casts.Delay | None:
-        if self.history is None:
-            return None
-        row = None if self.measures else self.history.take_rows(role, 1).transposed()
-        return casts.Delay(row, observed or self.saved_amax(role), self.margin)
-
-    def weight_delay(self) -> casts.Delay | None:
-        return self.delay(WEIGHT)
-
-    def gate_amaxes(self) -> View | None:
-        return self.gate_history and self.gate_history.take_rows(WEIGHT, 1).transposed()
 
 
 def forward(builder: Builder, layer: Layer, x: View, products: Sequence[Product]) -> None:

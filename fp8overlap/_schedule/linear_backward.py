@@ -12,7 +12,8 @@ from .gather import Gather
 from .gather_gemm import gather_gemm
 from .gemm_scatter import SequentialScatter, fill_scatter, scatter_problem
 from .joint_casts import plan_jointly
-from .linear import GRADIENT, INPUT, WEIGHT, Layer, input_gather, plain_input
+from .layer import GRADIENT, INPUT, WEIGHT, Layer
+from .linear import input_gather, plain_input
 from .memory import BLOCK, Operand, Segments, Type, View
 from .scatter import Scatter
 from .senders import new_sender

@@ -18,7 +18,7 @@ from .all_reduce import gemm_all_reduce
 from .builder import Builder
 from .gather_gemm import gather_gemm
 from .gemm_scatter import fill_scatter
-from .linear import INPUT, Layer
+from .layer import INPUT, INPUT_AMAX, NUM_STATS, Layer
 from .linear_backward import Backward, Gradients
 from .memory import Operand, Scales, Segments, Type, View
 from .scatter import Scatter
@@ -26,7 +26,7 @@ from .shards import Shards
 from .sources import Activated, Activation
 from .staging import padded
 from .steps import MAIN, Move, Product, Zero
-from .weights import INPUT_AMAX, NUM_STATS, Weights
+from .weights import Weights
 
 #: cuBLASLt reads a scale from a multiple of 16 bytes.
 _SCALE_PITCH = 4

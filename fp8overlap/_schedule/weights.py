@@ -9,67 +9,19 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
 
 from . import casts, staging
-from .builder import ALIGNMENT_BYTES, Builder
-from .memory import BLOCK, SCRATCH, Operand, Scales, Segments, Type, View, round_up, scale_grid
+from .builder import Builder
+from .layer import WEIGHT_AMAX, WEIGHT_SCALE, Layer, joined_rows
+from .memory import SCRATCH, Operand, Scales, Segments, Type, View, round_up
 from .staging import PAD, padded
 from .steps import MAIN, Cast, CastJob, Move, Product, Target
-
-if TYPE_CHECKING:
-    from .linear import Layer
-
-#: With tensor scaling, the numbers that the saved scales start with, and a cache too: the weight's
-#: scale and new amax, a gap, and the input's new amax.
-_SCALE, WEIGHT_AMAX, INPUT_AMAX, NUM_STATS = 0, 1, 3, 4
-
-
-def weight_scaling(scaling: str) -> str:
-    return "128x128" if scaling == "block" else scaling
-
-
-def joined_rows(scaling: str | None, rows: Sequence[int]) -> list[int]:
-    """How many rows each weight takes in the joined weight."""
-    step = BLOCK if scaling == "block" else PAD
-    return [*(round_up(n, step) for n in rows[:-1]), padded(rows[-1])]
-
-
-class Cache(NamedTuple):
-    """FP8 weights that outlive a call, both ways round, in one region."""
-
-    stats: View
-    rowwise: tuple[Operand, ...]
-    transposed: Operand
-    num_bytes: int
-
-    @classmethod
-    def lay_out(cls, region: str, scaling: str, joins: bool, rows: Sequence[int], k: int) -> Cache:
-        end, kind = 0, weight_scaling(scaling)
-
-        def placed(view: View) -> View:
-            nonlocal end
-            start, end = end, end + round_up(view.span_bytes, ALIGNMENT_BYTES)
-            return view._replace(offset=start)
-
-        stats = placed(View.dense(region, 1, NUM_STATS, Type.FP32))
-
-        def operand(*shape: int) -> Operand:
-            grid = stats.take_cols(_SCALE, 1)
-            if kind != "tensor" or (len(rows) > 1 and not joins):
-                grid = placed(scale_grid(region, 0, kind, *shape))
-            data = placed(View.dense(region, shape[0], shape[1], Type.E4M3))
-            return Operand(data, Scales(kind, grid))
-
-        total = sum(joined_rows(scaling, rows))
-        rowwise = tuple(operand(n, padded(k)) for n in ([total] if joins else map(padded, rows)))
-        return cls(stats, rowwise, operand(padded(k), total), end)
 
 
 class Weights:
     """The weights of one layer in one pass. They may be FP8 already.
 
-    Those of ``operands`` that are not cast have a multiple of ``row_step`` rows.
+    A weight that needs no cast is padded to a multiple of ``row_step`` rows for the forward GEMM.
     """
 
     def __init__(
@@ -161,7 +113,7 @@ class Weights:
         stats = self.layer.weight_stats
         if not (stats and self._are_cast and self._are_one):
             return None
-        return Scales("tensor", stats.take_cols(_SCALE, 1))
+        return Scales("tensor", stats.take_cols(WEIGHT_SCALE, 1))
 
     def _adjoined(self) -> Sequence[Operand]:
         """The weights as one, if they are to be joined and lie that way already."""

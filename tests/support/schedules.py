@@ -19,11 +19,12 @@ from fp8overlap._nn.run import Down, Site, Weight, run_block
 from fp8overlap._ops.arguments import Arguments
 from fp8overlap._schedule import all_reduce, linear, linear_backward, operations, probe
 from fp8overlap._schedule.builder import Builder
+from fp8overlap._schedule.layer import Layer as PlannedLayer
+from fp8overlap._schedule.layer import num_stats, weight_scaling
 from fp8overlap._schedule.memory import HEAP, Operand, Scales, Segments, Type, View, scale_shape
 from fp8overlap._schedule.shards import Shards
 from fp8overlap._schedule.steps import MAIN, Flag, KernelWaitFlag, Move, Place, Product
 from fp8overlap._schedule.topology import Options, Topology
-from fp8overlap._schedule.weights import weight_scaling
 from support import checker
 from support.checker import Call
 
@@ -148,7 +149,7 @@ class Layer(NamedTuple):
         """The planners' layer, and the rows of its input and of its output."""
         (scaling, history), several = self.recipe, topology.world > 1
         shards = shards_of(self, topology.world)
-        layer = linear.Layer(
+        layer = PlannedLayer(
             self.kind if several else "local",
             shards if self.sequence_parallel and several else None,
             scaling, Type.E5M2, Type.BF16, 0, Options(self.method, fp8_wire=self.fp8_wire),
@@ -156,7 +157,7 @@ class Layer(NamedTuple):
         )  # fmt: skip
         own = shards.rows[topology.rank if layer.shards else 0]
         tokens = shards.total if layer.input_shards else own
-        num_scales = 0 if self.prequantized else linear.num_stats(scaling)
+        num_scales = 0 if self.prequantized else num_stats(scaling)
         if scaling and save_input:
             shape, num_scales = linear.saved_shapes(scaling, layer.output_shards, tokens, self.k)
             layer = layer._replace(saved_input=View.dense("saved", *shape, Type.E4M3))
@@ -339,7 +340,7 @@ class Chain(NamedTuple):
         options = Options(self.method)
 
         def run(kind, name, x, out):
-            layer = linear.Layer(kind, shards, self.scaling, Type.E5M2, Type.BF16, 0, options)
+            layer = PlannedLayer(kind, shards, self.scaling, Type.E5M2, Type.BF16, 0, options)
             weight = Operand(View.dense(name, size, size, Type.BF16))
             with builder.scope() if self.scoped else contextlib.nullcontext():
                 linear.forward(builder, layer, x, [Product(weight, None, out)])
