@@ -1,6 +1,7 @@
 """The benchmark's ``mlp`` suite: its report anywhere, its rows on a GPU."""
 
 import json
+from unittest import mock
 
 import pytest
 import torch
@@ -8,7 +9,8 @@ from support.operations import relative_error
 
 import fp8overlap as fo
 from fp8overlap._cli import main
-from fp8overlap._cli.bench import mlp_variants
+from fp8overlap._cli.bench import mlp_variants, simulated
+from fp8overlap._schedule.topology import Topology
 from fp8overlap.testing import launch
 
 SMALL = ["--suite", "mlp", "--shape", "1024x512x256", "--rounds", "1"]
@@ -52,6 +54,19 @@ def test_the_variants_on_ranks_compute_the_same_block(device):
         separate = mlp_variants.Separate(plain, None, buffer)(x)
         fused = mlp_variants.fused(plain, "tensor", buffer)(x)
     assert relative_error(fused, separate.double().cpu()) < 0.1
+
+
+def test_layers_can_be_built_on_simulated_ranks():
+    transport = mock.Mock(topology=Topology(simulated.RANK, simulated.WORLD))
+    with mock.patch.object(simulated, "SimulatedTransport", return_value=transport):
+        buffer, _ = simulated.simulated_buffer("model", 0)
+    plain = mlp_variants.Plain(32, 16, "cpu")
+    with buffer:
+        fused = mlp_variants.fused(plain, "tensor", buffer)
+        separate = mlp_variants.Separate(plain, "tensor", buffer)
+        row = fo.RowParallelLinear(16 * simulated.WORLD, 32, group=buffer)
+    assert torch.equal(fused.down.weight, separate.down.weight)
+    assert row.weight.shape == (32, 16)
 
 
 @pytest.mark.gpu

@@ -183,10 +183,18 @@ class SimulatedTransport(Transport):
         return self.variant(Plan("link", builder.finish(), self.device), self._stand_ins.copy())
 
 
+class _MirroredRanks:
+    """Stands in for an mpi4py communicator while layers are built on a simulated buffer."""
+
+    def Bcast(self, *arguments: object, **options: object) -> None:
+        """The peers have this rank's values already."""
+
+
 def simulated_buffer(
     link: str, capacity: int, copy_signals: bool = False
 ) -> tuple[UserBuffer, SimulatedTransport]:
     transport = SimulatedTransport(link, capacity, copy_signals)
     buffer = UserBuffer.__new__(UserBuffer)
+    buffer._group = _MirroredRanks
     buffer._adopt(transport)
     return buffer, transport
