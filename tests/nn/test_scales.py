@@ -182,3 +182,37 @@ def test_an_outlier_costs_a_large_input_no_more_accuracy_than_a_small_one(device
         large = layer(x)
     prepared.cache.clear()
     assert_identical(large, small)
+
+
+@pytest.mark.parametrize("scaling", ["tensor", "delayed", "row", "block"])
+@pytest.mark.parametrize("kind", ["layer", "mlp"])
+def test_after_quantize_weight_a_loud_token_leaves_the_others_alone(device, scaling, kind):
+    options = {"recipe": fo.Recipe(scaling), "device": device, "dtype": torch.bfloat16}
+    model = fo.MLP(256, 256, **options) if kind == "mlp" else fo.Linear(256, 256, False, **options)
+    x = randn(0, 4, 256, device=device)
+    expected = model.quantize_weight_()(x)[:1]
+    x[1:] *= 1e5
+    assert_identical(model(x)[:1], expected)
+
+
+@pytest.mark.parametrize("fast_accum", [None, False, True])
+def test_all_gemms_add_in_fp32_unless_the_recipe_says_otherwise(device, fast_accum):
+    recipe = fo.Recipe() if fast_accum is None else fo.Recipe(fast_accum=fast_accum)
+    with recorded_plans() as plans:
+        for model in (fo.Linear(64, 64, recipe=recipe), fo.MLP(64, 64, recipe=recipe)):
+            model.to(device)(randn(0, 32, 64, device=device).requires_grad_()).sum().backward()
+    gemms = [step for plan in plans for step in steps_of(plan, steps.Gemm, steps.FusedGemm)]
+    assert len(gemms) == 9 and {step.fast_accum for step in gemms} == {bool(fast_accum)}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scaling", ["tensor", "delayed", "row"])
+@pytest.mark.parametrize("weights", ["positive", "shifted"])
+@pytest.mark.parametrize("tokens", [16, 4096])
+def test_long_sums_of_one_sign_are_accurate(device, scaling, weights, tokens):
+    """The tensor cores' own accumulator drops small terms, and errs by 0.22 and 0.058 here."""
+    options = {"recipe": fo.Recipe(scaling), "device": device, "dtype": torch.bfloat16}
+    layer, x = fo.Linear(14336, 256, False, **options), randn(0, tokens, 14336, device=device).abs()
+    weight = randn(1, 256, 14336, device=device)
+    layer.weight.detach().copy_(weight.abs() if weights == "positive" else weight + 0.3)
+    assert relative_error(layer(x), x.double() @ layer.weight.detach().double().T) < 0.01

@@ -102,7 +102,7 @@ def _six_gemms(shape: Shape) -> timing.Variant:
         for index, (m, n_, k_) in enumerate([(tokens, n, k), (tokens, k, n), (n, k, tokens)]):
             k_, dtype = k_ + -k_ % 16, torch.float8_e5m2 if index else torch.float8_e4m3fn
             operands = quantize(normal(m, k_), dtype=dtype), quantize(normal(n_, k_))
-            calls.append(functools.partial(gemm, *operands, fast_accum=not index))
+            calls.append(functools.partial(gemm, *operands))
 
     def run() -> None:
         for call in calls:
