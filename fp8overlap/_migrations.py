@@ -26,14 +26,41 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-_RETIRED = f"{__name__}:Retired"
+_RETIRED, _PASS_ON = f"{__name__}:Retired", f"{__name__}:_pass_on"
+_HF = "fp8overlap.integrations.huggingface"
 #: By old module and old name: the present object, as "module:name".
 MOVED: dict[str, dict[str, str]] = {
     "fp8overlap.integrations._replicated": {
         "_Loan": f"{__name__}:_Loan",
         "_with_local_parameters": f"{__name__}:_with_local_parameters",
     },
-    "fp8overlap.integrations.huggingface": {"_save_pretrained": _RETIRED},
+    "fp8overlap.integrations._stand_in": {"_forward": "fp8overlap.integrations._wrapping:_forward"},
+    "fp8overlap.integrations._probes": {"Mlp": _RETIRED, "Norm": _RETIRED},
+    "fp8overlap.integrations._mlp": {"_run_fused": _PASS_ON},
+    "fp8overlap.integrations._siblings": {"_share": _PASS_ON},
+    "fp8overlap.integrations.megatron.blocks": {
+        "_hand_on_norms": _PASS_ON,
+        "_hand_to_projection": _PASS_ON,
+    },
+    _HF: {
+        "_save_pretrained": f"{_HF}.saving:_save_pretrained",
+        "_generate": f"{_HF}.generation:generate",
+    },
+    f"{_HF}.batches": {
+        "_compare_eagerly": _PASS_ON,
+        "_compare_inputs": f"{__name__}:_compare_inputs",
+    },
+    f"{_HF}.decoding": {"_use_plain_children": _PASS_ON},
+    f"{_HF}.fusion": {"_Pair": _RETIRED, "_defer_norms": _PASS_ON, "_project": _PASS_ON},
+    f"{_HF}.methods": {
+        "_all_heads": f"{_HF}.sequence:_all_heads",
+        "_nothing": f"{_HF}.generation:_nothing",
+        "_refuse_paged_cache": f"{_HF}.generation:_refuse_paged_cache",
+        "_shard_whole_tensors": f"{_HF}.saving:_shard_whole_tensors",
+        "generate": f"{_HF}.generation:generate",
+        "save_pretrained": f"{_HF}.saving:_save_pretrained",
+    },
+    f"{_HF}.vocabulary": {"_with_sharded_loss": _PASS_ON},
 }
 
 
@@ -73,12 +100,24 @@ class _Loan:
 def _with_local_parameters(module: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
     """0.2.0's wrapper for the same job."""
     loan = _Loan()
-    loan._lenders = [(module, "_sums_gradients" in vars(module))]
+    loan._lenders = [(module, vars(module).get("_sums_gradients", False))]
     loan.begin()
     try:
         return forward(*args, **kwargs)
     finally:
         loan.end()
+
+
+def _pass_on(*args: Any, **kwargs: Any) -> Any:
+    """Stands for 0.2.0's wrappers that only saved time. Their settings come before the module."""
+    at = next(index for index, each in enumerate(args) if isinstance(each, torch.nn.Module))
+    return args[at + 1](*args[at + 2 :], **kwargs)
+
+
+def _compare_inputs(ranks: Any, compares_all: bool, /, *args: Any, **kwargs: Any) -> Any:
+    """0.2.0's wrapper around a whole model."""
+    batches: Any = pkgutil.resolve_name(f"{_HF}.batches")
+    return batches._enter(batches._Entry(ranks, compares_all, False), True, *args, **kwargs)
 
 
 def old_names(module: str) -> Callable[[str], Any]:

@@ -48,6 +48,23 @@ def is_dtensor(value: object) -> bool:
     return hasattr(value, "placements")
 
 
+def set_for_a_call(owner: object, name: str, value: object) -> None:
+    """``setattr``, for a value that the same call sets back, also if it is compiled.
+
+    The compiler refuses side effects under activation checkpointing, even those that cancel out.
+    """
+    if torch.compiler.is_compiling():
+        torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(
+            _set, owner, name, value
+        )
+    else:
+        setattr(owner, name, value)
+
+
+def _set(owner: object, name: str, value: object) -> None:
+    setattr(owner, name, value)
+
+
 # Allocation and streams, in a fraction of the public functions' host time.
 
 #: Takes sizes and strides as plain tuples, and a type.

@@ -184,7 +184,10 @@ def _subclass(base: Any, names: tuple[str, ...]) -> type:
 
 
 def _recipe_of(kind: Any) -> tuple[type, tuple[str, ...]]:
-    return kind._own_class, tuple(sorted(kind._replicated))
+    # A class that pickle could not find by its name either says what stands for it.
+    return vars(kind._own_class).get("_pickled_as", kind._own_class), tuple(
+        sorted(kind._replicated)
+    )
 
 
 def _new(base: type, names: tuple[str, ...]) -> object:
@@ -205,6 +208,17 @@ def _property(name: str) -> property:
         return dtensors.local(value, module.__dict__.get("_sums_gradients", False))
 
     return property(read, lambda module, value: module.__dict__.__setitem__(name, value))
+
+
+def run_as_model(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """For a ``forward`` that was put on one module, and so bypasses its class's."""
+    if torch.compiler.is_compiling():
+        return forward(*args, **kwargs)
+    _calls.depth += 1
+    try:
+        return forward(*args, **kwargs)
+    finally:
+        _calls.depth -= 1
 
 
 def _model_is_running() -> bool:

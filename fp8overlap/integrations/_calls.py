@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
+import torch.nn.functional as F
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
@@ -25,6 +26,10 @@ class Converted(Protocol):
     sharding: Sharding
     mesh: DeviceMesh
     ranks: Peers
+    weight: Any
+    bias: Any
+    siblings: Any
+    transposed: bool
     in_features: int
     training: bool
     amax_history: torch.Tensor | None
@@ -37,35 +42,23 @@ class Converted(Protocol):
 class SharedOutputs:
     """Sibling layers' outputs during one call of their parent.
 
-    The first layer that is called computes all. The others' outputs wait here. ``norm`` is for the
-    tensor ``unnormalised`` alone: in a cross-attention, some layers get another.
+    The first layer that is called computes all, and the others' outputs wait here.
     """
 
-    def __init__(
-        self,
-        layers: Sequence[Converted],
-        history: torch.Tensor | None,
-        norm: FusedNorm | None = None,
-        unnormalised: torch.Tensor | None = None,
-    ) -> None:
-        self._layers, self._history = list(layers), history
-        self._norm, self._unnormalised = norm, unnormalised
-        self.has_normalised = False
+    def __init__(self, layers: Sequence[Converted]) -> None:
+        self._layers = list(layers)
         self._input: torch.Tensor | None = None
         self._state = (0, False)
         self._waiting: list[torch.Tensor | None] = []
 
     def output_of(self, layer: Converted, x: torch.Tensor) -> torch.Tensor:
-        norm = None
-        if x is self._unnormalised:
-            norm, self.has_normalised = self._norm, True
         if not any(output is not None for output in self._waiting):
-            self._waiting = list(run_linear(self._layers, x, self._history, norm))
+            self._waiting = list(run_linear(self._layers, x))
             self._input, self._state = x, _state_of(x)
         index = self._layers.index(layer)
         output, self._waiting[index] = self._waiting[index], None
         if output is None or x is not self._input or _state_of(x) != self._state:
-            return run_linear([layer], x, layer.amax_history, norm)[0]
+            return run_linear([layer], x)[0]
         return output
 
 
@@ -78,11 +71,13 @@ def _state_of(x: torch.Tensor) -> tuple[int, bool]:
 def run_linear(
     layers: Sequence[Converted],
     x: torch.Tensor,
-    history: torch.Tensor | None,
     norm: FusedNorm | None = None,
 ) -> list[torch.Tensor]:
     """The outputs of layers that have one sharding and one input."""
-    first, sharding = layers[0], layers[0].sharding
+    first, sharding, decodes = layers[0], layers[0].sharding, is_decoding(layers[0], x)
+    if decodes and all(_is_plain_product(layer, x) for layer in layers):
+        x = x if norm is None else normalise(x, norm)
+        return [F.linear(x, *map(dtensors.local, (each.weight, each.bias))) for each in layers]
     kind = "row" if sharding.kind == "row" else "column"
     local, input_dim = _local_input(first, x)
     output_dim = sharding.output_dim(x.dim())
@@ -90,15 +85,17 @@ def run_linear(
         sharding.sequence_parallel and kind == "row" and is_worth_sharding(x, first.ranks.world)
     )
     dim = input_dim if kind == "column" else SEQUENCE if scatters else output_dim
-    exchanged, is_decoding = exchanges_weights(first, x), _is_decoding(first, x)
-    parts = [layer.projection(exchanged, is_decoding) for layer in layers]
+    exchanged = exchanges_weights(first, x)
+    parts = [layer.projection(exchanged, decodes) for layer in layers]
     # An amax history describes one weight, so siblings that need one become one.
     joins = parts[0].recipe.scaling == "delayed" and len(layers) > 1
     if joins:
         weights = [dtensors.local(part.data, to_main_grad=True) for part in parts]
         bias = _joined_bias(weights, [dtensors.local(part.bias) for part in parts])
         training = any(part.training for part in parts)
-        parts = [Weight(torch.cat(weights), bias, parts[0].recipe, history, training)]
+        parts = [
+            Weight(torch.cat(weights), bias, parts[0].recipe, first.siblings.amax_history, training)
+        ]
     outputs = run_block(_site(f"{kind}_parallel_linear", first, x, dim), kind, local, parts, norm)
     if scatters:
         return [as_shard(outputs[0], first.mesh, SEQUENCE, x.shape[SEQUENCE])]
@@ -136,9 +133,8 @@ def run_mlp(
     """``firsts`` is the gate, if it is a layer of its own, and the up projection."""
     first = firsts[0]
     local, dim = _local_input(first, x)
-    is_decoding = _is_decoding(first, x)
-    weights = [layer.projection(True, is_decoding) for layer in firsts]
-    rest = Down(down.projection(True, is_decoding), activation, packed)
+    weights = [layer.projection(True, False) for layer in firsts]
+    rest = Down(down.projection(True, False), activation, packed)
     (result,) = run_block(_site("mlp", first, x, dim), "column", local, weights, norm, rest)
     if down.sharding.sequence_parallel and dim == SEQUENCE:
         return as_shard(result, first.mesh, SEQUENCE, x.shape[SEQUENCE])
@@ -151,11 +147,34 @@ def exchanges_weights(layer: Converted, x: torch.Tensor) -> bool:
     return not layer.fp8_weights and (layer.amax_history is not None or has_many_tokens)
 
 
-def _is_decoding(layer: Converted, x: torch.Tensor) -> bool:
+def is_decoding(layer: Converted, x: torch.Tensor) -> bool:
     """A reentrant checkpoint's first pass has no gradients either, but it is in training mode."""
     if not layer.sharding.decodes_wide or layer.training or torch.is_grad_enabled():
         return False
     return x.dim() == 3 and x.shape[SEQUENCE] == 1
+
+
+def _is_plain_product(layer: Converted, x: torch.Tensor) -> bool:
+    """Whether ``F.linear`` on its slice is all that a layer has to do in a decoding step.
+
+    Such a step is bound by the host, and ``F.linear`` takes a fraction of ``run_block``'s time.
+    """
+    sharding = layer.sharding
+    keeps_features = sharding.kind == "column" and sharding.output_layout.is_shard()
+    is_local = layer.ranks.world == 1 or (keeps_features and sharding.exchange is None)
+    is_linear = not layer.transposed and x.dtype == layer.weight.dtype
+    return is_local and is_linear and not isinstance(x, DTensor)
+
+
+def normalise(x: torch.Tensor, norm: FusedNorm) -> torch.Tensor:
+    """Applies a norm with torch's own kernels."""
+    weight, bias, values = dtensors.local(norm.weight), dtensors.local(norm.bias), x
+    if norm.zero_centered or weight.dtype != x.dtype:  # Adding the 1 in 16 bits would round.
+        weight, values = weight.float() + norm.zero_centered, x.float()
+        bias = None if bias is None else bias.float()
+    if norm.centers:
+        return F.layer_norm(values, [norm.width], weight, bias, norm.eps).to(x.dtype)
+    return F.rms_norm(values, [norm.width], weight, norm.eps).to(x.dtype)
 
 
 def _site(name: str, layer: Converted, x: torch.Tensor, dim: int | None) -> Site:

@@ -20,7 +20,20 @@ def _class_with(bases: tuple[type, ...]) -> type:
         return _new, (bases,), module.__getstate__()
 
     own = next(base for base in bases if not base.__module__.startswith(__package__))
-    return type(f"Sharded{own.__name__}", bases, {"__reduce_ex__": reduce})
+    # Other libraries know decoder layers, attentions and MLPs by their classes' names.
+    prefix = "Sharded" if issubclass(own, nn.Linear | nn.Embedding) else ""
+    members = {"__reduce_ex__": reduce, "_pickled_as": _ClassWith(bases)}
+    return type(prefix + own.__name__, bases, members)
+
+
+class _ClassWith:
+    """Unpickles as the class with these bases, for ``replicate``, which derives from it again."""
+
+    def __init__(self, bases: tuple[type, ...]) -> None:
+        self.bases = bases
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _class_with, (self.bases,)
 
 
 def _new(bases: tuple[type, ...]) -> nn.Module:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import nn
@@ -19,7 +19,7 @@ from .._nn.run import Weight
 from .._nn.sharded import Fp8Format
 from .._nn.state import LayerState, moved_history
 from .._torch import mesh_on
-from ._calls import run_linear
+from ._calls import SharedOutputs, run_linear
 from ._classes import extend, qualified_name
 from ._sharding import WIDE, Sharding
 
@@ -34,10 +34,6 @@ class Fp8Weight(NamedTuple):
     scale_shape: tuple[int, ...]
     input_scale: str | None
     input_scale_shape: tuple[int, ...]
-
-
-class SharedCall(Protocol):
-    def output_of(self, layer: Any, x: torch.Tensor) -> torch.Tensor: ...
 
 
 class Sharded(LayerState):
@@ -58,11 +54,10 @@ class Sharded(LayerState):
     def fp8(self) -> Fp8Format | None:
         return self.fp8_weights.get("weight")
 
-    def forward(self, input: torch.Tensor, *, shared: SharedCall | None = None) -> torch.Tensor:
-        """``shared`` comes from the parent of siblings."""
-        if shared is not None:
-            return shared.output_of(self, input)
-        return run_linear([self], input, self.amax_history)[0]
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if self.siblings is not None and self.siblings.outputs is not None:
+            return self.siblings.outputs.output_of(self, input)
+        return run_linear([self], input)[0]
 
     def projection(self, exchanged: bool, is_decoding: bool) -> Weight:
         """This rank's part in a call: the features that it owns, or those that it needs."""
@@ -121,6 +116,9 @@ class ShardedLinear(Sharded, nn.Linear):
 
 class Siblings(_migrations.IdleHooks):
     """Column layers that one operation computes."""
+
+    #: Set while their parent is being called.
+    outputs: SharedOutputs | None = None
 
     def __init__(self, layers: Sequence[Sharded]) -> None:
         self.layers = list(layers)

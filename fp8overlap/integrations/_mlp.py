@@ -1,73 +1,123 @@
-"""Runs a module that has proved to be an MLP as one operation, with the norm before it."""
+"""The written-out MLP: one operation for the norm before it, its layers and its activation."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import nn
-from torch.distributed.fsdp import FSDPModule
 
-from .._nn.norms import FusedNorm
-from ._calls import is_one_operation, run_mlp
+from .. import _migrations
+from . import _norms
+from ._calls import is_decoding, is_one_operation, run_mlp
+from ._comparison import TOKENS
 from ._linear import Sharded
-from ._probes import Mlp
-from ._stand_in import has_hooks, wrap_forward
+from ._replacement import Pair, WrittenOut, first_that_agrees
+from ._siblings import project
+from ._twin import Tap, call_with
+from ._wrapping import is_observed
+
+_ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "silu": F.silu,
+    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+    "gelu": F.gelu,
+    "relu": F.relu,
+    "relu2": lambda x: F.relu(x).square(),
+}
 
 
-class PendingNorm(NamedTuple):
-    """What a block gets from a norm that its next child may fuse. It is no tensor, by design."""
+class MlpForm(NamedTuple):
+    """Which of a module's children play which part, by name."""
 
-    input: torch.Tensor
-    #: The block's own norm, for a child that cannot.
-    module: nn.Module
-    fused: FusedNorm
+    #: The gate, if it is a layer of its own, and the up projection.
+    firsts: tuple[str, ...]
+    down: str
+    #: Whether one layer makes the gate's features and then the up projection's.
+    packed: bool
+    activation: str
+    #: An ``nn.Dropout`` that follows.
+    dropout: str | None
 
-
-def are_untouched(module: nn.Module, children: Mapping[str, nn.Module]) -> bool:
-    """Whether nobody would miss these children's calls: no wrapper, no hook, no fully_shard."""
-    for name, child in children.items():
-        if module._modules.get(name) is not child or has_hooks(child):
-            return False
-        if isinstance(child, FSDPModule) or (
-            isinstance(child, Sharded) and "forward" in vars(child)
-        ):
-            return False
-    return True
+    def steps(self) -> list[str]:
+        return [*self.firsts, self.activation, self.down]
 
 
-def fuse_mlp(module: nn.Module, form: Mlp) -> None:
-    """Each call decides anew, so the layers may be converted, wrapped or hooked later."""
-    children = {name: child for name, child in module.named_children() if name != form.dropout}
-    wrap_forward(module, functools.partial(_run_fused, form, children))
+class WrittenOutMlp(WrittenOut):
+    """The module's own code runs in the calls that cannot be fused."""
+
+    _form: MlpForm
+
+    def _written_out(self, *args: Any, norm: nn.Module | None = None, **kwargs: Any) -> Any:
+        """``norm`` is applied to the input first."""
+        form, children = self._form, self._modules
+        layers: list[Any] = [children[name] for name in (*form.firsts, form.down)]
+        if len(args) == 1 and not kwargs and _can_skip(layers) and self._guard.holds(self):
+            x, firsts, down = args[0], layers[:-1], layers[-1]
+            if is_decoding(down, x):
+                return _step_by_step(self, form, x, norm)
+            if is_one_operation(firsts, down, x):
+                y = run_mlp(firsts, down, form.packed, form.activation, x, _norms.fused(norm))
+                return y if form.dropout is None else getattr(self, form.dropout)(y)
+        if norm is not None:
+            args = (norm(args[0]), *args[1:])
+        return self._own_code(*args, **kwargs)
 
 
-def _run_fused(
-    form: Mlp,
-    children: Mapping[str, Any],
-    module: nn.Module,
-    forward: Callable[..., Any],
-    /,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    if not args:
-        return forward(**{name: applied(each) for name, each in kwargs.items()})
-    x, norm = (
-        (args[0].input, args[0].fused) if isinstance(args[0], PendingNorm) else (args[0], None)
+def _can_skip(layers: Sequence[nn.Module]) -> bool:
+    return all(isinstance(each, Sharded) and not is_observed(each) for each in layers)
+
+
+def _step_by_step(module: Any, form: MlpForm, x: torch.Tensor, norm: nn.Module | None) -> Any:
+    """What the one operation computes."""
+    parts = project([module._modules[name] for name in form.firsts], x, norm)
+    gate, *up = parts[0].chunk(2, -1) if form.packed else parts
+    hidden = _ACTIVATIONS[form.activation](gate)
+    y = module._modules[form.down](hidden * up[0] if up else hidden)
+    return y if form.dropout is None else module._modules[form.dropout](y)
+
+
+def replace_mlp(pair: Pair, columns: Sequence[str]) -> MlpForm | None:
+    """Replaces the module's code if it is just an MLP that starts with the layers ``columns``.
+
+    Each call checks the layers anew, so they may be converted, wrapped or hooked later.
+    """
+    children = dict(pair.copy.named_children())
+    layers = [name for name, child in children.items() if isinstance(child, Tap)]
+    downs = [name for name in layers if name not in columns]
+    if len(downs) != 1 or len(columns) > 2 or {*layers} != {*columns, *downs}:
+        return None
+    first, down = children[columns[0]], children[downs[0]]
+    packed = len(columns) == 1 and first.out_features == 2 * down.in_features
+    dropout = next((name for name, each in children.items() if type(each) is nn.Dropout), None)
+    forms = [
+        MlpForm(firsts, downs[0], packed, activation, dropout)
+        for activation, firsts in itertools.product(_ACTIVATIONS, itertools.permutations(columns))
+    ]
+
+    def new_input() -> torch.Tensor:
+        return pair.twin.trace.tap("input", torch.zeros(*TOKENS, first.in_features).float())
+
+    # A rate of 0 would hide where the dropout is, and it may be raised later.
+    rates = {each: each.p for each in children.values() if type(each) is nn.Dropout}
+    for each in rates:
+        each.p = 0.5
+    match = first_that_agrees(
+        pair,
+        lambda: call_with(pair.copy, new_input()),
+        forms,
+        lambda form: _step_by_step(pair.copy, form, new_input(), None),
+        [name for name in children if name not in (*layers, dropout)],
     )
-    firsts, down = [children[name] for name in form.firsts], children[form.down]
-    if (
-        len(args) + len(kwargs) > 1
-        or not (isinstance(down, Sharded) and are_untouched(module, children))
-        or not is_one_operation(firsts, down, x)
-    ):
-        return forward(applied(args[0]), *args[1:], **kwargs)
-    y = run_mlp(firsts, down, form.packed, form.activation, x, norm)
-    return y if form.dropout is None else getattr(module, form.dropout)(y)
+    for each, rate in rates.items():
+        each.p = rate
+    if match is None:
+        return None
+    WrittenOutMlp.replace(pair.real, *match)
+    return match[0]
 
 
-def applied(value: Any) -> Any:
-    return value.module(value.input) if isinstance(value, PendingNorm) else value
+__getattr__ = _migrations.old_names(__name__)

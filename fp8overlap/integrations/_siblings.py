@@ -6,14 +6,17 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
+import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
+from .. import _migrations, _torch
 from .._ops.operands import MAX_WEIGHTS
 from .._schedule.steps import MAX_FUSED_WEIGHTS
-from ._calls import SharedOutputs
+from . import _norms
+from ._calls import SharedOutputs, run_linear
 from ._linear import Sharded, Siblings
-from ._stand_in import redirected, stand_in, wrap_forward
+from ._wrapping import is_observed, wrap_forward
 
 
 def join(parent: nn.Module, paths: Sequence[str]) -> None:
@@ -25,34 +28,38 @@ def join(parent: nn.Module, paths: Sequence[str]) -> None:
     for start in range(0, len(paths), limit):
         if len(members := paths[start : start + limit]) > 1:
             siblings = Siblings([cast(Sharded, parent.get_submodule(path)) for path in members])
-            steps = [path.split(".") for path in members]
-            wrap_forward(parent, functools.partial(_share, siblings, steps))
+            wrap_forward(parent, functools.partial(_share_outputs, siblings))
 
 
-def _share(
-    siblings: Siblings,
-    paths: list[list[str]],
-    parent: nn.Module,
-    forward: Callable[..., Any],
-    /,
-    *args: Any,
-    **kwargs: Any,
+def _share_outputs(
+    siblings: Siblings, _: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
+    """While the parent's own code runs, the first layer that it calls computes all outputs."""
     # A layer that fully_shard wraps by itself has its weight only in its own call.
-    if not any(isinstance(layer, FSDPModule) for layer in siblings.layers):
-        shared = SharedOutputs(siblings.layers, siblings.amax_history)
-        for path, layer in zip(paths, siblings.layers, strict=True):
-            hand_to(parent, path, layer, shared)
-    return forward(*args, **kwargs)
+    if any(isinstance(layer, FSDPModule) for layer in siblings.layers):
+        return forward(*args, **kwargs)
+    _torch.set_for_a_call(siblings, "outputs", SharedOutputs(siblings.layers))
+    try:
+        return forward(*args, **kwargs)
+    finally:
+        _torch.set_for_a_call(siblings, "outputs", None)
 
 
-def hand_to(parent: nn.Module, path: list[str], layer: Sharded, shared: SharedOutputs) -> None:
-    """Has the stand-in ``parent`` pass ``shared`` along whenever it calls the layer."""
-    child = parent._modules.get(path[0])
-    if child is None:
-        return
-    if len(path) > 1:
-        parent._modules[path[0]] = between = stand_in(child)
-        hand_to(between, path[1:], layer, shared)
-    elif child is layer or child.__dict__.get("_adapts") is layer:
-        parent._modules[path[0]] = redirected(child, functools.partial(child, shared=shared))
+def project(layers: Sequence[Any], x: torch.Tensor, norm: nn.Module | None) -> list[torch.Tensor]:
+    """``[layer(norm(x)) for layer in layers]``, as one operation if nobody would miss the calls."""
+    if are_one_operation(layers) and not any(is_observed(layer) for layer in layers):
+        return run_linear(layers, x, _norms.fused(norm))
+    normalised = x if norm is None else norm(x)
+    return [layer(normalised) for layer in layers]
+
+
+def are_one_operation(layers: Sequence[Any]) -> bool:
+    if not all(isinstance(layer, Sharded) and layer.sharding.kind == "column" for layer in layers):
+        return False
+    siblings = layers[0].siblings
+    return len(layers) == 1 or (
+        siblings is not None and all(e.siblings is siblings for e in layers)
+    )
+
+
+__getattr__ = _migrations.old_names(__name__)

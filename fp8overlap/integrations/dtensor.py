@@ -17,10 +17,11 @@ from torch.distributed.tensor.parallel import ParallelStyle
 from .._nn.recipe import DEFAULT_RECIPE, Recipe, check_recipe
 from .._ops.overlap import check_method
 from ._linear import check_layer, check_mesh, convert, features_of
-from ._mlp import fuse_mlp
-from ._probes import mlp_of
+from ._mlp import replace_mlp
+from ._replacement import Pair
 from ._sharding import Sharding
 from ._siblings import join
+from ._twin import Twin
 
 __all__ = ["ColwiseParallel", "RowwiseParallel"]
 
@@ -49,8 +50,8 @@ class _Style(ParallelStyle):
             convert(each, sharding, device_mesh, self.src_data_rank)
         if self._layers:
             join(module, self._layers)
-            if form := mlp_of(module, self._layers):
-                fuse_mlp(module, form)
+            twin = Twin(module)
+            replace_mlp(Pair(module, twin.module, twin), self._layers)
         return module
 
     def _child(self, parent: nn.Module, path: str) -> nn.Module:

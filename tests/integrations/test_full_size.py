@@ -14,7 +14,6 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard
 
 import fp8overlap as fo
-from fp8overlap.integrations import _probes as probes
 
 from .test_dtensor import Block, gradient_errors, grid, whole
 from .test_huggingface import (
@@ -360,27 +359,6 @@ def test_a_modules_own_code_and_hooks_see_no_difference(device, patch):
     assert (model.calls, hooked) == (1, [model.norm])
     errors = gradient_errors(model, plain)
     assert all(error <= BF16_ERROR for error in errors.values()), errors
-
-
-class Interleaved(nn.Module):
-    def __init__(self, mixes):
-        super().__init__()
-        self.a, self.b, self.mixes = nn.Linear(8, 32), nn.Linear(16, 8), mixes
-
-    def forward(self, x):
-        gate, up = self.a(x).chunk(2, -1)
-        return self.b(gate.softmax(-1) * up if self.mixes else gate.relu() * up)
-
-
-def test_probes_go_by_what_a_module_computes():
-    state = torch.get_rng_state
-    modules = Interleaved(False), Interleaved(True)
-    before = state()
-    assert [probes.packed_parts(each, "a", "b", 2) for each in modules] == [2, None]
-    assert probes.norm_of(nn.LayerNorm(8, 1e-3, device="meta")) == (True, 1e-3, False)
-    assert probes.norm_of(nn.RMSNorm(8)) == (False, torch.finfo().eps, False)
-    assert probes.norm_of(nn.PReLU(5)) is probes.norm_of(nn.BatchNorm1d(5)) is None
-    assert torch.equal(before, state())
 
 
 @pytest.mark.ranks(2)

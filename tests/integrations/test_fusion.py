@@ -1,6 +1,8 @@
 """What ``parallelize`` fuses, and that it leaves alone what only looks like a norm or an MLP."""
 
+import copy
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -8,7 +10,7 @@ import torch.nn.functional as F
 from support.operations import relative_error
 from torch import nn
 
-from fp8overlap.integrations import _probes as probes
+import fp8overlap as fo
 
 from .test_dtensor import kind_of, operations
 from .test_full_size import BOTH, assert_trains_alike, varied
@@ -23,7 +25,9 @@ FUSED = {
         "input_layernorm, qkv_proj",
         "post_attention_layernorm, gate_up_proj, silu, down_proj",
     ),
-    "gpt2": ("ln_1, c_attn", "ln_2, c_fc, gelu_tanh, c_proj"),
+    "qwen3": LLAMA,
+    "granite": LLAMA,
+    "ernie4_5": LLAMA,
 }
 #: With this many tokens Phi-3's packed weight travels, which the fused MLP needs.
 IDS = torch.randint(2, VOCABULARY, (2, 33), generator=torch.Generator().manual_seed(0))
@@ -36,12 +40,111 @@ def kinds_of(model, device):
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("family", FUSED)
 def test_a_block_is_three_operations(device, family):
-    plain = varied(tiny(family, num_hidden_layers=1))
+    plain = varied(tiny(family, num_hidden_layers=1, residual_multiplier=0.5))
     model, report = converted(plain, device, recipe=BF16, sequence_parallel=family != "llama")
     assert sorted(", ".join(steps) for steps in report.fused.values()) == sorted(FUSED[family])
     assert f".*.mlp: fused ({FUSED[family][1]})" in str(report)
     assert kinds_of(model, device) == ["column+", "row", "mlp+"]
     assert_trains_alike(model, plain, device, IDS)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [("gpt2", {}), ("ministral3", {}), ("olmo", {"clip_qkv": 1000.0})],
+    ids=["another shape", "scales far positions", "has a limit"],
+)
+def test_another_attention_keeps_its_code_and_gathers_once(device, family, changes):
+    plain = varied(tiny(family, num_hidden_layers=1, **changes))
+    model, report = converted(plain, device, recipe=BF16)
+    assert [name.split(".")[-1] for name in report.fused] == ["mlp"]
+    assert kinds_of(model, device)[:2] == ["column", "row"]
+
+
+def set_forward(module):
+    module.forward = lambda x: 2 * x
+
+
+#: Each takes a decoder layer.
+CHANGES = {
+    "eps": lambda layer: setattr(layer.input_layernorm, "variance_epsilon", 0.01),
+    "scaling": lambda layer: setattr(layer.self_attn, "scaling", 30.0),
+    "config": lambda layer: setattr(layer.self_attn.config, "clip_qkv", 0.05),
+    "activation": lambda layer: setattr(layer.mlp, "act_fn", nn.Tanh()),
+    "activation's function": lambda layer: setattr(layer.mlp.act_fn, "act", torch.tanh),
+    "norm's forward": lambda layer: set_forward(layer.post_attention_layernorm),
+    "mlp's forward": lambda layer: set_forward(layer.mlp),
+    "norm": lambda layer: setattr(layer, "input_layernorm", nn.Identity()),
+}
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_fused_block_follows_later_changes(device, change):
+    family = "olmo" if change == "config" else "llama"
+    plain = varied(tiny(family, num_hidden_layers=1, hidden_act="gelu"))
+    model, report = converted(plain, device, recipe=BF16)
+    assert len(report.fused) == 2
+    before = plain(IDS).logits
+    for each in (model, plain):
+        CHANGES[change](each.model.layers[0])
+    expected = plain(IDS).logits
+    assert relative_error(model(IDS.to(device)).logits.cpu(), expected) < 0.01
+    assert relative_error(before, expected) > 0.02
+
+
+class Scaled(nn.Module):
+    alpha = 1.0
+
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(32, 64), nn.Linear(64, 32)
+
+    def forward(self, x):
+        return self.down(F.relu(self.up(x)) * self.alpha) * getattr(self, "beta", 1)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_fused_mlp_follows_its_attributes_and_its_class(device, compiled):
+    plain, x = Scaled(), torch.randn(8, 32)
+    model, report = converted(plain, device, plan={"up": "colwise", "down": "rowwise"}, recipe=BF16)
+    assert report.fused == {"": ["up", "relu", "down"]}
+    run = torch.compile(model, backend="eager", fullgraph=True) if compiled else model
+    for name, value in [("alpha", 1.0), ("alpha", 0.5), ("alpha", 1.0), ("beta", 3), ("beta", 1)]:
+        for each in (model, plain):
+            setattr(each, name, value)
+        assert relative_error(run(x.to(device)).cpu(), plain(x)) <= BF16_ERROR
+    model, _ = converted(Scaled(), device, plan={"up": "colwise", "down": "rowwise"}, recipe=BF16)
+    with mock.patch.object(Scaled, "forward", lambda self, x: -x):
+        assert torch.equal(model(x.to(device)).cpu(), -x)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("family", ["gemma3_text", "phi3"])
+def test_decoder_layers_share_one_compiled_graph(device, family):
+    plain, graphs = varied(tiny(family)), []
+    model, _ = converted(plain, device, recipe=BF16)
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    for layer in model.model.layers:
+        layer.compile(backend=backend, fullgraph=True)
+    assert_trains_alike(model, plain, device, IDS)
+    assert len(graphs) == 1
+
+
+@pytest.mark.ranks(2)
+def test_a_written_out_layer_is_still_checkpointed(device):
+    model, _ = converted(tiny(num_hidden_layers=1), device, recipe=BF16)
+    model.gradient_checkpointing_enable()
+    ids = IDS.to(device)
+    loss = model(ids, labels=ids, use_cache=False).loss
+    recomputed = [kind_of(each) for each in operations(loss.backward)][:3]
+    assert recomputed == ["column+", "row", "mlp+"]
 
 
 @pytest.mark.ranks(2)
@@ -104,11 +207,12 @@ class CrossBlock(nn.Module):
 
 
 @pytest.mark.ranks(2)
-def test_a_fused_norm_leaves_a_layers_other_input_alone(device):
+def test_layers_with_different_inputs_are_no_siblings(device):
     plain, x = varied(CrossBlock()), torch.randn(2, 5, 32)
     plan = {"*.[qk]_proj": "colwise", "*.o_proj": "rowwise"}
     model, report = converted(plain, device, plan=plan, recipe=BF16)
-    assert report.fused == {"attention": ["norm", "q_proj", "k_proj"]}
+    assert not report.fused
+    assert model.attention.q_proj.siblings is None
     assert relative_error(model(x.to(device)).cpu(), plain(x)) <= BF16_ERROR
 
 
@@ -135,37 +239,35 @@ NOT_FUSED = {
     "dropout inside": lambda m, x: m.c(m.drop(gated(m, x))),
     "dropout by function": lambda m, x: m.drop(m.c(F.dropout(gated(m, x), 0.1, m.training))),
     "a residual": lambda m, x: m.drop(m.c(gated(m, x))) + x,
+    "a stopped gradient": lambda m, x: m.drop(m.c(F.silu(m.b(x)) * m.a(x).detach())),
     "a scaled input": lambda m, x: m.drop(m.c(gated(m, x * 1.01))),
 }
 
 
-def test_only_an_mlp_is_taken_for_one():
-    module = Module(lambda m, x: m.drop(m.c(gated(m, x, F.gelu))))
-    assert probes.mlp_of(module, ["a", "b"]) == (("b", "a"), "c", False, "gelu", "drop")
+@pytest.mark.ranks(2)
+def test_only_an_mlp_is_taken_for_one(device):
+    def fused(code):
+        module = Module(code).to(device)
+        module.drop.p = 0.0  # It may be raised later.
+        return fo.parallelize(module, plan={"[ab]": "colwise", "c": "rowwise"}).fused
+
+    assert fused(lambda m, x: m.drop(m.c(gated(m, x, F.gelu)))) == {"": ["b", "a", "gelu", "c"]}
     for name, code in NOT_FUSED.items():
-        assert probes.mlp_of(Module(code), ["a", "b"]) is None, name
+        assert not fused(code), name
 
 
-class Projecting(Module):
-    def forward(self, hidden_states):
-        return self.a(hidden_states).view(hidden_states.shape[0], -1) + self.b(hidden_states)
+def reads_the_norm_twice(self, hidden_states, **kwargs):
+    normalised = self.input_layernorm(hidden_states)
+    x = normalised + self.self_attn(hidden_states=normalised, **kwargs)[0]
+    return x + self.mlp(self.post_attention_layernorm(x))
 
 
-class Gating(Module):
-    def forward(self, hidden_states, gates=False):
-        y = self.c(self.a(hidden_states))
-        return y * hidden_states if gates else y
-
-
-def test_a_norm_is_fused_only_if_nothing_else_reads_its_output():
-    for code, readers in [
-        (lambda m, x: x + m.b(m.a(x)), {"a": "b"}),
-        (lambda m, x: m.b(normed := m.a(x)) + normed, {}),
-        (lambda m, x: m.b(normed := m.a(x)) + m.c(normed), {}),
-        (lambda m, x: torch.cat([m.b(normed := m.a(x)), normed]), {}),
-        (lambda m, x: (m.b(normed := m.a(x)), normed), {}),
-    ]:
-        assert probes.readers_of_norms(Module(code), ["a"], 8) == readers
-    assert probes.only_projects(Projecting(None), ["a", "b"])
-    assert not probes.only_projects(Projecting(None), ["a"])
-    assert not probes.only_projects(Gating(None), ["a", "b"])
+@pytest.mark.ranks(2)
+def test_a_norm_is_fused_only_if_nothing_else_reads_its_output(device):
+    plain = varied(tiny(num_hidden_layers=1))
+    layer = plain.model.layers[0]
+    layer.__class__ = type("Layer", (type(layer),), {"forward": reads_the_norm_twice})
+    model = copy.deepcopy(plain).to(device)
+    fo.parallelize(model, recipe=BF16)
+    assert kinds_of(model, device) == ["column", "row", "mlp"]
+    assert_trains_alike(model, plain, device, IDS)

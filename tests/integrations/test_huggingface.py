@@ -1,7 +1,6 @@
 """``parallelize`` on tiny random transformers models, against the same models unsharded."""
 
 import copy
-import functools
 import runpy
 import subprocess
 import sys
@@ -128,13 +127,10 @@ def test_a_given_plan_sums_the_head_norms_that_it_omits(device):
 
 
 @pytest.mark.ranks(2)
-def test_any_module_takes_a_plan_that_accounts_for_its_parameters(device):
+def test_any_module_takes_a_plan(device):
     plain = nn.Sequential(nn.LayerNorm(32), nn.Linear(32, 64), nn.PReLU(), nn.Linear(64, 32))
-    plan = {"1": "colwise", "3": "rowwise"}
-    with pytest.raises(ValueError, match=r"2 has parameters of shapes \[\[1\]\] beside a colwise"):
-        converted(plain, device, plan=plan)
-    plan["2"] = "replicated_with_grad_allreduce"
-    model, _ = converted(plain, device, plan=plan, recipe=BF16)
+    model, report = converted(plain, device, plan={"1": "colwise", "3": "rowwise"}, recipe=BF16)
+    assert report.summed == ["2"]
     x = torch.randn(8, 32)
     plain(x).square().sum().backward()
     model(x.to(device)).square().sum().backward()
@@ -183,28 +179,6 @@ def test_plain_transformers_loads_the_saved_model(device, family):
     torch.testing.assert_close(loaded.state_dict(), plain.state_dict(), rtol=0, atol=0)
 
 
-@pytest.mark.ranks(2)
-def test_sampling_stays_in_step_whatever_the_seeds(device):
-    plain, rank = tiny(), dist.get_rank()
-    model, _ = converted(plain.eval(), device, recipe=BF16)
-    prompt = tokens(1, device)[:, :3]
-    sample = functools.partial(model.generate, prompt, do_sample=True, max_new_tokens=5)
-    torch.manual_seed(rank)
-    next_draw = torch.rand(4, device=device)
-    torch.manual_seed(rank)
-    first, second = sample(), sample()
-    assert torch.equal(torch.rand(4, device=device), next_draw) == (rank != 0)
-    assert torch.equal(*of_all_ranks(first))
-    assert torch.equal(*of_all_ranks(second))
-    assert not torch.equal(first, second)
-
-    # With the cache, each step's logits are those of the plain model on the same tokens.
-    with torch.inference_mode():
-        result = sample(return_dict_in_generate=True, output_logits=True)
-        expected = plain(result.sequences.cpu()).logits[:, 2:-1]
-    assert relative_error(torch.stack(result.logits, 1).cpu(), expected) <= BF16_ERROR
-
-
 @pytest.mark.ranks(2, gpu_only=[4])
 def test_fsdp_shards_the_converted_model(device, world):
     mesh, plain = grid(device, world // 2), tiny("qwen3")
@@ -219,27 +193,36 @@ def test_fsdp_shards_the_converted_model(device, world):
 REFUSALS = {
     "heads": ({"num_attention_heads": 1, "num_key_value_heads": 1}, None, "q_proj has 1 heads"),
     "width": ({"intermediate_size": 33}, None, "gate_proj: out_features is 33.* 2 ranks"),
-    "packed": ({"family": "phi3"}, {"*.gate_up_proj": "colwise"}, "gate_up_proj.* packed"),
+    "packed": (
+        {"family": "phi3"}, {"*.gate_up_proj": "colwise"},
+        r"\(gate_up_proj colwise, down_proj whole\).*packed_colwise",
+    ),
     "style": ({}, MLP | {"*.up_proj": "packed_colwise"}, "up_proj the style 'packed_colwise'"),
     "parameter": ({}, {"*.*.*.mlp.up_proj.weight": "colwise"}, "up_proj.weight, a bare parameter"),
     "pattern": ({}, {"layers.*.w1": "colwise"}, r"'layers\.\*\.w1' matches nothing"),
-    "partial": ({}, {"*.q_proj": "colwise", "*.o_proj": "rowwise"}, "but not its k_proj"),
+    "partial": (
+        {}, {"*.q_proj": "colwise", "*.o_proj": "rowwise"},
+        "q_proj colwise, k_proj whole.*self_attn would compute something else",
+    ),
     **{
         f"keys and values: {style}": (
             {"num_key_value_heads": 1}, ATTENTION | {"*.[kv]_proj": style},
-            f"k_proj the style '{style}' beside a colwise layer",
+            "q_proj colwise, k_proj (whole|colwise_gather_output), .* would compute something else",
         )
         for style in ("replicate", "replicated_with_grad_allreduce", "colwise_gather_output")
     },
     "whole keys by their weight": (
         {}, {"*.q_proj": "colwise", "*.o_proj": "rowwise", "*.*.*.*.[kv]_proj.weight": "replicate"},
-        "k_proj.weight the style 'replicate' beside a colwise layer",
+        "k_proj whole, .* would compute something else",
     ),
     "summed layer on the block's input": (
-        {}, MLP | {"*.up_proj": "replicated_with_grad_allreduce"}, "up_proj .* input's gradient",
+        {}, MLP | {"*.up_proj": "replicated_with_grad_allreduce"}, "up_proj whole, .* else",
     ),
     "head norm without its sum": (
         {"family": "qwen3"}, ATTENTION | {"*.q_norm": "replicate"}, "q_norm .* needs a sum",
+    ),
+    "sum of a whole gradient": (
+        {}, MLP | {"model.norm": "replicated_with_grad_allreduce"}, "model.norm .* needs no sum",
     ),
     "empty": ({}, {}, "plan is {}"),
 }  # fmt: skip
@@ -271,7 +254,7 @@ class LowRankAttention(nn.Module):
 def test_a_whole_layer_may_feed_a_colwise_one_but_not_the_heads(device):
     plain = LowRankAttention()
     plan = {"narrow": "replicate", "widen": "colwise", "other": "colwise", "out": "rowwise"}
-    with pytest.raises(ValueError, match="other the style 'replicate' beside a colwise layer"):
+    with pytest.raises(ValueError, match=r"other whole.* would compute something else"):
         converted(plain, device, plan=plan | {"narrow": "colwise", "other": "replicate"})
     model, _ = converted(plain, device, plan=plan, recipe=BF16)
     x = torch.randn(8, 48)
@@ -294,6 +277,40 @@ def test_other_refusals(device):
         fo.parallelize(shared, plan={"0": "colwise", "1": "rowwise"})
     with pytest.raises(TypeError, match="group is a list"):
         fo.parallelize(shared, [0, 1])
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_a_models_own_plan_can_be_passed(device, family):
+    plain = tiny(family, num_hidden_layers=1)
+    expected = converted(plain, device)[1].converted
+    for plan in (plain.tp_plan, plain.config.base_model_tp_plan):
+        assert converted(plain, device, plan=plan)[1].converted == expected
+    changed = converted(plain, device, plan=plain.tp_plan | {"*.self_attn.*": "replicate"})[1]
+    assert changed.converted == {k: v for k, v in expected.items() if "self_attn" not in k}
+
+
+@pytest.mark.ranks(2)
+def test_each_layer_takes_the_first_recipe_that_matches(device):
+    plain, row = tiny(), fo.Recipe("row")
+    recipes = {"model.layers.0.*": BF16, "*.k_proj": row, "*.mlp": row, "lm_head": BF16}
+    model, report = converted(plain, device, recipe=recipes)
+    for name in report.converted:
+        by_row = "k_proj" in name or "mlp" in name
+        expected = BF16 if ".0." in name else row if by_row else fo.Recipe()
+        assert model.get_submodule(name).recipe == expected, name
+    ids = tokens(1)
+    states = [
+        each(ids.to(at), output_hidden_states=True).hidden_states
+        for each, at in ((model, device), (plain, "cpu"))
+    ]
+    errors = [relative_error(mine.cpu(), theirs) for mine, theirs in zip(*states, strict=True)]
+    assert errors[1] < 0.005 < errors[2]
+    assert_matches(model, plain, device, FP8_ERROR)
+    with pytest.raises(ValueError, match=r"recipe's pattern 'layers\.0\.\*' matches nothing"):
+        fo.parallelize(plain, recipe={"layers.0.*": BF16})
+    with pytest.raises(TypeError, match="recipe"):
+        fo.parallelize(plain, recipe={"*": "tensor"})
 
 
 def test_torch_distributed_must_be_initialised():

@@ -1,24 +1,31 @@
-"""Notices ranks that were given different batches, which would give plausible, wrong numbers."""
+"""What happens as a sharded model is called: the ranks compare their inputs, and share one random
+stream. Ranks that were given different batches would return plausible, wrong numbers.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+import types
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
+from ... import _migrations
 from ..._nn import peers
 from ..._nn.run import Site, Weight, run_block
 from ..._torch import PLAIN_TYPES
 from .._classes import is_from
 from .._sharding import WIDE
-from .._stand_in import wrap_forward
+from .._wrapping import wrap_forward
+from . import randomness
 
 _DIFFERENT = (
     "parallelize: the ranks were given different inputs. Each holds a part of one model, so all "
-    "ranks of the group must get the same batch: give their samplers one seed and one rank."
+    "ranks of the group must get the same batch: give their samplers one seed and one rank. In a "
+    "sampling loop of your own, broadcast each token."
 )
 #: How many values of a floating-point input are compared.
 _SAMPLES = 4096
@@ -26,26 +33,46 @@ _SAMPLES = 4096
 _TOLERANCE = 0.02
 
 
-def install(model: nn.Module, ranks: peers.Peers) -> None:
-    is_known = is_from(model, "transformers")
-    wrap_forward(model, functools.partial(_compare_inputs, ranks, is_known))
-    if is_known and (base := getattr(model, "base_model", model)) is not model:
-        wrap_forward(base, functools.partial(_compare_eagerly, ranks))
+class _Entry:
+    """What the wrappers of a model and of its base model share."""
+
+    def __init__(self, ranks: peers.Peers, compares_all: bool, has_dropout: bool) -> None:
+        self.ranks, self.compares_all, self.has_dropout = ranks, compares_all, has_dropout
+        #: Whether an outer call has compared the inputs already, and whether ``generate`` runs.
+        self.is_inside = self.is_generating = False
 
 
-def _compare_eagerly(
-    ranks: peers.Peers, base: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
-) -> Any:
-    """A loss of the user's own may call just the base model. A compiled model compares once."""
-    if torch.compiler.is_compiling():
-        return forward(*args, **kwargs)
-    return _compare_inputs(ranks, True, base, forward, *args, **kwargs)
+def install(model: nn.Module, ranks: peers.Peers, has_dropout: bool) -> None:
+    """A loss of the user's own may call just the base model, so that compares its inputs too."""
+    entry = vars(model)["_entry"] = _Entry(ranks, is_from(model, "transformers"), has_dropout)
+    wrap_forward(model, functools.partial(_enter, entry, True))
+    if entry.compares_all and (base := getattr(model, "base_model", model)) is not model:
+        wrap_forward(base, functools.partial(_enter, entry, False))
 
 
-def _compare_inputs(
-    ranks: peers.Peers,
-    compares_all: bool,
-    _: nn.Module,
+@contextlib.contextmanager
+def decoding_steps_trusted(model: nn.Module) -> Iterator[None]:
+    """Inside ``generate`` the ranks draw the same tokens, so no step needs to compare them."""
+    entry = vars(model).get("_entry") or types.SimpleNamespace(is_generating=False)
+    before, entry.is_generating = entry.is_generating, True
+    try:
+        yield
+    finally:
+        entry.is_generating = before
+
+
+def check_generated(tokens: torch.Tensor, ranks: peers.Peers) -> None:
+    if not _agree([tokens], ranks):
+        raise ValueError(
+            "generate: the ranks have generated different tokens, so all of them are wrong. A "
+            "logits processor must give the same result on every rank."
+        )
+
+
+def _enter(
+    entry: _Entry,
+    is_outermost: bool,
+    model: nn.Module,
     forward: Callable[..., Any],
     /,
     *args: Any,
@@ -57,15 +84,35 @@ def _compare_inputs(
     own, such as the cache of its heads.
     """
     values = [*args, *(kwargs[name] for name in sorted(kwargs))]
-    compared = values if compares_all else [*args, *kwargs.values()][:1]
+    compared = values if entry.compares_all else [*args, *kwargs.values()][:1]
     tensors = [v for v in compared if type(v) in PLAIN_TYPES and v.layout == torch.strided]
-    if tensors and not _continues_a_sequence(values, tensors):
-        if torch.compiler.is_compiling():
-            # The compiler moves this to the device, if the message is a literal.
-            assert _agree(tensors, ranks), "parallelize: the ranks were given different inputs."
-        elif _can_wait_for(tensors[0]) and not _agree(tensors, ranks):
-            raise ValueError(_DIFFERENT)
-    return forward(*args, **kwargs)
+    if not tensors or (entry.is_generating and _continues_a_sequence(values, tensors)):
+        return forward(*args, **kwargs)
+    if torch.compiler.is_compiling():
+        if is_outermost:
+            _assert_on_device(entry, model, tensors)
+        return forward(*args, **kwargs)
+    if entry.is_inside or not _can_wait_for(tensors[0]):
+        return forward(*args, **kwargs)
+    if not _agree(tensors, entry.ranks):
+        raise ValueError(_DIFFERENT)
+    entry.is_inside = True
+    try:
+        with randomness.on_first_streams(entry.ranks, next(model.parameters()).device):
+            return forward(*args, **kwargs)
+    finally:
+        entry.is_inside = False
+
+
+def _assert_on_device(entry: _Entry, model: nn.Module, tensors: Sequence[torch.Tensor]) -> None:
+    """The compiler moves an assertion to the device, if its message is a literal."""
+    assert _agree(tensors, entry.ranks), "parallelize: the ranks were given different inputs."
+    if model.training and (entry.has_dropout or randomness.has_dropout(model)):
+        # Compiled code cannot switch to the first rank's stream.
+        draw = torch.randint(2**30, (1,), device=tensors[0].device)
+        assert _agree([draw], entry.ranks), (
+            "parallelize: a compiled model with dropout needs the same seed on all ranks."
+        )
 
 
 def _can_wait_for(tensor: torch.Tensor) -> bool:
@@ -73,7 +120,6 @@ def _can_wait_for(tensor: torch.Tensor) -> bool:
 
 
 def _continues_a_sequence(values: Sequence[Any], tensors: Sequence[torch.Tensor]) -> bool:
-    """A decoding step is too short to wait in. Its prompt has been compared."""
     has_cache = any(hasattr(each, "get_seq_length") for each in values)
     return has_cache and any(each.dim() == 2 and each.shape[1] == 1 for each in tensors)
 
@@ -113,3 +159,6 @@ def _gather(data: torch.Tensor, ranks: peers.Peers) -> torch.Tensor:
         x = data.bfloat16().unsqueeze(0)
         (rows,) = run_block(site, "column", x, [Weight(identity, None, WIDE)])
     return rows.to(torch.uint8)
+
+
+__getattr__ = _migrations.old_names(__name__)

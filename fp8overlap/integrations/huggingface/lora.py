@@ -26,7 +26,7 @@ from .._classes import is_from, qualified_name
 from .._linear import Sharded, convert
 from .._replicated import replicate_the_rest
 from .._sharding import WIDE
-from .._stand_in import wrap_method
+from .._wrapping import wrap_method
 from .saving import mesh_of_model, wrap_saving
 from .sequence import run_on_own_tokens
 
@@ -151,7 +151,6 @@ def _adopt(wrapper: nn.Module, base: nn.Module) -> None:
     if qualified_name(wrapper) == _TRAINED_COPIES:
         wrap_method(wrapper, "update", _add_copy, wrapper)
         return
-    vars(wrapper)["_adapts"] = base  # Its siblings can still run as one operation with it.
     wrap_method(wrapper, "update_layer", _add_adapter, wrapper)
     if isinstance(base, Sharded) and base.fp8 is not None:
         wrap_method(wrapper, "merge", _refuse_to_merge)

@@ -2,27 +2,20 @@
 
 from __future__ import annotations
 
-import functools
 import importlib.util
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
-import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from ... import _migrations
 from .._classes import is_from
-from .._collectives import as_shard
-from .._stand_in import restore_wrappers, wrap_forward, wrap_method
-from . import generation, lora, saving
-from .sequence import map_tensors
-
-# Pickles of 0.2.0 look for these here.
-save_pretrained, _shard_whole_tensors = saving._save_pretrained, saving._shard_whole_tensors
-generate = generation.generate
+from .._wrapping import restore_wrappers, wrap_method
+from . import lora, saving
 
 
-def install(model: nn.Module, mesh: DeviceMesh, has_sharded_heads: bool) -> None:
+def install(model: nn.Module, mesh: DeviceMesh) -> None:
     lora.watch_for_adapters()
     if is_from(model, "transformers") and importlib.util.find_spec("accelerate"):
         from .trainer import watch_for_trainers
@@ -32,11 +25,6 @@ def install(model: nn.Module, mesh: DeviceMesh, has_sharded_heads: bool) -> None
     for name in ("set_use_kernels", "reset_kernels", "kernelize"):
         wrap_method(model, name, _keep_wrappers, model)
     wrap_method(model, "resize_token_embeddings", _keep_vocabulary, model)
-    if has_sharded_heads and hasattr(model, "config"):
-        wrap_method(model, "init_continuous_batching", _refuse_paged_cache)
-        # Without a shape, a static cache takes that of the first keys that it is given.
-        wrap_method(model, "_get_static_cache_init_shape", _nothing)
-        wrap_forward(getattr(model, "base_model", model), functools.partial(_all_heads, mesh))
 
 
 def _keep_vocabulary(
@@ -57,13 +45,6 @@ def _keep_vocabulary(
     return embedding
 
 
-def _refuse_paged_cache(*_: object, **options: object) -> NoReturn:
-    raise NotImplementedError(
-        "Continuous batching allocates a cache for all heads, but the model is sharded by "
-        "fp8overlap, and each rank has only its own. Use generate(), with another cache."
-    )
-
-
 def _keep_wrappers(
     method: Callable[..., Any], model: nn.Module, /, *args: Any, **kwargs: Any
 ) -> Any:
@@ -75,21 +56,4 @@ def _keep_wrappers(
             restore_wrappers(module)
 
 
-def _nothing(*_: object) -> None:
-    return None
-
-
-def _all_heads(
-    mesh: DeviceMesh, model: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
-) -> Any:
-    """Joins the ranks' attention weights, for ``output_attentions``."""
-
-    def joined(weights: torch.Tensor) -> torch.Tensor:
-        heads = model.config.get_text_config().num_attention_heads
-        is_share = weights.dim() == 4 and weights.shape[1] * mesh.size() == heads
-        return as_shard(weights, mesh, 1, heads).full_tensor() if is_share else weights
-
-    result = forward(*args, **kwargs)
-    if getattr(result, "attentions", None):
-        result["attentions"] = map_tensors(joined, result.attentions)
-    return result
+__getattr__ = _migrations.old_names(__name__)

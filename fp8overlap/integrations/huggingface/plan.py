@@ -1,11 +1,10 @@
-"""Reads a Hugging Face tensor-parallel plan against a model, and refuses what would be wrong."""
+"""Reads a tensor-parallel plan against a model, and keeps the part of it that passes the trial."""
 
 from __future__ import annotations
 
 import collections
-import itertools
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
@@ -14,14 +13,13 @@ from torch.distributed.tensor import Placement, Replicate, Shard
 
 from ..._nn.recipe import Recipe
 from .._linear import check_layer, features_of
-from .._probes import head_size
 from .._sharding import Sharding
 from . import regions
-from .regions import Needs, Region
+from .regions import PACKED, Region, child_name, head_size, parent_of
+from .trial import Findings, Trial
 
 WHOLE = "replicate"
 SUMMED = "replicated_with_grad_allreduce"
-PACKED = "packed_colwise"
 #: The styles of linear layers: their kind, and the layouts of their input and output.
 _LINEAR_STYLES: dict[str, tuple[str, Placement, Placement]] = {
     "colwise": ("column", Replicate(), Shard(-1)),
@@ -32,27 +30,26 @@ _LINEAR_STYLES: dict[str, tuple[str, Placement, Placement]] = {
     "rowwise_split_input": ("row", Replicate(), Replicate()),
     "rowwise_rep": ("row", Replicate(), Replicate()),
 }
-#: These keep each rank's features to itself, so the code between them sees a slice.
-_SLICING = ("colwise", "rowwise")
-_GATHERING = ("colwise_gather_output", "colwise_rep", PACKED)
-_PACKED_NAME = re.compile(r".*(qkv|gate_up|query_key_value|c_attn|in_proj).*", re.IGNORECASE)
-_HEAD_NORM = re.compile(r"(q|k|v|query|key)_(layer_?)?norm")
-_HEAD_PROJECTION = re.compile(r"(q|k|v|kv|query|key|value)(_proj)?|w[qkv]")
+_SERVED = (*_LINEAR_STYLES, SUMMED, WHOLE)
+_GATHERING, _SPLITTING = (
+    ("colwise_gather_output", "colwise_rep"),
+    ("rowwise_split_input", "rowwise_rep"),
+)
 
 
 class Resolved(NamedTuple):
-    #: By module name, the style of each layer to convert.
-    layers: dict[str, str]
-    #: The modules whose gradients the ranks add up.
-    summed: list[str]
-    #: By module name, why it stays as it is.
-    left_alone: dict[str, str]
-    #: By the name of each module whose column layers keep their features to themselves.
-    regions: dict[str, Region]
+    """What is to be done, by the names of modules."""
 
-    def needs_of(self, layer: str) -> Needs | None:
-        parent, _, last = layer.rpartition(".")
-        return self.regions[parent].needs.get(last) if parent in self.regions else None
+    #: The parents of the layers to convert.
+    regions: dict[str, Region]
+    #: The style of each of those layers, in the model's order.
+    layers: dict[str, str]
+    #: The modules whose own parameters' gradients the ranks add up.
+    summed: list[str]
+    #: Why a module stays as it is.
+    left_alone: dict[str, str]
+    findings: Findings
+    trial: Trial
 
 
 def sharding_of(name: str, style: str, recipe: Recipe, method: str) -> Sharding:
@@ -60,22 +57,9 @@ def sharding_of(name: str, style: str, recipe: Recipe, method: str) -> Sharding:
     return Sharding(f"parallelize: {name}", *layouts, True, recipe, method)
 
 
-def parent_of(name: str) -> str:
-    return name.rpartition(".")[0]
-
-
-def blocks_of(model: nn.Module, layers: Iterable[str]) -> list[str]:
-    """All members of each outermost ``nn.ModuleList`` that holds one of the layers."""
-    lists = [name for name, module in model.named_modules() if isinstance(module, nn.ModuleList)]
-    holders = (
-        next((each for each in lists if name.startswith(f"{each}.")), None) for name in layers
-    )
-    return [
-        f"{stack}.{index}"
-        for stack in dict.fromkeys(holders)
-        if stack is not None
-        for index, _ in model.get_submodule(stack).named_children()
-    ]
+def pattern_of(name: str) -> str:
+    """The name with ``*`` for its numbers, which it shares with its like in other blocks."""
+    return re.sub(r"\b\d+\b", "*", name)
 
 
 def resolve(model: nn.Module, plan: Mapping[str, str] | None, world: int) -> Resolved:
@@ -87,257 +71,271 @@ def resolve(model: nn.Module, plan: Mapping[str, str] | None, world: int) -> Res
         for name, module in modules.items()
         if module is head or isinstance(module, nn.Embedding)
     }
-    own_styles = _match(model, getattr(model, "tp_plan", None) or {}, strict=False)
-    styles = _without_experts(own_styles, modules) if plan is None else _match(model, plan, True)
-    styles = {name: style for name, style in styles.items() if name not in left_alone}
-    infers = plan is None and not styles and hasattr(model, "config")
-    packed = _find_packed(modules, None if infers else styles, world)
-    if not (plan or styles or packed):
-        raise ValueError(
-            f"parallelize: plan is {plan!r}"
-            f"{f' and {type(model).__name__} has no tp_plan' * (plan is None)}. Give one, as in "
-            '{"model.layers.*.mlp.up_proj": "colwise", "model.layers.*.mlp.down_proj": "rowwise"}.'
-        )
-    probed: dict[str, str] = {}
-    for (first, second), region in packed.items():
-        probed |= {first: PACKED if region.needs else "colwise", second: "rowwise"}
-    styles = {name: style for name, style in styles.items() if name not in probed}
-    _check_styles(styles, modules)
-    layers = {name: style for name, style in styles.items() if style in _LINEAR_STYLES}
-    columns = collections.defaultdict(list)
-    for name in (name for name, style in layers.items() if style == "colwise"):
-        columns[parent_of(name)].append(name.rpartition(".")[2])
-    found = {name: regions.separate(modules[name], each, world) for name, each in columns.items()}
-    found |= {parent_of(first): region for (first, _), region in packed.items()}
-    layers |= probed
-    resolved = Resolved({n: layers[n] for n in modules if n in layers}, [], left_alone, found)
-    _check_layers(model, resolved, probed, own_styles, world)
-    if world > 1:
-        _check_unsliced_neighbours(modules, styles, own_styles)
-    resolved.summed.extend(name for name, style in styles.items() if style == SUMMED)
-    resolved.summed.extend(_summed_neighbours(modules, styles, own_styles, left_alone))
+    styles, given = _styles(model, plan, left_alone)
+    by_parent: dict[str, dict[str, str]] = collections.defaultdict(dict)
+    for name, style in styles.items():
+        if style in _LINEAR_STYLES:
+            by_parent[parent_of(name)][name.rpartition(".")[2]] = style
+    # For each region, the ways to shard it, from the best to the last resort.
+    choices = {name: _choices(modules[name], name, each, world) for name, each in by_parent.items()}
+    tied = _tied_parameters(model)
+    for name, each in choices.items():
+        _check_layers(modules[name], name, each[-1], tied, world)
+    if not plan and not styles and hasattr(model, "config"):
+        choices = _pairs_of_layers(modules, left_alone, tied, world)
+    if plan == {} or not (plan or choices):
+        raise _no_plan(model, plan, "")
+
+    trial = Trial(model, list(choices), [name for name, style in styles.items() if style == SUMMED])
+    insisted = {parent_of(name) for name in given if styles[name] in _LINEAR_STYLES}
+    findings, reasons = _try(trial, choices, insisted, plan is not None, world)
+    if not choices and reasons:
+        name, reason = next(iter(reasons.items()))
+        raise _no_plan(model, plan, f", and {name} cannot be sharded: {reason}")
+    chosen = {name: each[0] for name, each in choices.items()}
+    summed = _summed(modules, styles, given, chosen, findings)
+    kept = {child_name(n, last): s for n, each in chosen.items() for last, s in each.styles.items()}
+    layers = {name: kept[name] for name in modules if name in kept}
     for name, module in modules.items():
         if name not in layers and any(p.dim() > 1 for p in module.parameters(recurse=False)):
-            left_alone.setdefault(name, "not sharded by the plan")
-    return resolved
+            left_alone.setdefault(name, reasons.get(parent_of(name), "not sharded by the plan"))
+    return Resolved(chosen, layers, summed, left_alone, findings, trial)
 
 
-def _without_experts(styles: Mapping[str, str], modules: Mapping[str, nn.Module]) -> dict[str, str]:
-    """Experts are stacks of matrices. They stay whole, whatever the model's plan says."""
+def _no_plan(model: nn.Module, plan: Mapping[str, str] | None, reason: str) -> ValueError:
+    has_none = plan is None and not getattr(model, "tp_plan", None)
+    return ValueError(
+        f"parallelize: plan is {plan!r}{f' and {type(model).__name__} has no tp_plan' * has_none}"
+        f"{reason}. Give one, as in "
+        '{"model.layers.*.mlp.up_proj": "colwise", "model.layers.*.mlp.down_proj": "rowwise"}.'
+    )
+
+
+def _styles(
+    model: nn.Module, plan: Mapping[str, str] | None, ignored: Iterable[str]
+) -> tuple[dict[str, str], set[str]]:
+    """The style of each module, and the names of those whose style is not the model's own.
+
+    The model's own entries may match nothing, name experts, or have styles that are not served.
+    """
+    own: Mapping[str, str] = getattr(model, "tp_plan", None) or {}
+    prefix = f"{getattr(model, 'base_model_prefix', '')}."
+    modules, styles, given = dict(model.named_modules()), {}, set()
+    names = [*modules, *(name for name, _ in model.named_parameters())]
     experts = tuple(
         f"{name}."
         for name, module in modules.items()
         if any(parameter.dim() == 3 for parameter in module.parameters(recurse=False))
     )
-    return {name: style for name, style in styles.items() if not f"{name}.".startswith(experts)}
-
-
-def _find_packed(
-    modules: Mapping[str, nn.Module], styles: Mapping[str, str] | None, world: int
-) -> dict[tuple[str, str], Region]:
-    """Pairs of layers between which the ranks can keep their features, though no plan says so.
-
-    The plan gathers those features; or there is no plan, and any module of two layers is tried.
-    """
-    found = {}
-    for parent, module in modules.items():
-        layers = [name for name, child in module.named_children() if features_of(child)]
-        for pair in itertools.permutations(layers) if len(layers) == 2 else ():
-            first, second = (f"{parent}.{name}".removeprefix(".") for name in pair)
-            if styles is not None and not (
-                styles.get(first) in _GATHERING
-                and styles.get(second, "").startswith("rowwise")
-                and (styles[first] == PACKED) == (styles[second] == "rowwise")
-            ):
-                continue
-            if region := regions.packed(module, pair[0], pair[1], world):
-                found[first, second] = region
-    return found
-
-
-def _match(model: nn.Module, plan: Mapping[str, str], strict: bool) -> dict[str, str]:
-    """The style of each module or parameter that a pattern names, in the model's order."""
-    names = [name for name, _ in (*model.named_modules(), *model.named_parameters())]
-    styles = {}
-    for pattern, style in plan.items():
-        # As in transformers, a part that is just "*" stands for one part of the name.
-        matched = [name for name in names if _matches(name.split("."), pattern.split("."))]
-        if not matched:
-            matched = [name for name, _ in model.named_modules() if fnmatchcase(name, pattern)]
-        if strict and not matched:
-            example = next((n for n, m in model.named_modules() if isinstance(m, nn.Linear)), "")
+    for pattern, style in (own if plan is None else plan).items():
+        if pattern not in own and own.get(prefix + pattern) == style:
+            pattern = prefix + pattern  # It is from the config's plan for the base model.
+        matched = _match(pattern, names, modules)
+        if own.get(pattern) == style:
+            matched = [n for n in matched if n in modules and not f"{n}.".startswith(experts)]
+            matched = matched if style in _SERVED else []
+        elif matched:
+            given.update(matched)
+        else:
+            example = next((n for n, m in modules.items() if isinstance(m, nn.Linear)), "")
             raise ValueError(
                 f"parallelize: the plan's pattern {pattern!r} matches nothing in "
                 f"{type(model).__name__}. Match whole names from named_modules(), such as "
                 f"{example!r}."
             )
         styles.update(dict.fromkeys(matched, style))
-    return {name: styles[name] for name in names if name in styles}
-
-
-def _matches(parts: list[str], patterns: list[str]) -> bool:
-    return len(parts) == len(patterns) and all(map(fnmatchcase, parts, patterns))
-
-
-def _check_styles(styles: Mapping[str, str], modules: Mapping[str, nn.Module]) -> None:
-    served = [*_LINEAR_STYLES, SUMMED, WHOLE]
+    styles = {name: styles[name] for name in names if name in styles and name not in ignored}
     for name, style in styles.items():
-        if style == PACKED:
+        if style not in _SERVED:
             raise ValueError(
-                f"parallelize: the plan gives {name} the style {style!r}, but its parent does not "
-                "simply cut its output into parts and pass them to one rowwise layer. Use "
-                "'colwise_gather_output' for it, and 'rowwise_split_input' for the next layer."
-            )
-        if style not in served:
-            raise ValueError(
-                f"parallelize: the plan gives {name} the style {style!r}; only {', '.join(served)} "
-                "are served. Pass a plan without it, and it stays whole on every rank."
+                f"parallelize: the plan gives {name} the style {style!r}; only "
+                f"{', '.join(_SERVED)} are served. Pass a plan without it, and it stays whole on "
+                "every rank."
             )
         if name not in modules and style != WHOLE:
             raise ValueError(
                 f"parallelize: the plan gives the style {style!r} to {name}, a bare parameter; "
-                "only modules are served. Pass a plan that leaves out its module's layers."
+                "only modules are served. Leave it out: its gradient is summed if it needs that."
             )
+    return styles, given & styles.keys()
+
+
+def _match(pattern: str, names: Iterable[str], modules: Iterable[str]) -> list[str]:
+    """As in transformers, ``*`` stays within one part of a name, unless nothing matches then."""
+    parts = pattern.split(".")
+    matched = [
+        name
+        for name in names
+        if name.count(".") == len(parts) - 1 and all(map(fnmatchcase, name.split("."), parts))
+    ]
+    return matched or [name for name in modules if fnmatchcase(name, pattern)]
+
+
+def _choices(module: nn.Module, name: str, styles: dict[str, str], world: int) -> list[Region]:
+    """A plan that gathers a packed projection's output is first tried without the gather."""
+    firsts = [layer for layer, style in styles.items() if style in (*_GATHERING, PACKED)]
+    is_packed = PACKED in styles.values()
+    seconds = [
+        n for n, style in styles.items() if style in (("rowwise",) if is_packed else _SPLITTING)
+    ]
+    is_pair = len(firsts) == len(seconds) == 1 and len(styles) == 2
+    packed = regions.packed(module, firsts[0], seconds[0], world) if is_pair else None
+    if is_packed and packed is None:
+        raise ValueError(
+            f"parallelize: the plan gives {child_name(name, firsts[0])} the style {PACKED!r}, but "
+            "its parent does not simply cut its output into parts and pass them to one rowwise "
+            "layer. Use 'colwise_gather_output' for it, and 'rowwise_split_input' for the next."
+        )
+    planned = [] if is_packed else [regions.separate(module, styles, world)]
+    return planned if packed is None else [packed, *planned]
+
+
+def _pairs_of_layers(
+    modules: Mapping[str, nn.Module],
+    ignored: Mapping[str, str],
+    tied: set[nn.Parameter],
+    world: int,
+) -> dict[str, list[Region]]:
+    """For a model without a plan: each module that has two linear layers and no other weights."""
+    found = {}
+    for name, module in modules.items():
+        layers = {last: child for last, child in module.named_children() if features_of(child)}
+        owned = {parameter for layer in layers.values() for parameter in layer.parameters()}
+        if len(layers) != 2 or owned != set(module.parameters()) or owned & tied:
+            continue
+        first, second = layers
+        both = (regions.packed(module, *pair, world) for pair in ((first, second), (second, first)))
+        if not any(child_name(name, last) in ignored for last in layers):
+            found[name] = [region for region in both if region]
+    return {name: each for name, each in found.items() if each}
+
+
+def _tied_parameters(model: nn.Module) -> set[nn.Parameter]:
+    uses = collections.Counter(each for _, each in model.named_parameters(remove_duplicate=False))
+    return {parameter for parameter, count in uses.items() if count > 1}
 
 
 def _check_layers(
-    model: nn.Module,
-    resolved: Resolved,
-    probed: Mapping[str, str],
-    own_styles: Mapping[str, str],
-    world: int,
+    module: nn.Module, parent: str, region: Region, tied: set[nn.Parameter], world: int
 ) -> None:
-    uses = collections.Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
-    for name, style in resolved.layers.items():
-        layer = model.get_submodule(name)
-        parent, _, last = name.rpartition(".")
-        features, is_known = features_of(layer), name in probed or resolved.needs_of(name)
-        if style in _SLICING and features and not is_known:
-            _check_whole_features(name, last, style, own_styles.get(name))
-            width = features[style == "colwise"]
-            _check_heads(model, name, width, head_size(model.get_submodule(parent)), world)
+    """Refuses what another number of ranks or another plan would mend."""
+    size = head_size(module)
+    for last, style in region.styles.items():
+        name = child_name(parent, last)
+        layer = module.get_submodule(last)
+        features = features_of(layer)
+        if size and features and style in ("colwise", "rowwise") and last not in region.needs:
+            heads, rest = divmod(features[style == "colwise"], size)
+            if not rest and heads % world:
+                raise ValueError(
+                    f"parallelize: {name} has {heads} heads of {size} features, which do not "
+                    f"divide among {world} ranks. Use a number of ranks that divides the number of "
+                    "attention heads, or a plan without the attention."
+                )
         check_layer(layer, sharding_of(name, style, Recipe(), "auto"), world)
-        if any(uses[id(parameter)] > 1 for parameter in layer.parameters()):
+        if tied.intersection(layer.parameters()):
             raise ValueError(
                 f"parallelize: {name} shares a parameter with another module, and sharding would "
                 "untie them. Pass a plan without it."
             )
 
 
-def _check_whole_features(name: str, last: str, style: str, own_style: str | None) -> None:
-    """Refuses to slice features that the model goes on to split or normalise as a whole."""
-    if own_style is None:
-        needs_whole = style == "colwise" and bool(_PACKED_NAME.fullmatch(last))
-    else:
-        needs_whole = own_style in _GATHERING
-    if needs_whole:
-        raise ValueError(
-            f"parallelize: the plan gives {name} the style {style!r}, but the model needs its "
-            "whole output, as for a packed projection. Use 'colwise_gather_output' for it, and "
-            "'rowwise_split_input' for the layer that follows."
-        )
+def _try(
+    trial: Trial, choices: dict[str, list[Region]], insisted: set[str], trusts: bool, world: int
+) -> tuple[Findings, dict[str, str]]:
+    """Drops choices until the first ones pass. Returns also why regions are left with none.
+
+    Args:
+        insisted: the regions that the user has planned, which must not be left whole.
+        trusts: whether a region that cannot be tried is sharded all the same.
+    """
+    reasons: dict[str, str] = {}
+    while True:
+        findings = trial.compare({name: each[0] for name, each in choices.items()}, world)
+        failed = {
+            name: f"on one rank's share, {flaw}"
+            for place, flaw in findings.flaws.items()
+            if place is not None or len(findings.flaws) == 1  # It may follow from the others.
+            for name in _suspects(place, findings, choices, insisted)
+        }
+        for name, why in findings.untried.items():
+            if not trusts or len(choices[name]) > 1:
+                failed[name] = f"it could not be tried: {why}"
+        if not failed:
+            return findings, reasons
+        for name, reason in failed.items():
+            region = choices[name].pop(0)
+            if choices[name]:
+                continue
+            if name in insisted:
+                raise _wrong_plan(name, trial.model.get_submodule(name), region, reason)
+            del choices[name]
+            reasons[name] = reason
 
 
-def _check_heads(model: nn.Module, name: str, width: int, size: int | None, world: int) -> None:
-    if size is None or width % size or width // size % world == 0:
-        return
-    config, heads = getattr(model, "config", None), width // size
-    counts = [
-        f"{field}={getattr(config, field)}"
-        for field in ("num_attention_heads", "num_key_value_heads")
-        if hasattr(config, field)
-    ]
-    raise ValueError(
-        f"parallelize: {name} has {heads} heads of {size} features, which do not divide among "
-        f"{world} ranks. Use a number of ranks that divides the number of attention heads"
-        f"{' (' + ', '.join(counts) + ')' if counts else ''}, or a plan without the attention."
+def _wrong_plan(name: str, module: nn.Module, region: Region, reason: str) -> ValueError:
+    layers = [last for last, child in module.named_children() if features_of(child)]
+    styles = ", ".join(f"{last} {region.styles.get(last, 'whole')}" for last in layers)
+    return ValueError(
+        f"parallelize: under this plan ({styles}), {name or 'the model'} would compute something "
+        f"else: {reason}. Make all layers that feed its heads or features 'colwise', or "
+        "'packed_colwise' if one makes several things. If it needs all features at once, use "
+        "'colwise_gather_output' and 'rowwise_split_input', or leave it out of the plan."
     )
 
 
-def _in_features(layer: nn.Module) -> int | None:
-    features = features_of(layer)
-    return features[0] if features else None
+def _suspects(
+    place: str | None, findings: Findings, choices: Mapping[str, list[Region]], insisted: set[str]
+) -> list[str]:
+    """The regions that give up their first choice for a flaw."""
+    if place is not None and place != findings.raised:
+        return [place]
+    if place is not None:  # Its like in the other blocks would each need a run of their own.
+        like = pattern_of(place), choices[place][0].styles
+        return [
+            name for name, each in choices.items() if (pattern_of(name), each[0].styles) == like
+        ]
+    # Features have left their region: on purpose, or as an attention's heads, or in another way.
+    ranks = {
+        name: (name in insisted, each[0].is_closed, not each[0].attributes)
+        for name, each in choices.items()
+        if each[0].columns or each[0].rows
+    }
+    return [name for name, rank in ranks.items() if rank == min(ranks.values())] or list(choices)
 
 
-def _is_per_head_norm(last: str, module: nn.Module, size: int | None) -> bool:
-    shapes = {parameter.shape for parameter in module.parameters()}
-    return bool(_HEAD_NORM.fullmatch(last)) and shapes == {(size,)}
-
-
-def _check_unsliced_neighbours(
-    modules: Mapping[str, nn.Module], styles: Mapping[str, str], own_styles: Mapping[str, str]
-) -> None:
-    """Refuses styles that keep a module whole although each rank uses only a share of its output.
-
-    The gradient that reaches such a module covers one rank's heads or features. ``SUMMED`` mends
-    its parameters' gradients, but not its input's.
-    """
-    colwise_inputs = collections.defaultdict(set)
-    for name, style in styles.items():
-        if style == "colwise":
-            colwise_inputs[name.rpartition(".")[0]].add(_in_features(modules[name]))
-    for planned, style in styles.items():
-        name = planned if planned in modules else planned.rpartition(".")[0]
-        parent, _, last = name.rpartition(".")
-        if style in _SLICING or parent not in colwise_inputs:
-            continue
-        module, size, widths = modules[name], head_size(modules[parent]), colwise_inputs[parent]
-        if style == WHOLE and _is_per_head_norm(last, module, size):
-            raise ValueError(
-                f"parallelize: the plan gives {planned} the style {style!r}, but it runs on each "
-                f"rank's heads, so its gradient needs a sum. Give it {SUMMED!r}."
-            )
-        reads_input = getattr(module, "in_features", None) in widths
-        width = getattr(module, "out_features", None)
-        makes_heads = size is not None and (
-            _HEAD_PROJECTION.fullmatch(last)
-            or own_styles.get(name) == "colwise"
-            # Not the first half of a low-rank pair, whose output a colwise layer takes whole.
-            or (reads_input and width and width % size == 0 and width not in widths)
-        )
-        if makes_heads or (style == SUMMED and reads_input):
-            raise ValueError(
-                f"parallelize: the plan gives {planned} the style {style!r} beside a colwise "
-                "layer, so its input's gradient would cover one rank's heads or features. Give "
-                f"it 'colwise' too, or leave all of {parent or 'the model'} out of the plan."
-            )
-
-
-def _summed_neighbours(
+def _summed(
     modules: Mapping[str, nn.Module],
     styles: Mapping[str, str],
-    own_styles: Mapping[str, str],
-    left_alone: Mapping[str, str],
-) -> Iterator[str]:
-    """Unplanned modules beside a colwise layer that run on its slice, and so need their sum.
-
-    One whose parameters have the width of the layer's input is taken to run outside the slice.
-    Any other is refused: its gradient might be silently wrong.
-    """
-    sliced = {n.rpartition(".")[0]: modules[n] for n, style in styles.items() if style == "colwise"}
+    given: set[str],
+    chosen: Mapping[str, Region],
+    findings: Findings,
+) -> list[str]:
+    """The trial decides whose gradients are summed. Where it saw no gradient, the plan does."""
+    summed = []
     for name, module in modules.items():
-        parent, _, last = name.rpartition(".")
-        shapes = [list(parameter.shape) for parameter in module.parameters()]
-        if not name or parent not in sliced or not shapes or name in left_alone:
+        own = [child_name(name, key) for key, _ in module.named_parameters(recurse=False)]
+        planned = [each for each in styles if each in own or f"{name}.".startswith(f"{each}.")]
+        style = styles[planned[-1]] if planned else None
+        parent = name if name in chosen else parent_of(name)
+        if not own or (style in _LINEAR_STYLES and parent in chosen):
             continue
-        if any(f"{planned}.".startswith(f"{name}.") for planned in styles):
-            continue
-        if (
-            _is_per_head_norm(last, module, head_size(modules[parent]))
-            or own_styles.get(name) == SUMMED
-        ):
-            yield name
-        elif isinstance(module, nn.Linear) and head_size(modules[parent]) is not None:
+        needs_sum = findings.needs_sum.get(name)
+        if needs_sum is None:
+            is_beside = parent in findings.untried and chosen[parent].columns
+            if is_beside and style is None and name.rpartition(".")[2] not in chosen[parent].styles:
+                raise ValueError(
+                    f"parallelize: {name or 'the model'} has parameters beside a colwise layer, "
+                    f"the plan does not name it, and {findings.untried[parent]}. Give it "
+                    f"{SUMMED!r} if it runs on each rank's heads or features, or {WHOLE!r} if on "
+                    "the block's input or output."
+                )
+            needs_sum = style == SUMMED and parent in chosen
+        elif style == (WHOLE if needs_sum else SUMMED) and planned[-1] in given:
             raise ValueError(
-                f"parallelize: the plan shards the attention {parent} but not its {last}, whose "
-                "gradient would cover one rank's heads. Plan all of its projections, or none."
+                f"parallelize: the plan gives {planned[-1]} the style {style!r}, but its gradient "
+                f"needs {'a' if needs_sum else 'no'} sum over the ranks. Leave it out of the plan."
             )
-        elif _HEAD_NORM.fullmatch(last) or not any(
-            _in_features(sliced[parent]) in s for s in shapes
-        ):
-            raise ValueError(
-                f"parallelize: {name} has parameters of shapes {shapes} beside a colwise layer, "
-                f"and the plan does not name it. Give it {SUMMED!r} if it runs on each rank's "
-                f"heads or features, or {WHOLE!r} if on the block's input or output. If it needs "
-                "all features at once, use 'colwise_gather_output' and 'rowwise_split_input'."
-            )
+        if needs_sum:
+            summed.append(name)
+    return summed

@@ -13,8 +13,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from ..._nn.recipe import DEFAULT_RECIPE, Recipe
+from ..._nn.recipe import DEFAULT_RECIPE
 from . import formats
+from .recipes import Recipes
 from .sharding import Options, mesh_of, shard
 
 #: transformers' options that say where files are. The config and the weights both need them.
@@ -50,7 +51,7 @@ def from_pretrained(
     group: dist.ProcessGroup | DeviceMesh | None = None,
     *,
     plan: Mapping[str, str] | None = None,
-    recipe: Recipe = DEFAULT_RECIPE,
+    recipe: Recipes = DEFAULT_RECIPE,
     method: str = "auto",
     sequence_parallel: bool = False,
     shard_vocab: bool = False,

@@ -1,37 +1,80 @@
-"""What each rank computes of an attention or an MLP whose features it cannot simply slice.
+"""What each rank computes of a module whose linear layers are sharded: a proposal for the trial.
 
-These have packed projections, or key-value heads that several ranks need. Their weights stay
-sharded in the checkpoint's order, so that a DTensor means what it says to optimisers and to
-checkpoints. An ``Exchange`` then brings each rank its features.
+Usually that is an equal slice of the features. Packed projections, and key-value heads that several
+ranks need, are the exceptions. Their weights stay sharded in the checkpoint's order, so that a
+DTensor means what it says to optimisers and checkpoints, and an ``Exchange`` brings each rank its
+features.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from .._linear import features_of
-from .._probes import HEAD_SIZES, cuts_into, head_size, packed_parts
-from .._stand_in import stand_in
 
+PACKED = "packed_colwise"
 #: For each rank, the output features of a layer that it needs.
 Needs = list[list[range]]
 
+_HEAD_SIZES = ("head_dim", "head_size", "attention_head_size")
 #: Attributes by which attention modules, or their configs, reshape their projections.
 _QUERY_COUNTS = ("num_heads", "num_attention_heads", "all_head_size")
 _KEY_COUNT, _GROUP_SIZE = "num_key_value_heads", "num_key_value_groups"
 
 
-class Region(NamedTuple):
-    """How to change the parent of some layers."""
+@dataclasses.dataclass(frozen=True)
+class Region:
+    """A module that has sharded layers among its children, such as an attention or an MLP."""
 
-    #: By the name of a child.
-    needs: dict[str, Needs]
-    #: The values for one rank's share of the heads.
-    attributes: dict[str, Any]
+    #: The layers' styles and needs, by their names in the module.
+    styles: dict[str, str]
+    needs: dict[str, Needs] = dataclasses.field(default_factory=dict)
+    #: The values of its attributes, and of its config's, for one rank's share of the heads.
+    attributes: dict[str, Any] = dataclasses.field(default_factory=dict)
+    config: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def columns(self) -> list[str]:
+        """The layers that return only this rank's features."""
+        return [name for name, style in self.styles.items() if style in ("colwise", PACKED)]
+
+    @property
+    def rows(self) -> list[str]:
+        """The layers that take only this rank's features."""
+        return [name for name, style in self.styles.items() if style == "rowwise"]
+
+    @property
+    def is_closed(self) -> bool:
+        """Whether it both cuts the features and joins them again."""
+        return bool(self.columns and self.rows)
+
+    def set_attributes(self, module: nn.Module) -> dict[str, Any]:
+        """Returns the old values."""
+        new = dict(self.attributes)
+        if self.config:
+            new["config"] = _LocalConfig(module.config, self.config)
+        old = {name: vars(module)[name] for name in new}
+        vars(module).update(new)
+        return old
+
+
+def child_name(parent: str, name: str) -> str:
+    return f"{parent}.{name}".removeprefix(".")
+
+
+def parent_of(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def head_size(module: nn.Module) -> int | None:
+    """The width of a head, if the module is an attention that says so."""
+    sizes = (getattr(module, attribute, None) for attribute in _HEAD_SIZES)
+    return next((size for size in sizes if isinstance(size, int)), None)
 
 
 class Heads(NamedTuple):
@@ -89,12 +132,12 @@ def _local_counts(owner: object, world: int) -> dict[str, Any]:
     return {name: count // world for name, count in counts.items() if isinstance(count, int)}
 
 
-def separate(module: nn.Module, columns: Sequence[str], world: int) -> Region:
-    """For the parent of ``colwise`` layers. It has needs only if key-value heads are shared."""
-    size, group = head_size(module), vars(module).get(_GROUP_SIZE)
-    if size is None:
-        return Region({}, {})
-    features = {name: features_of(module.get_submodule(name)) for name in columns}
+def separate(module: nn.Module, styles: dict[str, str], world: int) -> Region:
+    """For layers that each make one thing. It has needs only if key-value heads are shared."""
+    region, size, group = Region(styles), head_size(module), vars(module).get(_GROUP_SIZE)
+    if size is None or not region.columns:
+        return region
+    features = {name: features_of(module.get_submodule(name)) for name in region.columns}
     widths = {name: each[1] for name, each in features.items() if each}
     query_width = max(widths.values(), default=0)
     if isinstance(group, int) and query_width and query_width % (size * world) == 0:
@@ -102,70 +145,38 @@ def separate(module: nn.Module, columns: Sequence[str], world: int) -> Region:
         keys = [name for name, width in widths.items() if width * group == query_width]
         if heads.keys % world and keys:
             needs = [heads.key_features(rank) for rank in range(world)]
-            return Region(dict.fromkeys(keys, needs), heads.local_counts(module))
-    return Region({}, _local_counts(module, world))
+            return Region(styles, dict.fromkeys(keys, needs), heads.local_counts(module))
+    return Region(styles, {}, _local_counts(module, world))
 
 
 def packed(module: nn.Module, first: str, second: str, world: int) -> Region | None:
-    """For a module of two layers, if it is certain that the ranks can slice what lies between."""
-    layers = [module.get_submodule(name) for name in (first, second)]
-    outer, inner = map(features_of, layers)
-    planned = {parameter for layer in layers for parameter in layer.parameters()}
+    """For two layers, of which the first may make several things. None if the widths forbid it."""
+    outer, inner = (features_of(module.get_submodule(name)) for name in (first, second))
     if not (outer and inner) or inner[0] % world or outer[1] % world:
         return None
-    if planned != set(module.parameters()):
+    (_, width), (part, _), styles = outer, inner, {first: PACKED, second: "rowwise"}
+    if (size := head_size(module)) is None:
+        if width == part:
+            return Region({first: "colwise", second: "rowwise"})
+        share = part // world
+        starts = [range(rank * share, width, part) for rank in range(world)]
+        needs = [[range(start, start + share) for start in each] for each in starts]
+        return None if width % part else Region(styles, {first: needs})
+    key_width = (width - part) // 2
+    if part % (size * world) or key_width <= 0 or key_width % size or part % key_width:
         return None
-    size = head_size(module)
-    if size is not None:
-        return _packed_attention(module, first, size, outer[1], inner[0], world)
-    parts = packed_parts(module, first, second, world)
-    if parts is None:
-        return None
-    share = inner[0] // world
-    starts = [range(rank * share, outer[1], inner[0]) for rank in range(world)]
-    needs = [[range(start, start + share) for start in each] for each in starts]
-    return Region({first: needs} if parts > 1 else {}, {})
-
-
-def _packed_attention(
-    module: nn.Module, first: str, size: int, width: int, query_width: int, world: int
-) -> Region | None:
-    key_width = (width - query_width) // 2
-    if (
-        query_width % (size * world)
-        or key_width <= 0
-        or key_width % size
-        or query_width % key_width
-    ):
-        return None
-    heads = Heads(size, query_width // size, key_width // size, world)
-    if not cuts_into(module, first, [query_width, key_width, key_width]):
-        return None
-    attributes = heads.local_counts(module)
-    others = (name for name in vars(module) if name not in (*attributes, *HEAD_SIZES))
-    if world > 1 and any("head" in name and _is(module, name, heads.queries) for name in others):
-        return None  # It reshapes by a count of another name, and perhaps so does its model.
-    attributes |= {
-        name: query_width // world
-        for name in vars(module)
-        if _is(module, name, query_width) and name not in HEAD_SIZES
-    }
-    if (config := vars(module).get("config")) is not None:
-        attributes["config"] = _LocalConfig(config, heads.local_counts(config))
-    local = stand_in(module)
-    vars(local).update(attributes)
-    widths = [query_width // world, heads.local_keys * size, heads.local_keys * size]
-    if not cuts_into(local, first, widths):
-        return None
+    heads = Heads(size, part // size, key_width // size, world)
     needs = [
         heads.query_features(rank)
-        + heads.key_features(rank, query_width)
-        + heads.key_features(rank, query_width + key_width)
+        + heads.key_features(rank, part)
+        + heads.key_features(rank, part + key_width)
         for rank in range(world)
     ]
-    return Region({first: needs}, attributes)
-
-
-def _is(module: nn.Module, attribute: str, number: int) -> bool:
-    value = vars(module)[attribute]
-    return type(value) is int and value == number
+    # Such attentions cut their projection's output by a width that they keep, under many names.
+    widths = {
+        name: part // world
+        for name, value in vars(module).items()
+        if type(value) is int and value == part and name not in _HEAD_SIZES
+    }
+    config = heads.local_counts(module.config) if "config" in vars(module) else {}
+    return Region(styles, {first: needs}, heads.local_counts(module) | widths, config)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import re
 
 from torch import nn
 from torch.distributed.tensor import DTensor
+
+from .plan import pattern_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,30 +25,29 @@ class Report:
     whole: dict[str, float] = dataclasses.field(default_factory=dict, init=False)
     #: The modules that run several steps as one operation, with those steps.
     fused: dict[str, list[str]] = dataclasses.field(default_factory=dict, init=False)
+    #: The modules that were sharded on the plan's word alone, and why they could not be tried.
+    untried: dict[str, str] = dataclasses.field(default_factory=dict, init=False)
 
     def __str__(self) -> str:
         entries = [
             *self.converted.items(),
             *((name, f"fused ({', '.join(steps)})") for name, steps in self.fused.items()),
             *((name, "whole, gradient summed over the ranks") for name in self.summed),
+            *((name, f"sharded without a trial ({why})") for name, why in self.untried.items()),
             *((name, f"left alone ({reason})") for name, reason in self.left_alone.items()),
         ]
-        counts = collections.Counter((_pattern(name), fate) for name, fate in entries)
+        counts = collections.Counter((pattern_of(name), fate) for name, fate in entries)
         lines = [
             f"{pattern}{f' (x{count})' * (count > 1)}: {fate}"
             for (pattern, fate), count in counts.items()
         ]
         shares: dict[str, float] = collections.defaultdict(float)
         for name, share in self.whole.items():
-            shares[_pattern(name)] += share
+            shares[pattern_of(name)] += share
         if shares:
             lines.append(f"Whole on every rank: {sum(shares.values()):.2%} of the parameters")
             lines += [f"  {pattern}: {share:.2%}" for pattern, share in shares.items()]
         return "\n".join(lines)
-
-
-def _pattern(name: str) -> str:
-    return re.sub(r"\b\d+\b", "*", name)
 
 
 def whole_shares(model: nn.Module) -> dict[str, float]:

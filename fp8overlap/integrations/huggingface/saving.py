@@ -20,7 +20,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from .._classes import is_from
 from .._linear import Sharded
-from .._stand_in import wrap_method
+from .._wrapping import wrap_method
 
 #: Whole tensors in host memory, by the ``id`` of their DTensors. Tied weights thus stay one tensor.
 Joined = dict[int, torch.Tensor]

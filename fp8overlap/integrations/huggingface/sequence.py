@@ -12,7 +12,7 @@ children are of three kinds:
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -21,12 +21,16 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from .._collectives import as_shard, whole
-from .._probes import norm_of
-from .._replicated import localize
+from ... import _torch
+from .._collectives import as_shard
+from .._comparison import Trace
+from .._norms import match_norm
 from .._sharding import SEQUENCE, is_worth_sharding
-from .._stand_in import wrap_forward
-from .plan import PACKED, Resolved, blocks_of, parent_of
+from .._twin import Split
+from .._wrapping import wrap_forward
+from .plan import Resolved
+from .regions import PACKED, child_name, parent_of
+from .trial import Trial, describe
 
 _OVERLAPPING = ("colwise", "rowwise", PACKED)
 
@@ -47,7 +51,11 @@ NO_LAYOUT = Layout([], [], [], [], [])
 
 def lay_out(model: nn.Module, resolved: Resolved) -> Layout:
     """Changes nothing."""
-    layout = Layout(blocks_of(model, resolved.layers), [], [], [], [])
+    layout, calls = Layout([], [], [], [], []), resolved.trial.calls
+    blocks = _blocks_of(model, resolved.layers)
+    # A stack that text does not reach, such as a vision tower, could not be tried.
+    stacks = {parent_of(block) for block in blocks if block in calls or not calls}
+    layout.blocks.extend(block for block in blocks if parent_of(block) in stacks)
     for block in layout.blocks:
         module = model.get_submodule(block)
         if own := [name for name, _ in module.named_parameters(recurse=False)]:
@@ -66,6 +74,20 @@ def lay_out(model: nn.Module, resolved: Resolved) -> Layout:
     return layout
 
 
+def _blocks_of(model: nn.Module, layers: Iterable[str]) -> list[str]:
+    """All members of each outermost ``nn.ModuleList`` that holds one of the layers."""
+    lists = [name for name, module in model.named_modules() if isinstance(module, nn.ModuleList)]
+    holders = (
+        next((each for each in lists if name.startswith(f"{each}.")), None) for name in layers
+    )
+    return [
+        f"{stack}.{index}"
+        for stack in dict.fromkeys(holders)
+        if stack is not None
+        for index, _ in model.get_submodule(stack).named_children()
+    ]
+
+
 def _place(name: str, module: nn.Module, resolved: Resolved, layout: Layout) -> None:
     children = {f"{name}.{last}": child for last, child in module.named_children()}
     layers = [each for each in children if resolved.layers.get(each) in _OVERLAPPING]
@@ -78,7 +100,7 @@ def _place(name: str, module: nn.Module, resolved: Resolved, layout: Layout) -> 
         layout.parents.append(name)
         layout.layers.extend(layers)
         layout.on_own_tokens.extend(each for each in children if _is_dropout(children[each]))
-    elif _is_dropout(module) or norm_of(module):
+    elif _is_dropout(module) or match_norm(resolved.trial.pair(name)):
         layout.on_own_tokens.append(name)
     elif resolved.layers.get(name) in _OVERLAPPING:
         raise ValueError(
@@ -93,7 +115,24 @@ def _is_dropout(module: nn.Module) -> bool:
     return type(module) is nn.Dropout
 
 
-def install(model: nn.Module, layout: Layout, mesh: DeviceMesh) -> None:
+def check(model: nn.Module, resolved: Resolved, layout: Layout) -> None:
+    """Refuses a model whose code would fail on DTensors. It may take other paths in 16 bits."""
+    dtype = model.get_parameter(f"{layout.layers[0]}.weight").dtype
+    trial = Trial(model, resolved.regions, resolved.summed, dtype)
+    install(trial.twin.module, layout, None)
+    for name in layout.layers:
+        wrapper = _split_output if resolved.layers[name] == "rowwise" else _whole_inputs
+        wrap_forward(trial.modules[name], wrapper)
+    for training in (False, True) if trial.calls else ():
+        if error := trial.run(training, Trace()).error:
+            raise ValueError(
+                f"parallelize: sequence_parallel is set, but the code of {type(model).__name__} "
+                f"does not run on one rank's tokens ({describe(error)}). Leave the option out."
+            )
+
+
+def install(model: nn.Module, layout: Layout, mesh: DeviceMesh | None) -> None:
+    """Without a mesh, the model is a twin, and a ``Split`` stands for each DTensor."""
     for name in layout.blocks:
         wrap_forward(model.get_submodule(name), functools.partial(_shard_input, mesh))
     for name in layout.parents:
@@ -107,7 +146,7 @@ def install(model: nn.Module, layout: Layout, mesh: DeviceMesh) -> None:
         module = model.get_submodule(owner)
         wrap_forward(module, _whole_outputs)
         for name, child in module.named_children():
-            if f"{owner}.{name}".removeprefix(".") not in stacks:
+            if child_name(owner, name) not in stacks:
                 wrap_forward(child, _whole_inputs)
 
 
@@ -116,20 +155,30 @@ def run_on_own_tokens(module: nn.Module) -> None:
     wrap_forward(module, _drop_out if _is_dropout(module) else _on_own_tokens)
 
 
-def _sharded(x: Any, mesh: DeviceMesh) -> Any:
-    if not isinstance(x, torch.Tensor) or isinstance(x, DTensor):
+def _sharded(x: Any, mesh: DeviceMesh | None) -> Any:
+    if not isinstance(x, torch.Tensor) or _is_distributed(x):
         return x
-    if not is_worth_sharding(x, mesh.size()):
+    if not is_worth_sharding(x, 2 if mesh is None else mesh.size()):
         return x
+    if mesh is None:
+        return x.as_subclass(Split)
     return DTensor.from_local(x, mesh, [Replicate()]).redistribute(placements=[Shard(SEQUENCE)])
 
 
-def _is_sharded(x: object) -> bool:
-    return isinstance(x, DTensor) and x.placements == (Shard(SEQUENCE),)
+def _is_distributed(*values: object) -> bool:
+    return any(isinstance(each, (DTensor, Split)) for each in values)
+
+
+def _whole(x: Any) -> Any:
+    return x.full_tensor().contiguous() if _is_distributed(x) else x
+
+
+def _split_output(_: nn.Module, forward: Callable[..., Any], x: torch.Tensor, /) -> Any:
+    return _sharded(forward(x), None)
 
 
 def _shard_input(
-    mesh: DeviceMesh, _: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+    mesh: DeviceMesh | None, _: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     if args:
         args = (_sharded(args[0], mesh), *args[1:])
@@ -141,32 +190,39 @@ def _shard_input(
 def _answer_in_kind(_: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Whoever calls an attention or an MLP on all tokens gets all tokens back."""
     result = forward(*args, **kwargs)
-    is_sharded = any(isinstance(each, DTensor) for each in (*args, *kwargs.values()))
-    return result if is_sharded else map_tensors(whole, result)
+    return result if _is_distributed(*args, *kwargs.values()) else map_tensors(_whole, result)
 
 
 def _on_own_tokens(module: nn.Module, forward: Callable[..., Any], x: Any, /) -> Any:
-    if not _is_sharded(x):
-        return forward(whole(x))
-    localize(module, summed=True)
-    return as_shard(forward(x.to_local()), x.device_mesh, SEQUENCE, x.shape[SEQUENCE])
+    if not (_is_distributed(x) and x.placements == (Shard(SEQUENCE),)):
+        return forward(_whole(x))
+    # Its parameters see only this rank's tokens, in this call.
+    sums = module.__dict__.get("_sums_gradients", False)
+    _torch.set_for_a_call(module, "_sums_gradients", True)
+    try:
+        y = forward(x.to_local())
+    finally:
+        _torch.set_for_a_call(module, "_sums_gradients", sums)
+    if x.device_mesh is None:
+        return _sharded(y, None)
+    return as_shard(y, x.device_mesh, SEQUENCE, x.shape[SEQUENCE])
 
 
 def _drop_out(module: nn.Dropout, forward: Callable[..., Any], x: Any, /) -> Any:
     """Every rank draws the whole mask, so that the ranks' random streams stay in step."""
     if not (module.training and module.p):
         return x
-    if not isinstance(x, DTensor):
+    if not _is_distributed(x):
         return forward(x)
     mask = F.dropout(torch.ones(x.shape, dtype=x.dtype, device=x.device), module.p)
     return x * _sharded(mask, x.device_mesh)
 
 
 def _on_all_tokens(
-    mesh: DeviceMesh, _: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+    mesh: DeviceMesh | None, _: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     result = _whole_inputs(_, forward, *args, **kwargs)
-    if not any(isinstance(each, DTensor) for each in (*args, *kwargs.values())):
+    if not _is_distributed(*args, *kwargs.values()):
         return result
     if isinstance(result, tuple):
         return (_sharded(result[0], mesh), *result[1:])
@@ -174,11 +230,30 @@ def _on_all_tokens(
 
 
 def _whole_inputs(_: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return forward(*map(whole, args), **{name: whole(each) for name, each in kwargs.items()})
+    return forward(*map(_whole, args), **{name: _whole(each) for name, each in kwargs.items()})
 
 
 def _whole_outputs(_: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return map_tensors(whole, forward(*args, **kwargs))
+    return map_tensors(_whole, forward(*args, **kwargs))
+
+
+def gather_attention_weights(model: nn.Module, mesh: DeviceMesh) -> None:
+    """For ``output_attentions``."""
+    wrap_forward(getattr(model, "base_model", model), functools.partial(_all_heads, mesh))
+
+
+def _all_heads(
+    mesh: DeviceMesh, model: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    def joined(weights: torch.Tensor) -> torch.Tensor:
+        heads = model.config.get_text_config().num_attention_heads
+        is_share = weights.dim() == 4 and weights.shape[1] * mesh.size() == heads
+        return as_shard(weights, mesh, 1, heads).full_tensor() if is_share else weights
+
+    result = forward(*args, **kwargs)
+    if getattr(result, "attentions", None):
+        result["attentions"] = map_tensors(joined, result.attentions)
+    return result
 
 
 def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:

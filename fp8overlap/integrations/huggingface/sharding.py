@@ -12,30 +12,22 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from ..._nn import peers
-from ..._nn.recipe import DEFAULT_RECIPE, Recipe, check_recipe
+from ..._nn import dtensors, peers
+from ..._nn.recipe import DEFAULT_RECIPE
 from ..._ops.overlap import check_method
 from .._collectives import Exchange
+from .._comparison import forget_noise
 from .._linear import Fp8Weight, Sharded, check_mesh, convert, expect_fp8, features_of
-from .._probes import head_size
 from .._replicated import replicate_the_rest
 from .._siblings import join
-from . import (
-    batches,
-    decoding,
-    formats,
-    fusion,
-    generation,
-    lora,
-    methods,
-    sequence,
-    vocabulary,
-)
-from .plan import WHOLE, Resolved, parent_of, resolve, sharding_of
+from . import batches, formats, fusion, generation, lora, methods, randomness, sequence, vocabulary
+from .plan import WHOLE, Resolved, resolve, sharding_of
+from .recipes import Recipes, check_patterns, check_recipes, recipe_of
+from .regions import head_size, parent_of
 from .report import Report, whole_shares
 
-#: Layers that transformers' decoders call on one input. A wrong guess costs time, but no more.
-_SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+#: Where the trial cannot tell, these are taken to share their input. A wrong guess only costs time.
+_SIBLINGS = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj"}
 
 
 def parallelize(
@@ -43,7 +35,7 @@ def parallelize(
     group: dist.ProcessGroup | DeviceMesh | None = None,
     *,
     plan: Mapping[str, str] | None = None,
-    recipe: Recipe = DEFAULT_RECIPE,
+    recipe: Recipes = DEFAULT_RECIPE,
     method: str = "auto",
     sequence_parallel: bool = False,
     shard_vocab: bool = False,
@@ -60,7 +52,7 @@ def parallelize(
         group: a ProcessGroup, a 1-D DeviceMesh, or None for the world. A mesh also names the
             device, to which each rank moves only its share.
         plan: {pattern: "colwise" | "rowwise"}, in place of the model's ``tp_plan``.
-        recipe: how to quantise.
+        recipe: how to quantise; or {pattern: recipe}, of which a layer's first match counts.
         method: "fused", "split", "sequential", or "auto".
         sequence_parallel: shards the tokens between the layers. Inputs and outputs stay whole.
         shard_vocab: shards the embedding and the output head. With ``labels`` the logits are then
@@ -78,13 +70,13 @@ class Options(NamedTuple):
     """See ``parallelize``."""
 
     plan: Mapping[str, str] | None
-    recipe: Recipe
+    recipe: Recipes
     method: str
     sequence_parallel: bool
     shard_vocab: bool
 
     def check(self, name: str) -> None:
-        check_recipe(name, self.recipe)
+        check_recipes(name, self.recipe)
         check_method(name, self.method)
 
 
@@ -93,39 +85,56 @@ def shard(
 ) -> Report:
     """``fp8`` names the layers of a model on "meta" that a checkpoint will fill in FP8."""
     world = mesh.size()
+    check_patterns(model, options.recipe)
     resolved = resolve(model, options.plan, world)
     layout = sequence.lay_out(model, resolved) if options.sequence_parallel else sequence.NO_LAYOUT
-    words = vocabulary.find(model, world) if options.shard_vocab else None
+    if options.sequence_parallel and world > 1:
+        sequence.check(model, resolved, layout)
+    words = vocabulary.find(model, resolved.regions, world) if options.shard_vocab else None
     if words and words.head in fp8:
         raise ValueError(
             f"from_pretrained: shard_vocab is set, but {words.head} is FP8. Leave the option out."
         )
 
     layers = _convert_layers(model, resolved, mesh, options, layout, fp8)
-    if not getattr(getattr(model, "config", None), "is_encoder_decoder", False):
-        _join_siblings(model, layers, resolved.layers)
+    _join_siblings(model, layers, resolved)
+    fused = fusion.install(resolved.trial, resolved.regions)
+    forget_noise()
     if words:
         vocabulary.shard(model, words, mesh)
-    summed = [module for name in resolved.summed for module in model.get_submodule(name).modules()]
-    replicate_the_rest(model, mesh, summed)
+    replicate_the_rest(model, mesh, map(model.get_submodule, resolved.summed))
     if world > 1:
         sequence.install(model, layout, mesh)
-    fused = fusion.install(model, resolved, layout.on_all_tokens)
-    if hasattr(model, "generate"):
-        decoding.install(model, resolved)
-        generation.install(model, mesh)
-    # A module that starts with a row layer takes each rank's own features.
-    takes_whole = hasattr(model, "config") or next(iter(resolved.layers.values()), "") != "rowwise"
-    if world > 1 and takes_whole:
-        batches.install(model, peers.identify(mesh))
-    parents = [model.get_submodule(name) for name in resolved.regions]
-    methods.install(model, mesh, world > 1 and any(map(head_size, parents)))
-    converted = resolved.layers | {name: "vocabulary" for name in words or () if name}
+        _keep_ranks_in_step(model, resolved, mesh)
+    methods.install(model, mesh)
+
+    sharded_words = [name for name in (words[:2] if words else ()) if name]
+    converted = resolved.layers | dict.fromkeys(sharded_words, "vocabulary")
     left_alone = {name: why for name, why in resolved.left_alone.items() if name not in converted}
     report = Report(converted, resolved.summed, left_alone)
     report.whole.update(whole_shares(model))
     report.fused.update(fused)
+    report.untried.update(resolved.findings.untried)
     return report
+
+
+def _keep_ranks_in_step(model: nn.Module, resolved: Resolved, mesh: DeviceMesh) -> None:
+    """Sees to the inputs, the random numbers and the results that the ranks must have alike."""
+    ranks, findings = peers.identify(mesh), resolved.findings
+    for name, rate in findings.dropout.items():
+        columns = resolved.regions[name].columns
+        randomness.give_own_masks(model.get_submodule(name), columns, ranks.rank, rate)
+    has_dropout = findings.has_dropout or randomness.has_dropout(model)
+    if has_dropout:  # For compiled code, which cannot do this in each call.
+        randomness.adopt_first_streams(ranks, dtensors.device_for(mesh, model.parameters()))
+    # A module that starts with a row layer takes each rank's own features.
+    if hasattr(model, "config") or next(iter(resolved.layers.values()), "") != "rowwise":
+        batches.install(model, ranks, has_dropout)
+    parents = [model.get_submodule(name) for name, each in resolved.regions.items() if each.columns]
+    has_sharded_heads = hasattr(model, "config") and any(map(head_size, parents))
+    generation.install(model, mesh, has_sharded_heads)
+    if has_sharded_heads:
+        sequence.gather_attention_weights(model, mesh)
 
 
 def _check_parameters(model: nn.Module) -> None:
@@ -167,37 +176,39 @@ def _convert_layers(
 ) -> dict[str, Sharded]:
     layers = {}
     for name in dict.fromkeys((*resolved.layers, *fp8)):
-        style, recipe = resolved.layers.get(name, WHOLE), options.recipe
+        style, recipe = resolved.layers.get(name, WHOLE), recipe_of(name, options.recipe)
         if name in fp8:
             recipe = formats.recipe_for(fp8[name], recipe)
         module, exchange = model.get_submodule(name), None
-        features, needs = features_of(module), resolved.needs_of(name)
+        features, region = features_of(module), resolved.regions.get(parent_of(name))
+        needs = region and region.needs.get(name.rpartition(".")[2])
         if features and needs and mesh.size() > 1:
             exchange = Exchange.plan(needs, features[1], mesh.get_local_rank())
         sharding = dataclasses.replace(
-            sharding_of(name, style, recipe, options.method), exchange=exchange,
-            sequence_parallel=name in layout.layers, decodes_wide=hasattr(model, "generate"),
-        )  # fmt: skip
+            sharding_of(name, style, recipe, options.method),
+            exchange=exchange,
+            sequence_parallel=name in layout.layers,
+            decodes_wide=hasattr(model, "generate"),
+        )
         layers[name] = convert(module, sharding, mesh, 0)
         if name in fp8:
             expect_fp8(layers[name], fp8[name])
             formats.check_slices(name, layers[name])
     for name, region in resolved.regions.items():
-        vars(model.get_submodule(name)).update(region.attributes)
+        region.set_attributes(model.get_submodule(name))
     return layers
 
 
-def _join_siblings(
-    model: nn.Module, layers: Mapping[str, Sharded], styles: Mapping[str, str]
-) -> None:
+def _join_siblings(model: nn.Module, layers: Mapping[str, Sharded], resolved: Resolved) -> None:
+    """Column layers become siblings if they got one tensor in the trial, and quantise it alike."""
     families = collections.defaultdict(list)
     for name, layer in layers.items():
-        last = name.rpartition(".")[2]
-        for names in _SIBLINGS:
-            is_static = layer.fp8 and layer.fp8.input_scale  # Each has its own, and its own cast.
-            if last in names and layer.sharding.kind == "column" and not is_static:
-                scaling = layer.fp8 and layer.fp8.scaling
-                traits = names, styles[name], layer.in_features, layer.weight.dtype, scaling
-                families[parent_of(name), traits].append(last)
+        last, call = name.rpartition(".")[2], resolved.trial.calls.get(name)
+        is_static = layer.fp8 and layer.fp8.input_scale  # Each has its own, and its own cast.
+        if layer.sharding.kind == "column" and not is_static:
+            source = id(call.args[0]) if call and call.args else _SIBLINGS.get(last, last)
+            weight = layer.in_features, layer.weight.dtype, layer.fp8 and layer.fp8.scaling
+            traits = source, resolved.layers[name], layer.recipe, weight
+            families[parent_of(name), traits].append(last)
     for (parent, _), members in families.items():
         join(model.get_submodule(parent), members)

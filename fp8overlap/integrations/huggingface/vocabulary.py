@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -13,10 +13,14 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
+from ... import _migrations, _torch
 from .._classes import extend, qualified_name
 from .._collectives import as_shard, chunk_sizes, sum_gradients, sum_values
+from .._comparison import TOKENS, Trace
 from .._linear import distribute
-from .._stand_in import redirected, wrap_forward
+from .._twin import Split
+from .._wrapping import wrap_forward
+from .trial import Trial
 
 
 class Vocabulary(NamedTuple):
@@ -24,6 +28,8 @@ class Vocabulary(NamedTuple):
 
     embedding: str
     head: str | None
+    #: Whether the logits reach transformers' causal loss in a way that lets them stay sharded.
+    shards_loss: bool
 
 
 class _ShardedEmbedding(nn.Embedding):
@@ -44,14 +50,17 @@ class _ShardedEmbedding(nn.Embedding):
 class _ShardedHead(nn.Linear):
     """Its GEMM is not in FP8: the logits are what a model's accuracy is most sensitive to."""
 
-    def forward(self, input: torch.Tensor, *, gathers: bool = True) -> torch.Tensor:
+    #: False during a call of the model whose loss takes sharded logits.
+    gathers = True
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
         weight, bias = cast(DTensor, self.weight), cast(DTensor | None, self.bias)
         mesh = weight.device_mesh
         local = F.linear(
             sum_gradients(input, mesh), weight.to_local(), None if bias is None else bias.to_local()
         )
         logits = as_shard(local, mesh, local.dim() - 1, self.out_features)
-        return logits.full_tensor().contiguous() if gathers else logits
+        return logits.full_tensor().contiguous() if self.gathers else logits
 
 
 def _first_id(size: int, mesh: DeviceMesh) -> int:
@@ -69,14 +78,32 @@ def _local_ids(ids: torch.Tensor, size: int, mesh: DeviceMesh) -> tuple[torch.Te
     return index.masked_fill(is_foreign, 0), is_foreign
 
 
-def find(model: nn.Module, world: int) -> Vocabulary:
+def find(model: nn.Module, regions: Collection[str], world: int) -> Vocabulary:
     """Changes nothing."""
     names = {module: name for name, module in model.named_modules()}
-    embedding = getattr(model, "get_input_embeddings", lambda: None)()
+    embedding: Any = getattr(model, "get_input_embeddings", lambda: None)()
     head = getattr(model, "get_output_embeddings", lambda: None)()
-    if flaw := _why_not_shardable(model, embedding, head, world):
-        raise ValueError(f"parallelize: shard_vocab is set, but {flaw}. Leave the option out.")
-    return Vocabulary(names[embedding], None if head is None else names[head])
+    if not (flaw := _why_not_shardable(model, embedding, head, world)):
+        trial, name = Trial(model, regions), names[embedding]
+        trial.modules[name]._parameters["weight"] = trial.twin.hollow(embedding.weight, name)
+        read = {each for mode in (False, True) for each in trial.run(mode, Trace()).weights_read}
+        if not (used := read & {name, names.get(head)}):
+            return Vocabulary(name, names.get(head), _can_shard_loss(trial, names.get(head)))
+        flaw = f"the model's code uses the weight of {used.pop()} without calling that module"
+    raise ValueError(f"parallelize: shard_vocab is set, but {flaw}. Leave the option out.")
+
+
+def _can_shard_loss(trial: Trial, head: str | None) -> bool:
+    """A model that computes its loss in another way gets whole logits."""
+    twin = trial.twin.module
+    if head is None or "labels" not in inspect.signature(type(twin).forward).parameters:
+        return False
+    if getattr(getattr(twin, "loss_function", None), "__name__", "") != "ForCausalLMLoss":
+        return False
+    wrap_forward(trial.modules[head], lambda _, forward, x: forward(x).as_subclass(Split))
+    twin.loss_function = lambda logits, *_, **options: type(logits)
+    trace = trial.run(False, Trace(), labels=torch.zeros(TOKENS, dtype=torch.int64, device="cpu"))
+    return trace.error is None and trace.seen["", 0] is Split
 
 
 def _why_not_shardable(model: nn.Module, embedding: Any, head: Any, world: int) -> str:
@@ -100,7 +127,7 @@ def _why_not_shardable(model: nn.Module, embedding: Any, head: Any, world: int) 
 
 def shard(model: nn.Module, vocabulary: Vocabulary, mesh: DeviceMesh) -> None:
     shards = functools.cache(lambda parameter: distribute(parameter, mesh, Shard(0), source=0))
-    for name, mixin in zip(vocabulary, (_ShardedEmbedding, _ShardedHead), strict=True):
+    for name, mixin in zip(vocabulary[:2], (_ShardedEmbedding, _ShardedHead), strict=True):
         if name is None:
             continue
         module = model.get_submodule(name)
@@ -111,24 +138,26 @@ def shard(model: nn.Module, vocabulary: Vocabulary, mesh: DeviceMesh) -> None:
         for key in ("weight", "bias"):
             if (parameter := module._parameters.get(key)) is not None:
                 module._parameters[key] = shards(parameter)
-    code = inspect.unwrap(type(model).forward).__code__
-    # A model that computes its loss in another way gets whole logits.
-    if vocabulary.head in model._modules and "loss_function" in code.co_names:
-        labels = [*inspect.signature(model.forward).parameters, "labels"].index("labels")
-        wrap_forward(model, functools.partial(_with_sharded_loss, vocabulary.head, labels))
+    if vocabulary.shards_loss:
+        vars(model)["_loss_function"] = _causal_loss
+        labels = [*inspect.signature(model.forward).parameters].index("labels")
+        wrap_forward(model, functools.partial(_with_sharded_logits, labels))
 
 
-def _with_sharded_loss(
-    head: str, position: int, model: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+def _with_sharded_logits(
+    position: int, model: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
+    """``position`` is that of the argument ``labels``."""
     labels = args[position] if position < len(args) else kwargs.get("labels")
-    layer = model._modules[head]
-    if labels is not None and isinstance(layer, _ShardedHead):
-        loss = model.__dict__.get("_loss_function") or model.loss_function
-        if getattr(loss, "__name__", "") == "ForCausalLMLoss":
-            model.__dict__["_loss_function"] = _causal_loss
-            model._modules[head] = redirected(layer, functools.partial(layer, gathers=False))
-    result = forward(*args, **kwargs)
+    head = model.get_output_embeddings()
+    is_ours = model.__dict__.get("_loss_function") is _causal_loss
+    if labels is None or not is_ours or not isinstance(head, _ShardedHead):
+        return forward(*args, **kwargs)
+    _torch.set_for_a_call(head, "gathers", False)
+    try:
+        result = forward(*args, **kwargs)
+    finally:
+        _torch.set_for_a_call(head, "gathers", True)
     return _without_dtensors(result) if torch.compiler.is_compiling() else result
 
 
@@ -140,15 +169,20 @@ def _without_dtensors(result: Any) -> Any:
 
 
 def _causal_loss(
-    logits: DTensor,
+    logits: torch.Tensor,
     labels: torch.Tensor,
     vocab_size: int,
     num_items_in_batch: torch.Tensor | int | None = None,
     ignore_index: int = -100,
     shift_labels: torch.Tensor | None = None,
-    **_: Any,
+    **kwargs: Any,
 ) -> torch.Tensor:
     """transformers' ``ForCausalLMLoss`` on sharded logits. Only a few numbers a token travel."""
+    if not isinstance(logits, DTensor):
+        from transformers.loss.loss_utils import ForCausalLMLoss
+
+        options: Any = num_items_in_batch, ignore_index, shift_labels
+        return ForCausalLMLoss(logits, labels, vocab_size, *options, **kwargs)
     mesh, size = logits.device_mesh, logits.shape[-1]
     local = logits.redistribute(placements=[Shard(logits.dim() - 1)]).to_local()
     local = local.flatten(0, -2).float()
@@ -171,3 +205,6 @@ def _causal_loss(
     if isinstance(num_items_in_batch, torch.Tensor):
         num_items_in_batch = num_items_in_batch.to(total.device)
     return total / ((~is_ignored).sum() if num_items_in_batch is None else num_items_in_batch)
+
+
+__getattr__ = _migrations.old_names(__name__)

@@ -6,7 +6,6 @@ runs them.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,10 +15,11 @@ from megatron.core import activations
 from megatron.core.transformer import attention, mlp, transformer_layer
 from torch import nn
 
+from ... import _migrations, _torch
 from ..._nn.run import Down, Site, run_block
-from .._stand_in import is_wrapped, redirected, wrap_forward
+from .._wrapping import wrap_forward
 from .layers import ColumnParallelLinear, RowParallelLinear
-from .norm import Norm
+from .norm import Norm, TakesNorm
 
 
 def _is_unobserved(module: nn.Module) -> bool:
@@ -28,7 +28,7 @@ def _is_unobserved(module: nn.Module) -> bool:
     return (
         all(name.startswith("DistributedDataParallel.") for name in names)
         and not (module._forward_hooks or module._backward_hooks or module._backward_pre_hooks)
-        and ("forward" not in vars(module) or is_wrapped(module))
+        and "forward" not in vars(module)
         and not any(hasattr(each, "__fsdp_param__") for each in module.parameters(recurse=False))
     )
 
@@ -53,18 +53,16 @@ def _activation_of(config: Any) -> str | None:
     return names.get(config.activation_func)
 
 
-class MLP(mlp.MLP):  # type: ignore[misc]
+class MLP(TakesNorm, mlp.MLP):  # type: ignore[misc]
     """Megatron's dense ``MLP``, with its parameters, checkpoints and results."""
 
     def forward(
         self,
         hidden_states: torch.Tensor,
         per_token_scale: torch.Tensor | None = None,
-        *,
-        norm: Norm | None = None,
         **kwargs: Any,
     ) -> Any:
-        """``norm`` is applied to the input first."""
+        (norm,) = self.deferred_norm
         up, down, activation = self.linear_fc1, self.linear_fc2, _activation_of(self.config)
         if not (
             activation
@@ -74,7 +72,7 @@ class MLP(mlp.MLP):  # type: ignore[misc]
             and _is_plain(down, RowParallelLinear)
             and not up.is_expert
         ):
-            normalised = hidden_states if norm is None else norm(hidden_states)
+            normalised = hidden_states if norm is None else norm.normalise(hidden_states)
             return super().forward(normalised, per_token_scale, **kwargs)
         _wait_for_parameters(up, down)
         site = Site(type(self).__name__, up.ranks, up.sequence_parallel, 0, up.method)
@@ -96,30 +94,29 @@ class TransformerLayer(transformer_layer.TransformerLayer):  # type: ignore[misc
         offloads = config.fine_grained_activation_offloading or config.cpu_offloading
         if recomputes or offloads or config.cuda_graph_impl != "none":
             return
-        wrap_forward(self, _hand_on_norms)
-        if type(self.self_attention) is attention.SelfAttention:
-            wrap_forward(self.self_attention, _hand_to_projection)
+        wrap_forward(self, _defer_norms)
 
 
-def _hand_on_norms(layer: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    mixer = layer.self_attention
-    projects = is_wrapped(mixer) and _is_plain(mixer.linear_qkv, ColumnParallelLinear)
-    for name, reader, takes_norm in (
-        ("input_layernorm", "self_attention", projects and _is_unobserved(mixer)),
-        ("pre_mlp_layernorm", "mlp", _is_plain(layer.mlp, MLP)),
+def _defer_norms(layer: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """For this call, each norm passes its input on, and the layer after it normalises that."""
+    mixer, pairs = layer.self_attention, []
+    if _is_plain(mixer, attention.SelfAttention) and _is_plain(
+        mixer.linear_qkv, ColumnParallelLinear
     ):
-        norm, child = layer._modules[name], layer._modules[reader]
-        if takes_norm and _is_plain(norm, Norm):
-            _wait_for_parameters(norm)
-            layer._modules[name] = redirected(norm, norm.cast)
-            layer._modules[reader] = redirected(child, functools.partial(child, norm=norm))
-    return forward(*args, **kwargs)
+        pairs.append((layer.input_layernorm, mixer.linear_qkv))
+    # An MLP that is recomputed by itself runs again after this call has ended.
+    if _is_plain(layer.mlp, MLP) and not layer.recompute_mlp:
+        pairs.append((layer.pre_mlp_layernorm, layer.mlp))
+    pairs = [(norm, reader) for norm, reader in pairs if _is_plain(norm, Norm)]
+    try:
+        for norm, reader in pairs:
+            _torch.set_for_a_call(norm, "is_deferred", True)
+            _torch.set_for_a_call(reader, "deferred_norm", (norm,))
+        return forward(*args, **kwargs)
+    finally:
+        for norm, reader in pairs:
+            _torch.set_for_a_call(norm, "is_deferred", False)
+            _torch.set_for_a_call(reader, "deferred_norm", (None,))
 
 
-def _hand_to_projection(
-    mixer: Any, forward: Callable[..., Any], /, *args: Any, norm: Norm | None = None, **kwargs: Any
-) -> Any:
-    if norm is not None:
-        qkv = mixer.linear_qkv
-        mixer._modules["linear_qkv"] = redirected(qkv, functools.partial(qkv, norm=norm))
-    return forward(*args, **kwargs)
+__getattr__ = _migrations.old_names(__name__)

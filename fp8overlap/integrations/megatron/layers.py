@@ -22,7 +22,7 @@ from ..._nn.recipe import DEFAULT_RECIPE, Recipe, check_recipe
 from ..._nn.run import Site, Weight, run_block
 from ..._nn.state import LayerState, moved_history
 from ..._ops.overlap import check_method
-from .norm import Norm
+from .norm import Norm, TakesNorm
 
 
 class _Overlapped(LayerState):
@@ -143,7 +143,7 @@ def _group_of(name: str, group: dist.ProcessGroup | None, buffer: object) -> obj
     return buffer
 
 
-class ColumnParallelLinear(_Overlapped, tensor_parallel.ColumnParallelLinear):  # type: ignore[misc]
+class ColumnParallelLinear(TakesNorm, _Overlapped, tensor_parallel.ColumnParallelLinear):  # type: ignore[misc]
     """Megatron's ``ColumnParallelLinear`` in FP8, with its gather hidden behind its GEMM.
 
     It takes all of that class's arguments, and these:
@@ -156,12 +156,11 @@ class ColumnParallelLinear(_Overlapped, tensor_parallel.ColumnParallelLinear):  
 
     _kind = "column"
 
-    def forward(
-        self, input_: torch.Tensor, *args: Any, norm: Norm | None = None, **kwargs: Any
-    ) -> Any:
-        """``norm`` is applied to the input first; if possible, as that is cast."""
+    def forward(self, input_: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        (norm,) = self.deferred_norm
         if norm is None or args or kwargs or self.gather_output or self.weight is None:
-            return super().forward(input_ if norm is None else norm(input_), *args, **kwargs)
+            normalised = input_ if norm is None else norm.normalise(input_)
+            return super().forward(normalised, *args, **kwargs)
         weight = self.operand(self.weight, None if self.skip_bias_add else self.bias)
         is_sharded = bool(self.allreduce_dgrad or self.sequence_parallel)
         communicates = is_sharded and not self.explicit_expert_comm

@@ -11,6 +11,13 @@ from torch import nn
 from ..._nn.norms import FusedNorm
 
 
+class TakesNorm:
+    """A module that can apply the norm before it."""
+
+    #: That norm, while it is deferred. In a tuple, it does not become a child.
+    deferred_norm: tuple[Norm | None] = (None,)
+
+
 class Norm(nn.Module):
     """LayerNorm or RMSNorm, by ``config.normalization``, with the parameters of torch's classes.
 
@@ -19,6 +26,8 @@ class Norm(nn.Module):
     """
 
     bias: nn.Parameter | None
+    #: True during a call of a ``TransformerLayer`` that leaves it to the next layer to normalise.
+    is_deferred = False
 
     def __init__(self, config: Any, hidden_size: int, eps: float = 1e-5) -> None:
         super().__init__()
@@ -59,6 +68,9 @@ class Norm(nn.Module):
         return FusedNorm(weight, bias, *form)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.cast(x) if self.is_deferred else self.normalise(x)
+
+    def normalise(self, x: torch.Tensor) -> torch.Tensor:
         x = self.cast(x)
         gain = self.weight + 1 if self.zero_centered_gamma else self.weight
         if self.bias is None:
