@@ -148,20 +148,19 @@ class Passes:
         if weight_cache.open_blocks and not traced:
             for cast in description.weight_casts():
                 weight_cache.add_cached(cast, tensors, owners)
-        roles = description.roles(tensors)
         saves, saves_x = traced[1:] if traced else (False, False)
         # Forward-mode autograd ignores no_grad. It must reach the Function, which refuses it.
         if not (torch.is_grad_enabled() or _torch.in_forward_mode()):
             # A reentrant checkpoint's first pass must use the scales that its second will.
             # A traced graph may run elsewhere, so it decides when it runs.
-            if roles.histories and type(tensors["x"]) in PLAIN_TYPES:
-                saves = saves or _torch.in_autograd_function()
+            if _torch.in_autograd_function() and type(tensors["x"]) in PLAIN_TYPES:
+                saves = saves or bool(description.roles(tensors).histories)
             call = self.forward_call(description, saves, saves_x)
             if _needs_operator(tensors):
                 return _dispatch(self.forward, call, tensors, peers, identity)
             drop_stale(tensors)
             return prepared.run(call, tensors, peers, identity)
-        given = tensors | owners if owners else tensors
+        roles, given = description.roles(tensors), tensors | owners if owners else tensors
         for key in roles.need_x:
             saves_x = saves_x or given[key].requires_grad
         for key in () if saves_x else roles.need_saving:

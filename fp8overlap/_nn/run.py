@@ -6,8 +6,9 @@ refuses only what an operator could not be given. The prepared call checks the r
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -99,7 +100,7 @@ def run_block(
         norm: is applied to ``x`` first.
     """
     name, ranks, sequence_parallel, dim, method, counts, serial = site
-    if isinstance(norm, nn.Module) and norms.must_be_called(norm):
+    if norm is not None and isinstance(norm, nn.Module) and norms.must_be_called(norm):
         inner = norms.call(name, norm, x, sequence_parallel and ranks.world > 1)
         outputs = run_block(
             site, kind, inner, weights, None, down and down._replace(residual=False)
@@ -111,14 +112,14 @@ def run_block(
             check_method(name, method)
             check_dim(name, dim := dim if sequence_parallel else 0)
         if down is None:
-            first, second = _add_stage(name, tensors, kind, "linear", weights, False), NO_STAGE
+            first = _add_stage(name, tensors, kind, "linear", weights, False)
+            second: tuple[Any, ...] = NO_STAGE
         else:
             check_activation(name, down.activation)
             first = _add_stage(name, tensors, kind, "up", weights, bool(down.packed))
             second = _add_stage(name, tensors, "row", "down", (down.weight,), False)
         form = norms.NO_NORM if norm is None else norms.add_norm(name, tensors, norm, ranks)
-        dims = _SHARDED_DIMS[kind]
-        owners = dtensors.unwrap(name, tensors, dims, ranks, compiles)
+        owners = dtensors.unwrap(name, tensors, _SHARDED_DIMS[kind], ranks, compiles)
         sizes = None if counts is None else as_counts(name, counts)
     except (TypeError, ValueError) as error:
         if kind == "row" or sequence_parallel or down:
@@ -130,10 +131,12 @@ def run_block(
         if torch.is_autocast_enabled(place):
             dtype = torch.get_autocast_dtype(place)
             out_dtype = torch.float32 if down and down.residual and dtype != x.dtype else dtype
-    tokens = Tokens(ranks.rank, ranks.world, dim, sizes)
-    rest = (down.activation, bool(down.residual)) if down else ("", False)
-    block = Block(
-        name, bool(sequence_parallel), tokens, method, dtype, out_dtype, form, first, second, *rest
+    block = (_describe if compiles else _described)(
+        (name, bool(sequence_parallel), ranks, dim, sizes),
+        (method, dtype, out_dtype, form),
+        first,
+        second,
+        (down.activation, bool(down.residual)) if down else ("", False),
     )
     both, group = passes.MLP if down else passes.LINEAR, ranks.name if ranks.world > 1 else ""
     if compiles:
@@ -142,13 +145,24 @@ def run_block(
         both.run(block, tensors, owners, group, serial.identity() if group and serial else 0)
     if down or len(weights) == 1:
         return [tensors["out"]]
-    return [tensors[names.out] for names in first.names.weights]
+    return [tensors[names.out] for names in block.first.names.weights]
+
+
+def _describe(*groups: tuple[Any, ...]) -> Block:
+    (name, sequence_parallel, ranks, *layout), options, first, down, rest = groups
+    tokens = Tokens(ranks.rank, ranks.world, *layout)
+    fields: Any = name, sequence_parallel, tokens, *options, Stage(*first), Stage(*down), *rest
+    return Block(*fields)
+
+
+#: Each description is built once, which also makes the look-up of its plan quick.
+_described = functools.lru_cache(1024)(_describe)
 
 
 def _add_stage(
     name: str, tensors: Tensors, kind: str, role: str, weights: Sequence[Weight], packed: bool
-) -> Stage:
-    """Adds the tensors of weights that share their input, and describes the rest."""
+) -> tuple[Any, ...]:
+    """Adds the tensors of weights that share their input. Returns the fields of their ``Stage``."""
     stage_names, last, training = STAGE_NAMES[role, len(weights)], weights[-1], False
     recipe = last.recipe
     if type(recipe) is not Recipe:
@@ -177,7 +191,7 @@ def _add_stage(
                     'Build a layer with it, or use Recipe("tensor").'
                 )
             tensors[stage_names.histories[index]] = weight.history
-    return Stage(kind, role, len(weights), packed, recipe._precision, last.scaling, training)
+    return kind, role, len(weights), packed, recipe._precision, last.scaling, training
 
 
 def _check_alike(name: str, role: str, one: Weight, other: Weight) -> None:

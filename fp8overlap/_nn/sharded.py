@@ -58,6 +58,8 @@ class ShardedState(nn.Module):
     _is_doubtful = False
     #: Tells ``replicate`` that the module takes its parameters as DTensors.
     _reads_dtensors = True
+    #: Set by ``replicate``.
+    _sums_gradients = False
 
     def _join(self, group: object, dims: Mapping[str, int], *traits: object) -> None:
         """Makes this a module of a group. ``traits``, such as its shape, tell it from others."""

@@ -68,11 +68,13 @@ class LayerState(ShardedState):
         """The layer's part in a call."""
         if self._is_doubtful:
             self._check_ranks()
-        ranks, buffers = self.ranks, self._buffers
-        weight, bias = (
-            dtensors.read(self, "weight", ranks, True),
-            dtensors.read(self, "bias", ranks),
-        )
+        own: Any = self._parameters  # Module.__getattr__ is slow.
+        if "weight" in own and "bias" in own and not self._sums_gradients:
+            weight, bias = own["weight"], own["bias"]
+        else:
+            weight = dtensors.read(self, "weight", self.ranks, to_main_grad=True)
+            bias = dtensors.read(self, "bias", self.ranks)
+        buffers = self._buffers
         if self.fp8_weights:
             scaling, scale, static = self.fp8_weights["weight"]
             stored = buffers[scale], buffers.get(static), self._padded.get("weight")
