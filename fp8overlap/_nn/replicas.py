@@ -149,10 +149,8 @@ def _subclass(base: Any, names: tuple[str, ...]) -> type:
         finally:
             _calls.depth -= 1
 
-    def convert(self: nn.Module, fn: Callable[[torch.Tensor], Any], recurse: bool = True) -> Any:
-        for child in self.children() if recurse else ():
-            child._apply(fn)
-        return base._apply(self, lambda tensor: dtensors.converted(tensor, fn), recurse=False)
+    def convert(self: nn.Module, fn: Callable[[torch.Tensor], Any], *args: Any, **rest: Any) -> Any:
+        return base._apply(self, lambda tensor: dtensors.converted(tensor, fn), *args, **rest)
 
     def load(self: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         if fit_entries(self, state, prefix, rest[0], rest[-1], peers.ALONE):

@@ -37,8 +37,8 @@ class Weight(NamedTuple):
 
     #: [N, K], in 16 or 32 bits; or in FP8, if ``scaling`` is set.
     data: torch.Tensor
-    bias: torch.Tensor | None = None
-    recipe: Recipe = DEFAULT_RECIPE
+    bias: torch.Tensor | None
+    recipe: Recipe
     #: Delayed scaling's amaxes.
     history: torch.Tensor | None = None
     #: Whether a pass that backward can follow takes its scales from that history. A frozen layer
