@@ -4,6 +4,9 @@ If a test here fails, change the code, not the files. Tests on ranks make all th
 they assert, so that a rank that fails leaves no peer waiting.
 """
 
+import pickle
+import sys
+
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -12,6 +15,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map_only
 
 import fp8overlap as fo
+from fp8overlap import _migrations
 from release import models
 from release.cases import rank_and_world
 from release.models import MODELS, has_checkpoint, has_pickle
@@ -151,3 +155,25 @@ def test_a_distributed_checkpoint_of_a_plain_state_dict(release, name, device):
 @archives(2, has_checkpoint)
 def test_a_distributed_checkpoint_of_two_ranks(release, name, device):
     check_checkpoint(release, name, device)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_released_fp8_checkpoint_is_not_cast_into_16_bit_layers(device):
+    folder = models.folder_of(models.archive_of("0.2.0", "mlp_fp8_row")) / "plain_checkpoint"
+    state = MODELS["mlp"].build(5, device).state_dict()
+    weights = {key: each for key, each in state.items() if key.endswith("weight")}
+    with pytest.raises(
+        dcp.CheckpointException, match="float8_e4m3fn with scales in the checkpoint"
+    ):
+        dcp.load({"model": weights}, checkpoint_id=folder)
+
+
+def test_a_name_in_a_deleted_module_needs_only_a_table_entry(monkeypatch):
+    monkeypatch.setitem(_migrations.MOVED, "fp8overlap._gone", {"Old": "fp8overlap:Linear"})
+    monkeypatch.setattr(fo, "_gone", None, raising=False)
+    try:
+        assert pickle.loads(b"cfp8overlap._gone\nOld\n.") is fo.Linear
+        with pytest.raises(AttributeError, match="Other"):
+            pickle.loads(b"cfp8overlap._gone\nOther\n.")
+    finally:
+        sys.modules.pop("fp8overlap._gone", None)
