@@ -417,7 +417,7 @@ def test_block_scales_may_be_exponents_and_have_other_names(device, name, dtype)
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize(("scaling", "granularity"), [("tensor", "row"), ("block", "128x128")])
+@pytest.mark.parametrize(("scaling", "granularity"), [("delayed", "row"), ("block", "128x128")])
 def test_quantize_stores_what_one_rank_would(device, scaling, granularity):
     from safetensors.torch import load_file
 

@@ -170,35 +170,6 @@ def _check_input_scale(scale: Entry, scaling: str) -> None:
         raise ValueError(f"from_pretrained: {scale}: {flaw}")
 
 
-def config_for(model: nn.Module, layers: Mapping[str, Fp8Weight]) -> dict[str, Any]:
-    """The ``quantization_config`` of a model that was quantised here, as compressed-tensors'."""
-    fp8 = {"type": "float", "num_bits": 8, "symmetric": True}
-    schemes: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
-        "row": ({"strategy": "channel"}, {"strategy": "token"}),
-        "128x128": (
-            {"strategy": "block", "block_structure": [BLOCK, BLOCK]},
-            {"strategy": "group", "group_size": BLOCK},
-        ),
-    }
-    groups = {
-        f"group_{scaling}": {
-            "targets": targets,
-            "weights": fp8 | weights,
-            "input_activations": fp8 | inputs | {"dynamic": True},
-        }
-        for scaling, (weights, inputs) in schemes.items()
-        if (targets := [name for name, each in layers.items() if each.scaling == scaling])
-    }
-    linears = [name for name, each in model.named_modules() if isinstance(each, nn.Linear)]
-    return {
-        "quant_method": "compressed-tensors",
-        "format": "float-quantized",
-        "quantization_status": "compressed",
-        "config_groups": groups,
-        "ignore": [name for name in linears if name not in layers],
-    }
-
-
 def recipe_for(fp8: Fp8Weight, recipe: Recipe) -> Recipe:
     """The checkpoint decides how inputs are scaled. The recipe's other choices stand."""
     scaling = "block" if fp8.scaling == "128x128" else "tensor" if fp8.input_scale else "row"

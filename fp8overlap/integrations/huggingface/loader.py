@@ -16,20 +16,20 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
-from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Replicate
 from transformers.core_model_loading import ConversionOps
 from transformers.quantizers.auto import register_quantizer
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from ..._ops.quantized import quantize
-from ..._schedule.memory import scale_shape
-from .._linear import Fp8Weight, Sharded, expect_fp8
-from . import files, formats
+from ..._nn import peers
+from ..._nn.dtensors import with_local
+from ..._torch import local_of
+from .._linear import Fp8Weight
+from . import files, formats, quantizing
 from .report import Report
-from .saving import shard_like, with_local
+from .saving import shard_like
 
 
 @dataclasses.dataclass
@@ -77,11 +77,13 @@ class ShardLoader(HfQuantizer):
             for name, each in fp8.items()
             for scale in filter(None, (each.scale, each.input_scale))
         }
-        self._to_quantize = _prepare_quantization(model) if request.quantize and not fp8 else {}
+        quantized = quantizing.prepare_layers(model) if request.quantize and not fp8 else {}
+        self._to_quantize = {f"{name}.weight": each for name, each in quantized.items()}
+        if quantized:
+            model.config.quantization_config = quantizing.config_for(model, quantized)
         self._templates = self._expose_plain_tensors(model)
-        for layer in model.modules():
-            if isinstance(layer, Sharded):
-                vars(layer)["_is_hf_initialized"] = True  # FP8 weights cannot be drawn at random.
+        for name in fp8 | quantized:  # transformers 5.17 would try to draw FP8 weights at random.
+            model.get_submodule(name)._is_hf_initialized = True
         unused = model._keys_to_ignore_on_load_unexpected or ()
         model._keys_to_ignore_on_load_unexpected = {*unused, formats.CACHE_SCALES}
         return weight_conversions
@@ -97,18 +99,20 @@ class ShardLoader(HfQuantizer):
         for key, template in templates.items():
             is_stored = key in self._entries and not self._entries[key].is_converted
             is_matrix = isinstance(template, nn.Parameter) and template.dim() > 1
-            if not (is_stored and is_matrix and _is_sliced(template)):
-                plain = torch.empty(template.shape, dtype=template.dtype, device="meta")
-                _put(model, key, _in_role_of(template, plain))
+            dtype = self._dtype if key in self._to_quantize else template.dtype
+            if is_stored and is_matrix and _is_sliced(template):
+                empty = template.detach().to(dtype)
+            else:
+                empty = torch.empty(template.shape, dtype=dtype, device="meta")
+            _put(model, key, _in_role_of(template, empty))
         return templates
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
         """Whether ``_on_arrival`` must see this tensor, because it may not stay as it is read."""
         if param_name not in self._templates or param_name not in self._entries:
             return False
-        is_whole = self._entries[param_name].is_converted and _is_sliced(
-            self._templates[param_name]
-        )
+        entry, template = self._entries[param_name], self._templates[param_name]
+        is_whole = entry.is_converted and _is_sliced(template)
         return is_whole or param_name in self._to_quantize
 
     def get_quantize_ops(self) -> ConversionOps:
@@ -119,13 +123,16 @@ class ShardLoader(HfQuantizer):
         if not self.param_needs_quantization(None, key):
             return {key: values}
         template, is_whole = self._templates[key], self._entries[key].is_converted
-        local = shard_like(values, template).to_local() if is_whole else values
-        scales = {}
+        local = local_of(shard_like(values, template)) if is_whole else values
+        results = {}
         if fp8 := self._to_quantize.get(key):
-            local, scale = _quantize_slice(local, template, fp8.scaling)
-            scale_key = key.removesuffix("weight") + fp8.scale
-            scales[scale_key] = with_local(self._templates[scale_key], scale)
-        return {key: with_local(template, local) if is_whole else local, **scales}
+            quantized = quantizing.quantize_slice(local, template, fp8.scaling)
+            local, scale_key = quantized.data, key.removesuffix("weight") + fp8.scale
+            results[scale_key] = with_local(
+                self._templates[scale_key], quantized.scale.contiguous()
+            )
+        # Where the model holds a DTensor, transformers wraps the slice by itself.
+        return results | {key: with_local(template, local) if is_whole else local}
 
     @torch.no_grad()
     def postprocess_model(self, model: Any, **_: Any) -> None:
@@ -135,19 +142,15 @@ class ShardLoader(HfQuantizer):
             if id(state[key]) not in finished:
                 finished[id(state[key])] = self._finish(key, state[key], template)
             _put(model, key, finished[id(state[key])])
-        if self._to_quantize:
-            layers = {key.removesuffix(".weight"): each for key, each in self._to_quantize.items()}
-            model.config.quantization_config = formats.config_for(model, layers)
         del model.hf_quantizer
         self._entries = {}  # This closes the files.
 
     def _finish(self, key: str, values: torch.Tensor, template: DTensor) -> torch.Tensor:
         if key in self._scale_keys:
             values = formats.scale_values(self._entries[key])
-        if key not in self._entries and not isinstance(values, DTensor):
-            # It is tied to a stored tensor, or each rank has initialised it by itself.
-            values = distribute_tensor(values.detach(), template.device_mesh, template.placements)
-        elif not isinstance(values, DTensor):
+        if not isinstance(values, DTensor):
+            if key not in self._entries:  # Each rank may have drawn other values for it.
+                peers.broadcast(values, peers.identify(template.device_mesh))
             values = shard_like(values, template)
         if template.dtype.itemsize == 1:
             values = values.to(template.dtype)  # _keep_in_fp32_modules widens FP8 weights too.
@@ -183,39 +186,6 @@ def _complete(model: Any, dtype: torch.dtype) -> None:
     model.initialize_weights()
     for module in model.modules():
         vars(module).pop("_is_hf_initialized", None)  # transformers must compute the buffers again.
-
-
-def _prepare_quantization(model: nn.Module) -> dict[str, Fp8Weight]:
-    """Makes room for an FP8 weight in each sharded layer that multiplies in FP8. By weight name."""
-    weights = {}
-    for name, layer in model.named_modules():
-        if not isinstance(layer, Sharded) or layer.sharding.recipe.scaling is None:
-            continue
-        if not isinstance(layer, nn.Linear):
-            raise ValueError(
-                f"from_pretrained: quantize is set, but {name} is a {type(layer).__name__}, and "
-                "FP8 checkpoints have a format only for nn.Linear. Leave the option out."
-            )
-        scaling = "128x128" if layer.sharding.recipe.scaling == "block" else "row"
-        shape = scale_shape(scaling, *layer.weight.shape)
-        fp8 = Fp8Weight(torch.float8_e4m3fn, scaling, "weight_scale", shape, None, ())
-        recipe = formats.recipe_for(fp8, layer.sharding.recipe)
-        layer.sharding, layer.recipe = dataclasses.replace(layer.sharding, recipe=recipe), recipe
-        expect_fp8(layer, fp8)
-        formats.check_slices(name, layer)
-        weights[f"{name}.weight"] = fp8
-    return weights
-
-
-def _quantize_slice(
-    local: torch.Tensor, template: DTensor, scaling: str
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """This rank's part of the FP8 data and of the scales that the whole weight would get."""
-    result = quantize(local, scaling)
-    if scaling == "row" and template.placements == (Shard(1),):  # A row spans all ranks.
-        dist.all_reduce(result.scale, dist.ReduceOp.MAX, template.device_mesh.get_group())
-        result = quantize(local, scaling, scale=result.scale)
-    return result.data, result.scale
 
 
 def _is_sliced(template: DTensor) -> bool:

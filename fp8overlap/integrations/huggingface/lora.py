@@ -20,10 +20,10 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from torch import nn
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
 
 from .._classes import is_from, qualified_name
-from .._linear import Sharded, convert
+from .._linear import Sharded, convert, distribute
 from .._replicated import replicate_the_rest
 from .._sharding import WIDE
 from .._wrapping import wrap_method
@@ -61,7 +61,7 @@ def adapters_set_aside(model: nn.Module) -> Iterator[nn.Module]:
             parent._modules[name] = wrapper
 
     layers = [each for each in wrappers if qualified_name(each) in _LORA_LAYERS]
-    ties, shards = _tied_matrices(layers), functools.cache(_distribute)
+    ties, shards = _tied_matrices(layers), functools.cache(distribute)
     for wrapper in wrappers:
         _adopt(wrapper, _wrapped_by(wrapper))
         if wrapper in layers:
@@ -214,11 +214,14 @@ def _shard_adapters(wrapper: Any, adapters: list[str]) -> None:
 
 def _add_copy(update: Callable[..., None], wrapper: Any, /, *args: Any, **kwargs: Any) -> None:
     update(*args, **kwargs)
-    _shard_copies(wrapper, _distribute)
+    _shard_copies(wrapper, distribute)
 
 
 def _shard_copies(wrapper: Any, shards: Callable[..., nn.Parameter]) -> None:
-    """Replaces each trained copy that is not sharded with a copy of the sharded original."""
+    """Replaces each trained copy that is not sharded with a copy of the sharded original.
+
+    ``shards`` is ``distribute``. If it is cached, tied parameters stay tied.
+    """
     for adapter, plain in list(wrapper.modules_to_save.items()):
         if mesh_of_model(plain) is not None:
             continue
@@ -228,13 +231,8 @@ def _shard_copies(wrapper: Any, shards: Callable[..., nn.Parameter]) -> None:
             for name, own in owner._parameters.items():
                 values = source._parameters.get(name)
                 if values is not None and not isinstance(values, DTensor):
-                    values = shards(values, own.device_mesh, own.placements)
+                    values = shards(values, own.device_mesh, *own.placements, 0)
                 owner._parameters[name] = values
             for name, values in source.named_buffers(recurse=False):
                 owner.get_buffer(name).copy_(values)
         wrapper.modules_to_save[adapter] = sharded
-
-
-def _distribute(parameter: nn.Parameter, *layout: Any) -> nn.Parameter:
-    """A DTensor of rank 0's values, given a mesh and placements."""
-    return nn.Parameter(distribute_tensor(parameter.detach(), *layout), parameter.requires_grad)

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from ..._nn.dtensors import device_for
 from ..._nn.recipe import DEFAULT_RECIPE
 from . import formats
 from .recipes import Recipes
@@ -107,7 +108,7 @@ def from_pretrained(
             source,
             config=config,
             dtype=dtype,
-            device_map={"": _device_of(mesh)},
+            device_map={"": device_for(mesh)},
             quantization_config=request,
             **options,
         )
@@ -116,11 +117,6 @@ def from_pretrained(
         if settings is not None:
             part.quantization_config = settings
     return result
-
-
-def _device_of(mesh: DeviceMesh) -> torch.device:
-    is_gpu = mesh.device_type == "cuda"
-    return torch.device("cuda", torch.cuda.current_device()) if is_gpu else torch.device("cpu")
 
 
 def _load_config(source: str, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

@@ -16,8 +16,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
 
+from ..._nn.dtensors import device_for, with_local
+from ..._torch import local_of, local_part
 from .._classes import is_from
 from .._linear import Sharded
 from .._wrapping import wrap_method
@@ -55,8 +57,9 @@ def _save_pretrained(
     state = options.pop("state_dict", None) or model.state_dict(keep_vars=True)
     if is_from(model, "peft") or getattr(model, "_hf_peft_config_loaded", False):
         state = _without_base_layers(model, state)
-    mesh = widest_mesh(mesh, state.values())
-    if not _sum_over(mesh, bool(options.pop("is_main_process", True))):
+    tensors = state.values()
+    mesh = widest_mesh(mesh, tensors)
+    if not _sum_over(mesh, bool(options.pop("is_main_process", True)), tensors):
         return
 
     def write(joined: Joined) -> None:
@@ -65,10 +68,10 @@ def _save_pretrained(
     is_first = not any(mesh.get_coordinate() or ())
     turn: contextlib.AbstractContextManager[bool] = contextlib.nullcontext(is_first)
     if mesh.size() < dist.get_world_size():
-        checksum = _sum_over(mesh, _checksum(state.values(), repr(options)))
+        checksum = _sum_over(mesh, _checksum(tensors, repr(options)), tensors)
         turn = _turn_to_write(Path(options["save_directory"]), checksum) if is_first else turn
     with turn as is_writer:
-        write_joined(state.values(), mesh, write if is_writer else None)
+        write_joined(tensors, mesh, write if is_writer else None)
 
 
 def _without_base_layers(model: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
@@ -87,8 +90,9 @@ def widest_mesh(mesh: DeviceMesh, tensors: Iterable[torch.Tensor]) -> DeviceMesh
     return max([mesh, *meshes], key=DeviceMesh.size)
 
 
-def _sum_over(mesh: DeviceMesh, number: int) -> int:
-    total = torch.tensor(int(number), device=mesh.device_type)
+def _sum_over(mesh: DeviceMesh, number: int, beside: Iterable[torch.Tensor]) -> int:
+    """Adds up the ranks' numbers, on the device of the tensors ``beside``."""
+    total = torch.tensor(int(number), device=device_for(mesh, beside))
     for group in mesh.get_all_groups():
         dist.all_reduce(total, group=group)
     return int(total)
@@ -98,7 +102,7 @@ def _checksum(tensors: Iterable[torch.Tensor], text: str) -> int:
     """Of this rank's slices."""
     checksum = zlib.crc32(text.encode())
     for tensor in tensors:
-        local = (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach().cpu()
+        local = local_of(tensor).detach().cpu()
         checksum = zlib.crc32(local.contiguous().view(-1).view(torch.uint8).numpy().data, checksum)
     return checksum
 
@@ -140,7 +144,7 @@ def write_joined(
 
     All ranks of the mesh call it. They wait until the writing is over, and all raise if it fails.
     """
-    if not _sum_over(mesh, write is not None):
+    if not _sum_over(mesh, write is not None, tensors):
         return
     joined = {}
     for key, tensor in {id(tensor): tensor for tensor in tensors}.items():
@@ -151,29 +155,24 @@ def write_joined(
         if write is not None:
             write(joined)
     except Exception:
-        _sum_over(mesh, 1)
+        _sum_over(mesh, 1, tensors)
         raise
-    if _sum_over(mesh, 0):
+    if _sum_over(mesh, 0, tensors):
         raise RuntimeError("Another rank could not write the checkpoint. Its output shows why.")
 
 
 def _whole(tensor: DTensor) -> torch.Tensor:
     if tensor.dtype.itemsize > 1:
         return tensor.full_tensor()
-    data = with_local(tensor, tensor.to_local().view(torch.uint8))
+    data = cast(DTensor, with_local(tensor, local_of(tensor).view(torch.uint8)))
     return data.full_tensor().view(tensor.dtype)  # Gloo has no FP8 types.
 
 
-def with_local(like: DTensor, local: torch.Tensor) -> DTensor:
-    """A DTensor that is laid out as ``like`` is, and of which this rank holds ``local``."""
-    mesh, shape, stride = like.device_mesh, like.shape, like.stride()
-    return DTensor.from_local(local, mesh, like.placements, shape=shape, stride=stride)
-
-
-def shard_like(values: torch.Tensor, like: DTensor) -> DTensor:
-    """A copy of this rank's part of a whole tensor. Nothing is sent between the ranks."""
-    part = distribute_tensor(values.detach(), like.device_mesh, like.placements, src_data_rank=None)
-    return cast(DTensor, part.clone())
+def shard_like(values: torch.Tensor, like: DTensor) -> torch.Tensor:
+    """A DTensor with a copy of this rank's part of a whole tensor. Nothing is sent."""
+    device = device_for(like.device_mesh, [local_of(like)])
+    part = local_part(values.detach(), like)
+    return with_local(like, part.to(device, copy=True, memory_format=torch.contiguous_format))
 
 
 def _shard_whole_tensors(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
