@@ -52,6 +52,7 @@ MOVED: dict[str, dict[str, str]] = {
     },
     f"{_HF}.decoding": {"_use_plain_children": _PASS_ON},
     f"{_HF}.fusion": {"_Pair": _RETIRED, "_defer_norms": _PASS_ON, "_project": _PASS_ON},
+    f"{_HF}.lora": {"_save_adapters": f"{_HF}.saving:_save_pretrained"},
     f"{_HF}.methods": {
         "_all_heads": f"{_HF}.sequence:_all_heads",
         "_nothing": f"{_HF}.generation:_nothing",

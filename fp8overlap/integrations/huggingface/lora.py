@@ -22,6 +22,7 @@ from typing import Any, NoReturn
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from ... import _migrations
 from .._classes import is_from, qualified_name
 from .._linear import Sharded, convert, distribute
 from .._replicated import replicate_the_rest
@@ -236,3 +237,6 @@ def _shard_copies(wrapper: Any, shards: Callable[..., nn.Parameter]) -> None:
             for name, values in source.named_buffers(recurse=False):
                 owner.get_buffer(name).copy_(values)
         wrapper.modules_to_save[adapter] = sharded
+
+
+__getattr__ = _migrations.old_names(__name__)
