@@ -55,8 +55,11 @@ def _noise(shape: tuple[int, ...], seed: int) -> torch.Tensor:
 
 
 def noise(shape: Sequence[int], name: str) -> torch.Tensor:
-    """Random FP32 values that depend only on the arguments. Blocks of a stack get the same."""
-    return _noise(tuple(shape), zlib.crc32(re.sub(r"\d+\.", "", name).encode())).clone()
+    """Random FP32 values that depend only on the arguments. Blocks of a stack share them.
+
+    Clone them before code that may write to them gets them.
+    """
+    return _noise(tuple(shape), zlib.crc32(re.sub(r"\d+\.", "", name).encode())).detach()
 
 
 def forget_noise() -> None:
@@ -97,7 +100,7 @@ class Trace(TorchFunctionMode):
         values = noise((*x.shape[:-1], width or x.shape[-1]), f"{key}").to(x.dtype)
         if self.loud:
             sizes = torch.logspace(-1, 2.5, x.shape[:-1].numel(), dtype=x.dtype)
-            values *= sizes.view(*x.shape[:-1], 1)
+            values = values * sizes.view(*x.shape[:-1], 1)
         self.sources[key] = values.requires_grad_()
         features = self.share.columns.get(name)
         return values.clone() if features is None else values[..., features]

@@ -137,6 +137,8 @@ def check_mesh(name: str, mesh: DeviceMesh) -> None:
 
 def _is_conv1d(module: nn.Module) -> bool:
     """transformers' Conv1D is a linear layer with a transposed weight."""
+    if isinstance(module, torch.jit.ScriptModule):  # Its class has no forward.
+        return False
     forward = type(module).forward
     return forward.__qualname__ == "Conv1D.forward" and "transformers" in forward.__module__
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import inspect
 import types
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -57,7 +58,7 @@ class Hollow(torch.Tensor):
                     each.owner[0].trace.weights_read.add(each.owner[1])
             has_values = any(type(each) is not cls and each.is_floating_point() for each in given)
             if has_values or func is F.embedding:
-                return noise(value.shape, "hollow").to(value.dtype)
+                return noise(value.shape, "hollow").to(value.dtype, copy=True)
             return cls.like(value, value.dtype)
 
         if func in _METADATA:
@@ -71,7 +72,7 @@ _SHAPE_AND_TYPE: tuple[Any, ...] = torch.Tensor.shape, torch.Tensor.dtype
 _METADATA = [each.__get__ for each in _SHAPE_AND_TYPE]
 
 
-class SplitError(TypeError):
+class SplitError(RuntimeError):
     """Code has done something with a ``Split`` that a DTensor would refuse."""
 
 
@@ -91,7 +92,7 @@ class Split(torch.Tensor):
         map_values(given.append, (args, kwargs))
         plain = [each for each in given if isinstance(each, torch.Tensor) and type(each) is not cls]
         name = getattr(func, "__name__", func)
-        if name == "__setitem__" or any(each.dim() or each.requires_grad for each in plain):
+        if name == "__setitem__" or any(each.numel() != 1 or each.requires_grad for each in plain):
             raise SplitError(f"it combines the tokens with another tensor, in {name}")
         result = super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
         if isinstance(result, torch.Tensor) and name != "as_subclass":
@@ -127,8 +128,15 @@ class Tap(nn.Linear):
         return self.twin.trace.tap(self.name, input, self.out_features)
 
 
+class _Compiled(nn.ModuleDict):
+    """Stands for the result of ``torch.compile``, or for a script, whose code cannot be copied."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self["_orig_mod"](*args, **kwargs)
+
+
 class Twin:
-    """A copy of a module with its classes and settings, but without weights, hooks or patches.
+    """A copy of a module with its classes and settings, but without weights or hooks.
 
     Linear layers are taps, unless ``untapped`` names them. Small parameters have random values.
     """
@@ -160,7 +168,7 @@ class Twin:
         for each in module.modules():
             each.training = training
         try:
-            with _isolated(), torch.set_grad_enabled(training):
+            with _isolated(), _state_restored(module), torch.set_grad_enabled(training):
                 with trace:
                     result = call()
                 results = result.values() if isinstance(result, Mapping) else result
@@ -209,6 +217,10 @@ class Twin:
             for child in module.children():
                 self._copy(child)
             return tap
+        if isinstance(module, torch.jit.ScriptModule) or "_orig_mod" in module._modules:
+            children = {key: self._copy(child) for key, child in module.named_children()}
+            compiled = self._copies[id(module)] = _Compiled(children)
+            return compiled
         twin = self._copies[id(module)] = object.__new__(type(module))
         nn.Module.__init__(twin)
         for key, value in vars(module).items():
@@ -218,6 +230,11 @@ class Twin:
         twin._buffers.update(map_values(self._copy, dict(module._buffers)))
         for key, value in module._parameters.items():
             twin._parameters[key] = None if value is None else self._parameter(module, key, value)
+        # A patch that reaches the module only as its argument can run on the twin.
+        patch = vars(module).get("forward")
+        is_method = isinstance(patch, types.MethodType) and patch.__self__ is module
+        if patch and is_method and getattr(patch.__func__, "__closure__", ()) is None:
+            vars(twin)["forward"] = functools.partial(_try_patch, patch.__func__, twin)
         if "gradient_checkpointing" in vars(twin):
             vars(twin)["gradient_checkpointing"] = False
         return twin
@@ -228,6 +245,28 @@ class Twin:
             return self.hollow(value, name)
         values = noise(value.shape, f"{name}.{key}") / (value.shape[1:].numel() or 1) ** 0.5
         return nn.Parameter(values.to(self.dtype))
+
+
+def _try_patch(patch: Callable[..., Any], twin: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """A patch that fails here is taken to be a GPU's kernel for what the class's code computes."""
+    try:
+        return patch(twin, *args, **kwargs)
+    except Exception:
+        return type(twin).forward(twin, *args, **kwargs)
+
+
+@contextlib.contextmanager
+def _state_restored(module: nn.Module) -> Iterator[None]:
+    """Each run starts from the same counters and running statistics."""
+    kept = [(vars(each), dict(vars(each))) for each in module.modules()]
+    for own, _ in kept:
+        own["_buffers"] = {k: v if v is None else v.clone() for k, v in own["_buffers"].items()}
+    try:
+        yield
+    finally:
+        for own, before in kept:
+            own.clear()
+            own.update(before)
 
 
 @contextlib.contextmanager

@@ -16,6 +16,7 @@ from torch.distributed.tensor.parallel import ParallelStyle
 
 from .._nn.recipe import DEFAULT_RECIPE, Recipe, check_recipe
 from .._ops.overlap import check_method
+from ._comparison import forget_noise
 from ._linear import check_layer, check_mesh, convert, features_of
 from ._mlp import replace_mlp
 from ._replacement import Pair
@@ -52,6 +53,7 @@ class _Style(ParallelStyle):
             join(module, self._layers)
             twin = Twin(module)
             replace_mlp(Pair(module, twin.module, twin), self._layers)
+            forget_noise()
         return module
 
     def _child(self, parent: nn.Module, path: str) -> nn.Module:

@@ -15,6 +15,7 @@ KNOWN = {
     "doge": "refused",
     "apertus": "matches",
     "llama4_text": "refused",
+    "openai-gpt": "refused",
 }
 
 

@@ -1,4 +1,4 @@
-"""The code in docs/serving.md and docs/finetuning.md, and their example, on a tiny model."""
+"""The code in the guides to Hugging Face models, and an example, on a tiny model."""
 
 import os
 import re
@@ -28,7 +28,11 @@ def write_model_and_tokenizer(folder):
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize(
     ("page", "written"),
-    [("serving", "my-model-fp8/model.safetensors"), ("finetuning", "adapter/adapter_config.json")],
+    [
+        ("serving", "my-model-fp8/model.safetensors"),
+        ("finetuning", "adapter/adapter_config.json"),
+        ("huggingface", "tuned/model.safetensors"),
+    ],
 )
 def test_a_guides_code_runs(page, written):
     text, start = (EXAMPLES.parent / "docs" / f"{page}.md").read_text(), os.getcwd()
@@ -36,7 +40,7 @@ def test_a_guides_code_runs(page, written):
     with checkpoint(write_model_and_tokenizer) as folder:
         os.chdir(folder)
         try:
-            exec(code.replace("Qwen/Qwen3-8B-FP8", str(folder)), {})
+            exec(re.sub(r"Qwen/[\w.-]+", str(folder), code), {})
         finally:
             os.chdir(start)
         assert (folder / written).is_file()

@@ -10,7 +10,8 @@ from support import ROOT
 from support.layers import local
 from support.operations import shared_folder
 
-PAGES = ["README.md", *(f"docs/{n}.md" for n in ("training", "layers", "blocks", "checkpoints"))]
+GUIDES = ("training", "layers", "blocks", "checkpoints", "dtensor")
+PAGES = ["README.md", *(f"docs/{name}.md" for name in GUIDES)]
 
 
 @contextlib.contextmanager

@@ -1,5 +1,7 @@
 """``parallelize`` shards only what it has tried: the result is right, or the plan is refused."""
 
+import types
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -61,6 +63,34 @@ WRONG = {
 def test_code_that_needs_all_features_is_refused(case):
     code, text = WRONG[case]
     assert_refused(Custom(code, width=16384), text, plan=PLAN)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("kind", ["statistics", "script", "compiled"])
+def test_other_modules_do_not_disturb_the_trial(device, kind):
+    other = {
+        "statistics": lambda: nn.BatchNorm1d(3),
+        "script": lambda: torch.jit.script(nn.Tanh()),
+        "compiled": lambda: torch.compile(nn.Tanh(), backend="eager"),
+    }[kind]()
+    model = nn.Sequential(other, Custom(lambda m, x, h: h.tanh())).to(device).eval()
+    x = torch.randn(2, 3, 32).to(device)
+    expected = model(x)
+    report = fo.parallelize(model, plan={"1.up": "colwise", "1.down": "rowwise"}, recipe=BF16)
+    assert not report.untried
+    assert relative_error(model(x).cpu(), expected.cpu()) <= BF16_ERROR
+
+
+def centred(self, x):
+    hidden = self.up(x)
+    return self.down(hidden - hidden.mean(-1, keepdim=True))
+
+
+@pytest.mark.ranks(2)
+def test_a_patched_forward_is_tried_too():
+    model = Custom(lambda m, x, h: h)
+    model.forward = types.MethodType(centred, model)
+    assert_refused(model, "the input of down differs", plan=PLAN)
 
 
 @pytest.mark.ranks(2)

@@ -218,4 +218,4 @@ def _far_into_a_sequence(value: Any) -> Any:
 def _may_be_a_limit(path: tuple[str, ...], value: object) -> bool:
     """Whether a number that had no effect on a few tokens might have one on more."""
     is_known = "head" in path[-1] or path[-1] in ("sliding_window", "layer_idx")
-    return type(value) in (int, float) and value != 0 and not is_known
+    return type(value) in (int, float) and value not in (0, 1) and not is_known

@@ -96,9 +96,11 @@ def _enter(
         return forward(*args, **kwargs)
     if not _agree(tensors, entry.ranks):
         raise ValueError(_DIFFERENT)
+    # With FSDP's offloading, the parameters are on the CPU between the calls.
+    device = next((each for each in tensors if each.is_cuda), next(model.parameters())).device
     entry.is_inside = True
     try:
-        with randomness.on_first_streams(entry.ranks, next(model.parameters()).device):
+        with randomness.on_first_streams(entry.ranks, device):
             return forward(*args, **kwargs)
     finally:
         entry.is_inside = False

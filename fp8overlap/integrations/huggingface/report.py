@@ -28,6 +28,9 @@ class Report:
     #: The modules that were sharded on the plan's word alone, and why they could not be tried.
     untried: dict[str, str] = dataclasses.field(default_factory=dict, init=False)
 
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update({"untried": {}} | state)
+
     def __str__(self) -> str:
         entries = [
             *self.converted.items(),

@@ -76,6 +76,8 @@ class Trial:
         self.calls: dict[str, Call] = {}
         self._cut: Collection[str] = ()
         self._running: list[str] = []
+        #: The widths at the regions' ends in the whole model, which is always run first.
+        self._widths: dict[str, int] = {}
         above = {each for name in regions for each in _ancestors(name)}
         for name, module in self.modules.items():
             if name in regions:
@@ -194,9 +196,11 @@ class Trial:
                 ):
                     self._blame(found, key[0], _INPUT, f"{_place(key[0], 'input')} differs")
             for key, gradient in trace.gradients.items():
-                sums[key] = sums[key] + gradient if key in sums else gradient
+                sums[key] = sums[key].add_(gradient) if key in sums else gradient.clone()
                 if not is_close(gradient, whole.gradients.get(key), _TOLERANCE):
                     unequal.add(key)
+            trace.seen.clear()  # With the next rank's, these would double the memory.
+            trace.gradients.clear()
         self._note_dropout(whole, trace, found)
         for key, gradient in whole.gradients.items():
             adds_up = is_close(sums.get(key), gradient, _TOLERANCE)
@@ -239,8 +243,10 @@ class Trial:
             return forward(*args, **kwargs)
 
         def tapped(end: str, value: Any) -> Any:
-            is_float = isinstance(value, torch.Tensor) and value.is_floating_point()
-            return self.twin.trace.tap(name + end, value) if is_float else value
+            if not (isinstance(value, torch.Tensor) and value.is_floating_point() and value.dim()):
+                return value
+            width = self._widths.setdefault(name + end, value.shape[-1])
+            return self.twin.trace.tap(name + end, value, width)
 
         if args:
             args = (tapped(_INPUT, args[0]), *args[1:])
@@ -285,7 +291,9 @@ def _call_with_examples(module: Any, dtype: torch.dtype, more: Mapping[str, Any]
         return module(input_ids=ids, use_cache=not module.training, **more)
     first = next((each for each in module.modules() if isinstance(each, Tap | nn.Embedding)), None)
     if isinstance(first, Tap):
-        return call_with(module, noise((*TOKENS, first.in_features), "example").to(dtype))
+        return call_with(
+            module, noise((*TOKENS, first.in_features), "example").to(dtype, copy=True)
+        )
     return call_with(module, ids)
 
 
@@ -301,4 +309,4 @@ def _tolerate_failure(
             raise
         if not isinstance(given[0], torch.Tensor) or not given[0].is_floating_point():
             raise
-        return noise(given[0].shape, "failure").to(given[0].dtype)
+        return noise(given[0].shape, "failure").to(given[0].dtype, copy=True)
