@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
-from support.operations import relative_error, shared_folder
+from support.operations import of_all_ranks, relative_error, shared_folder
 from torch import nn
 from torch.distributed.tensor import DTensor
 
@@ -153,6 +153,17 @@ def test_adapters_train_on_a_frozen_fp8_base(device):
     assert losses[-1] < losses[0] - 0.1, losses
     with pytest.raises(NotImplementedError, match="weight is FP8"):
         model.merge_and_unload()
+
+
+@pytest.mark.ranks(2)
+def test_ranks_drop_their_own_features_independently_and_shared_ones_alike(device):
+    fo.parallelize(model := tiny(num_hidden_layers=1).to(device), recipe=BF16)
+    mlp, dropped = with_lora(model, lora_dropout=0.5).train().model.model.layers[0].mlp, []
+    for layer in (mlp.up_proj, mlp.down_proj):
+        layer.lora_dropout.default.register_forward_hook(lambda *call: dropped.append(call[2] == 0))
+    model(tokens(1, device))
+    agreement = [torch.eq(*of_all_ranks(each.float())).float().mean().item() for each in dropped]
+    assert agreement == [1, pytest.approx(0.5, abs=0.06)]
 
 
 @pytest.mark.ranks(2)

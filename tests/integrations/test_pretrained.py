@@ -438,6 +438,16 @@ def test_quantize_stores_what_one_rank_would(device, scaling, granularity):
             assert torch.equal(saved[key], weight)
 
 
+@pytest.mark.ranks(2)
+def test_quantize_follows_each_layers_recipe(device):
+    plain, recipes = tiny(), {"model.layers.0.*": BF16, "*": fo.Recipe()}
+    with checkpoint(plain.save_pretrained) as folder:
+        model = fo.from_pretrained(folder, quantize=True, recipe=recipes)
+    in_fp8 = [name for name, each in model.named_parameters() if each.dtype.itemsize == 1]
+    assert [name.startswith("model.layers.1.") for name in in_fp8] == [True] * 7
+    assert_generates_alike(model, plain, device, INPUT_ERROR)
+
+
 UP = "model.layers.0.mlp.up_proj.weight"
 INT4 = {"config_groups": {"0": {"weights": {"type": "int", "num_bits": 4}}}}
 COMPRESSED = {"quant_method": "compressed-tensors", "format": "float-quantized"}

@@ -19,15 +19,17 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
+import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
 from ... import _migrations
+from ..._nn.peers import Peers
 from .._classes import is_from, qualified_name
 from .._linear import Sharded, convert, distribute
 from .._replicated import replicate_the_rest
 from .._sharding import WIDE
-from .._wrapping import wrap_method
+from .._wrapping import wrap_forward, wrap_method
 from .saving import mesh_of_model, wrap_saving
 from .sequence import run_on_own_tokens
 
@@ -208,9 +210,25 @@ def _shard_adapters(wrapper: Any, adapters: list[str]) -> None:
     replicate_the_rest(wrapper, mesh, whole if vars(base).get("_sums_gradients") else [])
     for half, weight in tied.items():
         half.weight = weight
-    dropouts = [wrapper.lora_dropout[name] for name in adapters]
-    for module in (*whole, *(each for each in dropouts if isinstance(each, nn.Dropout))):
-        run_on_own_tokens(module)
+    for half in whole:
+        run_on_own_tokens(half)
+    for dropout in (wrapper.lora_dropout[name] for name in adapters):
+        if not isinstance(dropout, nn.Dropout):
+            continue
+        if isinstance(base, Sharded) and base.sharding.kind == "row":
+            wrap_forward(dropout, functools.partial(_drop_own_features, base.ranks))
+        else:
+            run_on_own_tokens(dropout)
+
+
+def _drop_own_features(
+    ranks: Peers, dropout: nn.Dropout, forward: Callable[..., Any], x: torch.Tensor, /
+) -> torch.Tensor:
+    """The ranks share one random stream, so each draws the masks of all and takes its own."""
+    if not dropout.training:
+        return x
+    masks: torch.Tensor = forward(x.new_ones(ranks.world, *x.shape))
+    return x * masks[ranks.rank].clone()
 
 
 def _add_copy(update: Callable[..., None], wrapper: Any, /, *args: Any, **kwargs: Any) -> None:
