@@ -323,9 +323,11 @@ def peak_megabytes():
 @pytest.mark.cpu
 @pytest.mark.ranks(2)
 def test_a_ranks_peak_memory_is_near_its_share():
+    """The model has many blocks, since planning needs scratch memory of the size of one."""
+
     def write(folder):
         with torch.device("meta"):
-            model = tiny(hidden_size=512, intermediate_size=2048, num_hidden_layers=8)
+            model = tiny(hidden_size=512, intermediate_size=2048, num_hidden_layers=24)
         model.to_empty(device="cpu").save_pretrained(folder)
 
     with checkpoint(write) as folder:
@@ -334,7 +336,7 @@ def test_a_ranks_peak_memory_is_near_its_share():
         Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
         before = peak_megabytes()
         fo.from_pretrained(folder)
-        assert size > 90
+        assert size > 290
         assert peak_megabytes() - before < 0.62 * size
 
 
