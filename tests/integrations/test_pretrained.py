@@ -2,10 +2,12 @@
 
 import contextlib
 import copy
+import functools
 import io
 import json
 import os
 import re
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from unittest import mock
 
@@ -316,28 +318,30 @@ def test_a_file_is_not_opened_again_for_each_tensor():
     assert 0 < opened.call_count <= 2
 
 
-def peak_megabytes():
-    return int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+def private_megabytes():
+    """Without the pages of mapped files, which the ranks share and the kernel can drop."""
+    return int(re.search(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
 @pytest.mark.cpu
 @pytest.mark.ranks(2)
 def test_a_ranks_peak_memory_is_near_its_share():
-    """The model has many blocks, since planning needs scratch memory of the size of one."""
-
     def write(folder):
         with torch.device("meta"):
-            model = tiny(hidden_size=512, intermediate_size=2048, num_hidden_layers=24)
-        model.to_empty(device="cpu").save_pretrained(folder)
+            model = tiny(hidden_size=512, intermediate_size=2048, num_hidden_layers=32)
+        model.bfloat16().to_empty(device="cpu").save_pretrained(folder)
 
-    with checkpoint(write) as folder:
-        size = (folder / "model.safetensors").stat().st_size / 2**20
-        fo.from_pretrained(folder)  # Imports are no part of it.
-        Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-        before = peak_megabytes()
-        fo.from_pretrained(folder)
-        assert size > 290
-        assert peak_megabytes() - before < 0.62 * size
+    with checkpoint(write) as folder, ThreadPoolExecutor(1) as pool:
+        size = 2 * (folder / "model.safetensors").stat().st_size / 2**20
+        # The cast makes every weight a copy. The first model pays for imports, and stays alive.
+        load = functools.partial(fo.from_pretrained, folder, dtype=torch.float32)
+        _first, samples = load(), [private_megabytes()]
+        loading = pool.submit(load)
+        while not wait([loading], 0.002).done:
+            samples.append(private_megabytes())
+        loading.result()
+    assert size > 380
+    assert 0.3 * size < max(samples) - samples[0] < 0.62 * size
 
 
 def assert_runs_in_fp8(model, reference, device):
