@@ -7,24 +7,19 @@ A pickle names classes and functions by module path, and holds an object's attri
   ``__getattr__ = _migrations.old_names(__name__)``.
 - ``upgrade_layer`` renames a layer's attributes.
 
-Optimiser state that was saved beside plain slices is upgraded by ``upgrade_optimizers``.
-
 This module imports nothing of the package, so that all others can import it.
 """
 
 from __future__ import annotations
 
-import functools
 import importlib.machinery
 import pkgutil
 import sys
 import types
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 _RETIRED, _PASS_ON = f"{__name__}:Retired", f"{__name__}:_pass_on"
 _HF = "fp8overlap.integrations.huggingface"
@@ -182,27 +177,3 @@ def upgrade_layer(layer: Any) -> None:
             own["fp8_weights"] = {"weight": fp8_format(scaling, "weight_scale", static)}
     buffers.setdefault("amax_history", own.pop("amax_history", None))
     layer._non_persistent_buffers_set.add("amax_history")
-
-
-#: By optimiser, the state that was last looked at. Loading replaces that object.
-_seen_states: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-
-
-@functools.cache
-def upgrade_optimizers() -> None:
-    """Lets torch's optimisers step DTensor parameters with state that was saved as plain slices."""
-    register_optimizer_step_pre_hook(lambda optimizer, *_: _upgrade_state(optimizer))
-
-
-def _upgrade_state(optimizer: Any) -> None:
-    if torch.compiler.is_compiling() or _seen_states.get(optimizer) is optimizer.state:
-        return
-    _seen_states[optimizer] = optimizer.state
-    if not type(optimizer).__module__.startswith("torch.optim"):
-        return  # Others may keep plain state beside DTensors by design.
-    with_local = pkgutil.resolve_name("fp8overlap._nn.dtensors:with_local")
-    for parameter, state in optimizer.state.items():
-        shape = parameter.to_local().shape if hasattr(parameter, "to_local") else None
-        for key, value in state.items() if shape else ():
-            if type(value) is torch.Tensor and value.shape == shape:
-                state[key] = with_local(parameter, value)

@@ -242,9 +242,9 @@ def _is_asked_for(node: Any) -> bool:
 version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
 
 
-def is_leaf_or_view(tensor: torch.Tensor) -> bool:
-    """Whether its memory is a leaf's, and not that of a result which autograd has recorded."""
-    return tensor.is_leaf or (tensor._base is not None and tensor._base.is_leaf)
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that this one is a view of. A leaf, and what is no view, is its own."""
+    return tensor if tensor.is_leaf or tensor._base is None else tensor._base
 
 
 def allow_changes_before_backward(tensors: Iterable[torch.Tensor]) -> None:
@@ -323,6 +323,11 @@ def dtensor_on(mesh: Any, model: Any, local: torch.Tensor) -> torch.Tensor:
     return kind(local, spec, requires_grad=False)  # type: ignore[no-any-return]
 
 
+def share_values(tensor: Any, other: Any) -> None:
+    """Gives a DTensor another one's local tensor, mesh and placements."""
+    tensor._local_tensor, tensor._spec = other._local_tensor.detach(), other._spec
+
+
 def local_part(whole: torch.Tensor, model: Any) -> torch.Tensor:
     """The part of a whole tensor that this rank would hold if it were sharded like ``model``."""
     locate = _find("torch.distributed.tensor._utils:compute_local_shape_and_global_offset")
@@ -344,6 +349,19 @@ def mesh_on(mesh: Any, device_type: str) -> Any:
 def hold_groups_weakly(mesh: Any) -> None:
     """DTensor's caches keep every mesh, and would keep a destroyed group's threads and sockets."""
     mesh._pg_registry = weakref.WeakValueDictionary(getattr(mesh, "_pg_registry", {}))
+
+
+#: The mesh of which a mesh is a part, or else itself.
+root_of = operator.methodcaller("_get_root_mesh")
+
+
+def before_meshes_join(change: Callable[[Any, Any], Any]) -> None:
+    """Has FSDP2 use ``change(its mesh, a parameter's mesh)`` in place of the parameter's mesh."""
+    join = _find("torch.distributed.device_mesh:DeviceMesh._concatenate")
+    kind: Any = torch.distributed.DeviceMesh
+    kind._concatenate = staticmethod(
+        lambda meshes: join([*meshes[:-1], change(meshes[0], meshes[-1])])
+    )
 
 
 def dtensor_handlers() -> dict[object, Callable[..., Any]]:

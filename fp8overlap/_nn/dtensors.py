@@ -41,12 +41,16 @@ def mesh_of(group: object) -> DeviceMesh | None:
     if isinstance(group, DeviceMesh):
         return group
     # The type only matters on "meta". Any other tensor takes the mesh to its own device.
-    device_type = "cuda" if torch.cuda.is_available() else "cpu"
-    if members is dist.group.WORLD:
-        return DeviceMesh.from_group(members, device_type)
+    return mesh_of_group(members, "cuda" if torch.cuda.is_available() else "cpu")
+
+
+def mesh_of_group(group: dist.ProcessGroup, device_type: str) -> DeviceMesh:
     # DTensor's caches confuse groups that have the same ranks, unless their meshes' names differ.
-    mesh = DeviceMesh.from_group(members, device_type, mesh_dim_names=(str(members.group_name),))
-    _torch.hold_groups_weakly(mesh)
+    names = None if group is dist.group.WORLD else (str(group.group_name),)
+    mesh = DeviceMesh.from_group(group, device_type, mesh_dim_names=names)
+    vars(mesh)["_is_of_a_group"] = True  # For fully_shard: see ``guards``.
+    if names:
+        _torch.hold_groups_weakly(mesh)
     return mesh
 
 
@@ -81,7 +85,8 @@ def with_local(tensor: Any, local: torch.Tensor) -> torch.Tensor:
     if not is_dtensor(tensor):
         return local
     mesh = tensor.device_mesh
-    if mesh.ndim == 1:  # FSDP keeps its mesh when it offloads to the CPU.
+    # FSDP keeps its mesh when it offloads to the CPU.
+    if mesh.ndim == 1 and local.device.type != tensor.device.type:
         mesh = _torch.mesh_on(mesh, local.device.type)
     return _torch.dtensor_on(mesh, tensor, local.detach())
 
@@ -216,18 +221,18 @@ def as_gradient(local: torch.Tensor, owner: torch.Tensor) -> torch.Tensor:
 class _Local(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, owner: Any, group: Any, main_grad: torch.Tensor | None) -> torch.Tensor:
-        ctx.state = owner, group, main_grad
+        ctx.local_of, ctx.state = owner, (group, main_grad)
         return local_of(owner).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
-        owner, group, main_grad = ctx.state
+        group, main_grad = ctx.state
         grad = grad.to_dense()
         if group is not None:
             grad = grad.clone(memory_format=torch.contiguous_format)
             dist.all_reduce(grad, group=group)
         if main_grad is None:
-            return as_gradient(grad.contiguous(), owner), None, None
+            return as_gradient(grad.contiguous(), ctx.local_of), None, None
         local_of(main_grad).add_(grad)
         return None, None, None
 
@@ -255,6 +260,13 @@ def local(parameter: Any, summed: bool = False, to_main_grad: bool = False) -> A
     if sums:
         plain._unsummed = parameter
     return plain
+
+
+def leaf_behind(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The leaf whose memory a tensor has, through views and ``local``. None if it was computed."""
+    base = _torch.base_of(tensor)
+    base = getattr(base.grad_fn, "local_of", base)
+    return base if base.is_leaf else None
 
 
 def traced_sum(parameter: Any) -> Any:

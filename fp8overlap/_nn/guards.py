@@ -1,6 +1,6 @@
-"""Corrections to two of PyTorch's tools, which would silently mistreat this library's parameters.
+"""Corrections to those of PyTorch's tools that would mistreat this library's parameters.
 
-Neither tool has a hook for this, so each function here wraps one of PyTorch's, once in a process.
+None of them has a hook for this, so each function here wraps one of PyTorch's, once in a process.
 """
 
 from __future__ import annotations
@@ -10,10 +10,12 @@ import sys
 from typing import Any
 
 import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 
-from .. import _migrations, _torch
+from .. import _torch
 from .._executor.types import FP8_DTYPES
-from . import dtensors
+from . import dtensors, peers
 
 #: What the keys of an FP8 weight's scales have in place of the weight's last word.
 _SCALES = ("{}_scale", "{}_scale_inv", "scale")
@@ -23,8 +25,10 @@ _SCALES = ("{}_scale", "{}_scale_inv", "scale")
 def expect_dtensors() -> None:
     """Call it when a module gets DTensor parameters."""
     _share_overflows()
+    _fit_optimizer_states()
+    _fit_assigned_data()
+    _torch.before_meshes_join(_within_fsdps_mesh)
     torch.compiler.allow_in_graph([dtensors.traced_sum, dtensors.unsummed])
-    _migrations.upgrade_optimizers()
 
 
 def _share_overflows() -> None:
@@ -45,6 +49,74 @@ def _share_overflows() -> None:
 
 def _num_replicated_dims(tensor: Any) -> int:
     return sum(each.is_replicate() for each in getattr(tensor, "placements", ()))
+
+
+def _fit_optimizer_states() -> None:
+    """Makes torch's optimisers load a DTensor's state as the layers load the DTensor itself.
+
+    They would take another rank's slices without a word. They would also keep plain tensors plain,
+    and a distributed checkpoint would then store only one rank's.
+    """
+    set_state = torch.optim.Optimizer.__setstate__
+
+    @functools.wraps(set_state)
+    def fit_and_set(self: Any, state: dict[str, Any]) -> None:
+        # Other libraries' optimisers may keep plain state beside DTensors by design.
+        bases = set(type(self).__mro__) - {torch.optim.Optimizer}
+        if any(base.__module__.startswith("torch.optim.") for base in bases):
+            for parameter, entries in state.get("state", {}).items():
+                if _torch.is_dtensor(parameter):
+                    _fit_optimizer_entries(entries, parameter)
+        set_state(self, state)
+
+    torch.optim.Optimizer.__setstate__ = fit_and_set  # type: ignore[method-assign]
+
+
+def _fit_optimizer_entries(entries: dict[str, Any], parameter: Any) -> None:
+    for key, value in entries.items():
+        is_on_its_mesh = getattr(value, "device_mesh", None) is parameter.device_mesh
+        if isinstance(value, torch.Tensor) and value.dim() and not is_on_its_mesh:
+            try:
+                entries[key] = dtensors.fit(value, parameter, peers.ALONE, assigns=True)
+            except ValueError as error:
+                raise ValueError(f"fp8overlap: the optimiser's {key}: {error}") from None
+
+
+def _fit_assigned_data() -> None:
+    """Makes ``parameter.data = values`` work on a DTensor, which would keep its old values."""
+    from torch.distributed.tensor import DTensor
+
+    data: Any = torch.Tensor.data
+
+    def assign(tensor: torch.Tensor, values: Any) -> None:
+        is_parameter = isinstance(tensor, nn.Parameter)
+        if is_parameter and isinstance(values, torch.Tensor):
+            values = dtensors.fit(values, tensor, peers.ALONE, assigns=True)
+        data.__set__(tensor, values)
+        if is_parameter and _torch.is_dtensor(values):
+            _torch.share_values(tensor, values)
+
+    DTensor.data = property(data.__get__, assign)  # type: ignore[assignment]
+
+
+def _within_fsdps_mesh(outer: DeviceMesh, own: DeviceMesh) -> DeviceMesh:
+    """``fully_shard`` joins its mesh with a parameter's, and both must be parts of one mesh.
+
+    Where the layers were given only a process group, this finds the part that has the same ranks.
+    """
+    if not getattr(own, "_is_of_a_group", False):
+        return own
+    root: DeviceMesh = _torch.root_of(outer)
+    ranks = own.mesh.tolist()
+    for name in root.mesh_dim_names or ():
+        if name not in (outer.mesh_dim_names or ()) and root[name].mesh.tolist() == ranks:
+            return root[name]
+    raise ValueError(
+        f"fully_shard: the parameters are tensor-parallel over the ranks {ranks}, so its mesh must "
+        "be another dimension of a mesh that has those ranks as one. Make mesh = init_device_mesh("
+        'device, (dp, tp), mesh_dim_names=("dp", "tp")), and give the layers group=mesh["tp"] and '
+        'fully_shard mesh=mesh["dp"].'
+    )
 
 
 def refuse_fp8_casts() -> None:

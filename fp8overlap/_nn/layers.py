@@ -81,6 +81,18 @@ class Layer(LayerState):
         self.reset_parameters()
         self.norm = self._adopt_norm(name, norm, device, dtype)
 
+    def register_parameter(self, name: str, param: Any) -> None:
+        """Refuses a whole plain tensor, which the DTensor's shape invites, in a slice's place."""
+        old: Any = self._parameters.get(name)
+        is_plain = isinstance(param, torch.Tensor) and not is_dtensor(param)
+        if is_plain and is_dtensor(old) and param.shape == old.shape != local_of(old).shape:
+            raise ValueError(
+                f"{type(self).__name__}: the new {name} is a plain tensor of the full shape "
+                f"{list(old.shape)}, but each rank holds only a slice. Assign a DTensor with "
+                f"{old.placements}, or use from_linear to copy the values."
+            )
+        super().register_parameter(name, param)
+
     def _adopt_norm(
         self, name: str, norm: NormModule | None, device: Device, dtype: torch.dtype | None
     ) -> NormModule | None:

@@ -214,10 +214,9 @@ class ShardedState(nn.Module):
         for key in () if keep_vars else (prefix + name for name in self._padded):
             if not is_dtensor(state[key]):
                 state[key] = state[key].contiguous()  # safetensors takes nothing else.
-        metadata = getattr(state, "_metadata", {}).get(prefix[:-1])
-        is_plain = not any(map(is_dtensor, self._parameters.values()))
-        if metadata is not None and self.ranks.world > 1 and is_plain:
-            metadata["slice"] = self.ranks[1:]  # A plain tensor does not say whose slice it is.
+        if self.ranks.world > 1 and not any(map(is_dtensor, self._parameters.values())):
+            # A plain tensor does not say whose slice it is.
+            metadata_of(state, prefix)["slice"] = self.ranks[1:]
 
     def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
@@ -290,6 +289,11 @@ def _shaped_like(scale: Any, own: Any) -> Any:
     if local.numel() == shape.numel() and (local.numel() == 1 or local.shape[-2:] == shape[-2:]):
         return local.reshape(shape)
     return scale.float()
+
+
+def metadata_of(state: dict[str, Any], prefix: str) -> Any:
+    """What a state dict holds about a module beside its entries. Loading gives it to the module."""
+    return getattr(state, "_metadata", {}).get(prefix[:-1], {})
 
 
 def _assigns(metadata: Mapping[str, Any]) -> bool:

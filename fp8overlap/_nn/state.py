@@ -14,7 +14,7 @@ from .._torch import is_dtensor, local_of
 from . import dtensors
 from .recipe import Recipe, by_token, check_recipe, new_history
 from .run import Weight
-from .sharded import ShardedState
+from .sharded import ShardedState, metadata_of
 
 LayerT = TypeVar("LayerT", bound="LayerState")
 
@@ -38,8 +38,7 @@ class LayerState(ShardedState):
     #: Delayed scaling's amaxes, newest first: a row each for input, weight and output gradient.
     #: Each rank has its own.
     amax_history: torch.Tensor | None
-    #: Whether ``state_dict()`` has the history beside a plain weight. Beside a DTensor it never
-    #: has, since a distributed checkpoint would give all ranks one rank's.
+    #: Whether ``state_dict()`` has the history.
     _saves_history: ClassVar[bool] = True
 
     @property
@@ -140,10 +139,27 @@ class LayerState(ShardedState):
         return self
 
     def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        """Beside a DTensor the history is in the dict's metadata, which ``torch.save`` keeps.
+
+        As an entry it would reach a distributed checkpoint, which gives all ranks one rank's.
+        """
         super()._save_to_state_dict(state, prefix, keep_vars)
-        history, weight = self.amax_history, self._parameters.get("weight")
-        if history is not None and self._saves_history and not is_dtensor(weight):
+        if (history := self.amax_history) is None or not self._saves_history:
+            return
+        if is_dtensor(self._parameters.get("weight")):
+            metadata_of(state, prefix)["amax_history"] = history.detach()
+        else:
             state[f"{prefix}amax_history"] = history if keep_vars else history.detach()
+
+    def _load_from_state_dict(
+        self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
+    ) -> None:
+        history, own = metadata.get("amax_history"), self.amax_history
+        if history is not None and own is not None and is_dtensor(state.get(f"{prefix}weight")):
+            # The layer's own comes back in a dict that a checkpoint has filled with other weights.
+            is_stale = history.is_meta or history.data_ptr() == own.data_ptr()
+            state.setdefault(f"{prefix}amax_history", None if is_stale else history)
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
 
     def _why_not_loadable(self, state: dict[str, Any], prefix: str, assigns: bool) -> str:
         history = state.get(f"{prefix}amax_history")

@@ -15,6 +15,7 @@ from .. import _torch
 from .._buffer.transport import is_capturing
 from .._executor.plan import Tensors
 from .._ops import prepared
+from . import dtensors
 
 
 class Cast(prepared.Call, Protocol):
@@ -71,8 +72,10 @@ def add_cached(cast: Cast, tensors: Tensors, owners: Tensors) -> None:
     ``owners`` has the DTensors whose local tensors are among ``tensors``.
     """
     x, weights = tensors["x"], {name: tensors[name] for name in cast.weights}
-    sources = [owners.get(name, weight) for name, weight in weights.items()]
-    if not _can_keep(x, [*weights.values()]) or not all(map(_torch.is_leaf_or_view, sources)):
+    if not _can_keep(x, [*weights.values()]):
+        return
+    found = (dtensors.leaf_behind(owners.get(name, weight)) for name, weight in weights.items())
+    if len(sources := [leaf for leaf in found if leaf is not None]) < len(weights):
         return
     # Another stream would not wait for the cast.
     stream = _torch.current_stream(x.device.index) if x.is_cuda else 0

@@ -19,6 +19,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import parallelize_module
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 import fp8overlap as fo
@@ -92,8 +93,8 @@ def grid(device):
     return init_device_mesh(device.type, (2, 2), mesh_dim_names=("dp", "tp"))
 
 
-def beside_fsdp(device, seed=0):
-    model = sharded_model(device, grid(device)["tp"], seed)
+def beside_fsdp(device, seed=0, group=None):
+    model = sharded_model(device, group or grid(device)["tp"], seed)
     for module in (model.mlp, model):
         fully_shard(module, mesh=grid(device)["dp"])
     return model
@@ -176,14 +177,16 @@ def group_for_checkpoints():
 
 @on_four_ranks
 @pytest.mark.parametrize(
-    ("before", "after"), [(2, 4), (4, 2), ("fsdp", 4), (2, "fsdp"), ("compiled", "compiled fsdp")]
+    ("before", "after"),
+    [(2, 4), (4, 2), ("fsdp", 4), (2, "fsdp on a process group"), ("compiled", "compiled fsdp")],
 )
 def test_it_resumes_on_another_number_of_ranks(device, before, after):
     def build(form, seed):
         torch.compiler.reset()
         size = form if isinstance(form, int) else 2
         if "fsdp" in str(form):
-            model, place = beside_fsdp(device, seed), (dist.get_rank(), 4, 2)
+            group = group_of(2) if "process group" in form else None
+            model, place = beside_fsdp(device, seed, group), (dist.get_rank(), 4, 2)
         else:
             model, place = sharded_model(device, group_of(size), seed), place_in(size)
         if "compiled" in str(form):  # FSDP's hooks cannot be compiled, so it gets the forwards.
@@ -268,6 +271,82 @@ def test_another_ranks_state_dict_is_refused(device, interface):
     assert_identical(model.state_dict(), before)
     model.load_state_dict(own)
     assert_identical(model.state_dict(), before)
+
+
+def after_a_step(model, place):
+    train(model, optimizer := adamw(model), range(1), place)
+    return optimizer
+
+
+@on_two_ranks
+def test_another_ranks_optimizer_is_refused(device):
+    optimizer, files = after_a_step(sharded_model(device), place_in(2)), [None, None]
+    dist.all_gather_object(files, through_a_file(optimizer.state_dict()), group_for_checkpoints())
+    before, rank = copy.deepcopy(optimizer.state_dict()["state"]), dist.get_rank()
+    own, other = (torch.load(io.BytesIO(files[r])) for r in (rank, 1 - rank))
+    with pytest.raises(ValueError, match=f"exp_avg: .* slice of rank {1 - rank} of 2, and this is"):
+        optimizer.load_state_dict(other)
+    assert_identical(optimizer.state_dict()["state"], before)
+    optimizer.load_state_dict(own)
+    assert_identical(optimizer.state_dict()["state"], before)
+
+
+@on_two_ranks
+@pytest.mark.parametrize("form", ["slices", "whole"])
+def test_plain_optimizer_state_is_saved_whole_without_a_step(device, form):
+    model, other = sharded_model(device), sharded_model(device, seed=1)
+    optimizer, other_optimizer = after_a_step(model, place_in(2)), adamw(other)
+    expected = copy.deepcopy(optimizer.state_dict()["state"])
+    plain = DTensor.to_local if form == "slices" else DTensor.full_tensor
+    optimizer.load_state_dict(tree_map_only(DTensor, plain, optimizer.state_dict()))
+    resumed(model, optimizer, other, other_optimizer)
+    assert_identical(other_optimizer.state_dict()["state"], expected)
+
+
+@on_two_ranks
+def test_each_ranks_own_file_has_its_amax_histories(device):
+    model, other = (of_classes(device, fo.Recipe("delayed")) for _ in range(2))
+    model(randn(0, 8, WIDTH, device=device).float()).sum().backward()
+    other.load_state_dict(torch.load(io.BytesIO(through_a_file(model.state_dict())), "cpu"))
+    assert model.up.amax_history.any()
+    assert_identical(dict(other.named_buffers()), dict(model.named_buffers()))
+    other.load_state_dict(other.state_dict())  # As after a distributed checkpoint has filled it.
+    assert not other.up.amax_history.any()
+
+
+@on_two_ranks
+@pytest.mark.parametrize("form", ["slices", "whole", "dtensors"])
+def test_values_can_be_assigned_through_data(device, form):
+    model, expected = sharded_model(device, seed=1), sharded_model(device).bfloat16()
+    convert = {"slices": local, "whole": DTensor.full_tensor, "dtensors": torch.clone}[form]
+    for parameter, values in zip(model.parameters(), expected.parameters(), strict=True):
+        parameter.data = convert(values.detach())
+    assert_identical(*(loss_of(each, 0, *place_in(2)) for each in (model, expected)))
+    assert_identical(model.state_dict(), expected.state_dict())
+    with pytest.raises(ValueError, match=r"full shape \[64, 32\], but each rank holds only"):
+        model.first.weight = plain_model(device).first.weight
+
+
+@on_two_ranks
+@pytest.mark.parametrize("interface", ["classes", "parallelize"])
+def test_fully_shard_over_the_layers_own_ranks_is_refused(device, interface):
+    model, mesh = BUILDERS[interface](device), DeviceMesh.from_group(dist.group.WORLD, device.type)
+    with pytest.raises(ValueError, match=r"tensor-parallel over the ranks \[0, 1\], so its mesh"):
+        fully_shard(model, mesh=mesh)
+
+
+@on_two_ranks
+def test_a_replicated_layers_weight_is_cached_until_it_changes(device):
+    layer, casts = fo.replicate(fo.Linear(WIDTH, WIDTH, False, device=device)), []
+    x = randn(0, 8, WIDTH, device=device).float()
+    with fo.cache_weights():
+        for step in range(3):
+            with recorded_plans() as plans:
+                y = layer(x)
+            casts.append(sum(plan.name == "cache_weights" for plan in plans))
+            if step == 1:
+                nn.init.zeros_(layer.weight)
+    assert casts == [1, 0, 1] and not y.any()
 
 
 @on_two_ranks

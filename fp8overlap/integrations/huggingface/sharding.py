@@ -163,7 +163,7 @@ def mesh_of(name: str, group: object, prefers_gpu: bool) -> DeviceMesh:
             "which this rank is a member, a 1-D DeviceMesh, or None for the world."
         )
     serves_cpu = "cpu:" in dist.get_backend_config(group)
-    return DeviceMesh.from_group(group, "cuda" if prefers_gpu or not serves_cpu else "cpu")
+    return dtensors.mesh_of_group(group, "cuda" if prefers_gpu or not serves_cpu else "cpu")
 
 
 def _convert_layers(
