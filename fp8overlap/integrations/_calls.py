@@ -26,8 +26,7 @@ class Converted(Protocol):
     sharding: Sharding
     mesh: DeviceMesh
     ranks: Peers
-    weight: Any
-    bias: Any
+    _parameters: dict[str, Any]
     siblings: Any
     transposed: bool
     in_features: int
@@ -75,9 +74,8 @@ def run_linear(
 ) -> list[torch.Tensor]:
     """The outputs of layers that have one sharding and one input."""
     first, sharding, decodes = layers[0], layers[0].sharding, is_decoding(layers[0], x)
-    if decodes and all(_is_plain_product(layer, x) for layer in layers):
-        x = x if norm is None else normalise(x, norm)
-        return [F.linear(x, *map(dtensors.local, (each.weight, each.bias))) for each in layers]
+    if decodes and (products := _plain_products(layers, x, norm)):
+        return products
     kind = "row" if sharding.kind == "row" else "column"
     local, input_dim = _local_input(first, x)
     output_dim = sharding.output_dim(x.dim())
@@ -154,16 +152,27 @@ def is_decoding(layer: Converted, x: torch.Tensor) -> bool:
     return x.dim() == 3 and x.shape[SEQUENCE] == 1
 
 
-def _is_plain_product(layer: Converted, x: torch.Tensor) -> bool:
-    """Whether ``F.linear`` on its slice is all that a layer has to do in a decoding step.
+def _plain_products(
+    layers: Sequence[Converted], x: torch.Tensor, norm: FusedNorm | None
+) -> list[torch.Tensor]:
+    """A decoding step's outputs by ``F.linear``, or none if the layers have more to do than that.
 
     Such a step is bound by the host, and ``F.linear`` takes a fraction of ``run_block``'s time.
     """
-    sharding = layer.sharding
+    sharding, is_alone, operands = layers[0].sharding, layers[0].ranks.world == 1, []
     keeps_features = sharding.kind == "column" and sharding.output_layout.is_shard()
-    is_local = layer.ranks.world == 1 or (keeps_features and sharding.exchange is None)
-    is_linear = not layer.transposed and x.dtype == layer.weight.dtype
-    return is_local and is_linear and not isinstance(x, DTensor)
+    if not (is_alone or keeps_features) or isinstance(x, DTensor):
+        return []
+    local = dtensors.local if torch.compiler.is_compiling() else _torch.local_of
+    for layer in layers:
+        own = layer._parameters
+        if layer.transposed or layer.sharding.exchange or not ("weight" in own and "bias" in own):
+            return []
+        operands.append((local(own["weight"]), local(own["bias"])))
+        if operands[-1][0].dtype != x.dtype:
+            return []
+    x = x if norm is None else normalise(x, norm)
+    return [F.linear(x, weight, bias) for weight, bias in operands]
 
 
 def normalise(x: torch.Tensor, norm: FusedNorm) -> torch.Tensor:

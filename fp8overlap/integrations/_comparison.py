@@ -28,8 +28,8 @@ Key = tuple[str, int]
 class Share(NamedTuple):
     """The features that one rank has, by the name of a layer."""
 
-    #: Indices into a column layer's output.
-    columns: Mapping[str, torch.Tensor]
+    #: The parts of a column layer's output.
+    columns: Mapping[str, Sequence[range]]
     #: The part of a row layer's input.
     rows: Mapping[str, slice]
 
@@ -102,8 +102,8 @@ class Trace(TorchFunctionMode):
             sizes = torch.logspace(-1, 2.5, x.shape[:-1].numel(), dtype=x.dtype)
             values = values * sizes.view(*x.shape[:-1], 1)
         self.sources[key] = values.requires_grad_()
-        features = self.share.columns.get(name)
-        return values.clone() if features is None else values[..., features]
+        spans = self.share.columns.get(name, [range(values.shape[-1])])
+        return torch.cat([values[..., span.start : span.stop] for span in spans], -1)
 
     def differentiate(self, parameters: Mapping[str, torch.Tensor], world: int) -> None:
         """Sends a random gradient back from each tensor that a tap saw."""

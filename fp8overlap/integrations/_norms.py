@@ -52,7 +52,7 @@ def match_norm(pair: Pair) -> tuple[NormFormula, Guard] | None:
         pair,
         lambda: pair.copy(x.clone()),
         forms_with_kernel,
-        lambda form: normalise(x, form.values_of(pair.copy)),
+        lambda form: normalise(x.clone(), form.values_of(pair.copy)),
     )
 
 

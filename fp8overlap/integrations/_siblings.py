@@ -36,8 +36,9 @@ def _share_outputs(
 ) -> Any:
     """While the parent's own code runs, the first layer that it calls computes all outputs."""
     # A layer that fully_shard wraps by itself has its weight only in its own call.
-    if any(isinstance(layer, FSDPModule) for layer in siblings.layers):
-        return forward(*args, **kwargs)
+    for layer in siblings.layers:
+        if isinstance(layer, FSDPModule):
+            return forward(*args, **kwargs)
     _torch.set_for_a_call(siblings, "outputs", SharedOutputs(siblings.layers))
     try:
         return forward(*args, **kwargs)
@@ -47,19 +48,19 @@ def _share_outputs(
 
 def project(layers: Sequence[Any], x: torch.Tensor, norm: nn.Module | None) -> list[torch.Tensor]:
     """``[layer(norm(x)) for layer in layers]``, as one operation if nobody would miss the calls."""
-    if are_one_operation(layers) and not any(is_observed(layer) for layer in layers):
+    if are_one_operation(layers) and not any(map(is_observed, layers)):
         return run_linear(layers, x, _norms.fused(norm))
     normalised = x if norm is None else norm(x)
     return [layer(normalised) for layer in layers]
 
 
 def are_one_operation(layers: Sequence[Any]) -> bool:
-    if not all(isinstance(layer, Sharded) and layer.sharding.kind == "column" for layer in layers):
-        return False
-    siblings = layers[0].siblings
-    return len(layers) == 1 or (
-        siblings is not None and all(e.siblings is siblings for e in layers)
-    )
+    for layer in layers:
+        if not isinstance(layer, Sharded) or layer.sharding.kind != "column":
+            return False
+        if len(layers) > 1 and (layer.siblings is None or layer.siblings is not layers[0].siblings):
+            return False
+    return True
 
 
 __getattr__ = _migrations.old_names(__name__)

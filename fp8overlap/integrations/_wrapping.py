@@ -73,5 +73,5 @@ def is_observed(module: nn.Module) -> bool:
         or module._forward_hooks
         or module._backward_pre_hooks
         or module._backward_hooks
-        or is_patched(module)
+        or ("forward" in module.__dict__ and is_patched(module))
     )

@@ -81,6 +81,15 @@ def test_other_modules_do_not_disturb_the_trial(device, kind):
     assert relative_error(model(x).cpu(), expected.cpu()) <= BF16_ERROR
 
 
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("mode", ["no_grad", "inference_mode", "autocast"])
+def test_the_trial_does_not_depend_on_the_callers_mode(device, mode):
+    plain = tiny("qwen3", num_hidden_layers=1)
+    expected = converted(plain, device, sequence_parallel=True)[1]
+    with torch.autocast("cpu") if mode == "autocast" else getattr(torch, mode)():
+        assert converted(plain, device, sequence_parallel=True)[1] == expected
+
+
 def centred(self, x):
     hidden = self.up(x)
     return self.down(hidden - hidden.mean(-1, keepdim=True))

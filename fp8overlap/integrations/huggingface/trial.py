@@ -172,8 +172,7 @@ class Trial:
                     share = self.modules[child_name(name, layer)].out_features // world
                     own = [range(rank * share, (rank + 1) * share)]
                     spans = region.needs[layer][rank] if layer in region.needs else own
-                    indices = [torch.arange(each.start, each.stop, device="cpu") for each in spans]
-                    columns[child_name(name, layer)] = torch.cat(indices)
+                    columns[child_name(name, layer)] = spans
                 for layer in region.rows:
                     share = self.modules[child_name(name, layer)].in_features // world
                     rows[child_name(name, layer)] = slice(rank * share, (rank + 1) * share)
