@@ -120,7 +120,7 @@ def old_names(module: str) -> Callable[[str], Any]:
     """The ``__getattr__`` of a module that ``MOVED`` lists."""
 
     def look_up(name: str) -> Any:
-        if name not in MOVED[module]:
+        if name not in MOVED.get(module, ()):
             raise AttributeError(f"module {module!r} has no attribute {name!r}")
         return pkgutil.resolve_name(MOVED[module][name])
 

@@ -43,6 +43,7 @@ def _megatron_on_stand_ins():
     stand_in = mock.MagicMock()
     for name in ("ColumnParallelLinear", "RowParallelLinear"):
         setattr(stand_in.tensor_parallel, name, type(name, (torch.nn.Module,), {}))
+    stand_in.mlp.MLP = type("MLP", (torch.nn.Module,), {})
     spec = importlib.util.spec_from_file_location(f"{MEGATRON}_copy", folder / "__init__.py")
     module = importlib.util.module_from_spec(spec)
     with pytest.MonkeyPatch.context() as patch:
