@@ -310,10 +310,10 @@ def local_of(tensor: torch.Tensor) -> torch.Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
-def dtensor_like(model: Any, local: torch.Tensor) -> torch.Tensor:
-    """A DTensor with the mesh, the placements and the shape of ``model``."""
-    kind: Any = type(model)
-    return kind.__new__(kind, local, model._spec, requires_grad=False)  # type: ignore[no-any-return]
+def as_gradient(local: torch.Tensor, owner: Any) -> torch.Tensor:
+    """The gradient of a DTensor. Autograd would cast it too, but by DTensor's slow dispatch."""
+    kind, local = type(owner), local if local.dtype is owner.dtype else local.to(owner.dtype)
+    return kind.__new__(kind, local, owner._spec, requires_grad=False)  # type: ignore[no-any-return]
 
 
 def dtensor_on(mesh: Any, model: Any, local: torch.Tensor) -> torch.Tensor:

@@ -19,7 +19,7 @@ from .._executor.plan import Tensors
 from .._ops import prepared
 from .._ops.operators import Operator
 from .._torch import PLAIN_TYPES
-from . import dtensors, weight_cache
+from . import weight_cache
 from .padding import drop_stale
 
 
@@ -160,7 +160,7 @@ class Passes:
                 return _dispatch(self.forward, call, tensors, peers, identity)
             drop_stale(tensors)
             return prepared.run(call, tensors, peers, identity)
-        roles, given = description.roles(tensors), tensors | owners if owners else tensors
+        roles, given = description.roles(tensors), (tensors | owners) if owners else tensors
         for key in roles.need_x:
             saves_x = saves_x or given[key].requires_grad
         for key in () if saves_x else roles.need_saving:
@@ -252,7 +252,7 @@ class _Block(torch.autograd.Function):
                 grad = tensors[result]
                 if is_shared:
                     grad = _next_rows(grad, tensors[name].shape, starts, result)
-                grads.append(dtensors.as_gradient(grad, owners[name]) if name in owners else grad)
+                grads.append(_torch.as_gradient(grad, owners[name]) if name in owners else grad)
             elif name in accumulated and name in unsaved:
                 grads.append(_megatron_placeholder(unsaved[name]))
             else:

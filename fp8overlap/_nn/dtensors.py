@@ -112,8 +112,10 @@ def deep_copy(module: nn.Module, memo: dict[int, Any]) -> nn.Module:
     return twin
 
 
-def shard_index(tensor: Any) -> int:
+def shard_index(tensor: Any, if_plain: int = 0) -> int:
     """A number that just those ranks share which hold the same part of a DTensor."""
+    if not is_dtensor(tensor):
+        return if_plain
     mesh, index = tensor.device_mesh, 0
     for placement, at, size in zip(
         tensor.placements, mesh.get_coordinate(), mesh.shape, strict=True
@@ -211,13 +213,6 @@ def _remember(tensor: torch.Tensor) -> Part:
     return _parts[id(spec)]
 
 
-def as_gradient(local: torch.Tensor, owner: torch.Tensor) -> torch.Tensor:
-    """The gradient of a DTensor. Autograd would cast it too, but by DTensor's slow dispatch."""
-    return _torch.dtensor_like(
-        owner, local if local.dtype == owner.dtype else local.to(owner.dtype)
-    )
-
-
 class _Local(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, owner: Any, group: Any, main_grad: torch.Tensor | None) -> torch.Tensor:
@@ -232,7 +227,7 @@ class _Local(torch.autograd.Function):
             grad = grad.clone(memory_format=torch.contiguous_format)
             dist.all_reduce(grad, group=group)
         if main_grad is None:
-            return as_gradient(grad.contiguous(), ctx.local_of), None, None
+            return _torch.as_gradient(grad.contiguous(), ctx.local_of), None, None
         local_of(main_grad).add_(grad)
         return None, None, None
 

@@ -1,6 +1,6 @@
 """Corrections to those of PyTorch's tools that would mistreat this library's parameters.
 
-None of them has a hook for this, so each function here wraps one of PyTorch's, once in a process.
+Most have no hook for this, so the functions here wrap PyTorch's, once in a process.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ import sys
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -117,6 +118,36 @@ def _within_fsdps_mesh(outer: DeviceMesh, own: DeviceMesh) -> DeviceMesh:
         'device, (dp, tp), mesh_dim_names=("dp", "tp")), and give the layers group=mesh["tp"] and '
         'fully_shard mesh=mesh["dp"].'
     )
+
+
+@functools.cache
+def watch_for_ddp() -> None:
+    """DDP tells a model nothing when it wraps it, but torch does, before any value is changed."""
+    nn.modules.module.register_module_module_registration_hook(_check_ddp)
+
+
+def _check_ddp(parent: nn.Module, attribute: str, model: nn.Module | None) -> None:
+    if attribute != "module" or not isinstance(parent, nn.parallel.DistributedDataParallel):
+        return
+    replicas = set(dist.get_process_group_ranks(parent.process_group))
+    for path, layer in model.named_modules() if model is not None else ():
+        if not (members := getattr(layer, "_members", None)):
+            continue
+        for name, parameter in layer.named_parameters(path, recurse=False):
+            if name in parent.parameters_to_ignore:
+                continue
+            if len(replicas.intersection(members)) > 1:
+                raise ValueError(
+                    f"DistributedDataParallel: {name} is sharded over the ranks {members}, "
+                    "and DDP would overwrite their slices with one rank's. Leave DDP out, and call "
+                    "fp8overlap.replicate for the rest of the model; or give DDP a group of ranks "
+                    "that hold the same slices."
+                )
+            if _torch.is_dtensor(parameter):
+                raise TypeError(
+                    f"DistributedDataParallel: {name} is a DTensor, which DDP cannot average. Use "
+                    "fully_shard on the data-parallel mesh, or build the layers with dtensor=False."
+                )
 
 
 def refuse_fp8_casts() -> None:

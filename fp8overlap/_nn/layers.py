@@ -138,15 +138,13 @@ class Layer(LayerState):
         bound = 1 / math.sqrt(self.in_features) if self.in_features else 0.0
         generator, is_split = None, self.ranks.world > 1 or is_dtensor(self.weight)
         if is_split:
-            index = (
-                dtensors.shard_index(self.weight) if is_dtensor(self.weight) else self.ranks.rank
-            )
+            index = dtensors.shard_index(self.weight, self.ranks.rank)
             seed = int(torch.randint(2**62, (), device="cpu")) + index
             generator = torch.Generator(self.weight.device).manual_seed(seed)
         local_of(self.weight).uniform_(-bound, bound, generator=generator)
         if self.bias is not None:
             if generator and self._kind == "row":
-                index = dtensors.shard_index(self.bias) if is_dtensor(self.bias) else 0
+                index = dtensors.shard_index(self.bias)
                 generator.manual_seed(self.in_features * 1_000_003 + self.out_features + index)
             local_of(self.bias).uniform_(-bound, bound, generator=generator)
         if "_sums_gradients" in vars(self):
@@ -154,6 +152,8 @@ class Layer(LayerState):
 
     def forward(self, x: torch.Tensor, token_counts: Sequence[int] | None = None) -> torch.Tensor:
         """``token_counts`` is each rank's size along ``sequence_dim``, if they differ."""
+        if self._is_doubtful:
+            self._check_ranks()
         if (norm := self.norm) is not None:
             self._check_takes_norm()
         layout = self.sequence_parallel, self.sequence_dim, self.method, token_counts

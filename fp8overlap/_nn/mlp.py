@@ -168,6 +168,8 @@ class MLP(nn.Module):
             has_hooks |= _check_part(self, "gate", gate, ColumnParallelLinear, up)
         if has_hooks:
             return self._one_by_one(x, token_counts)
+        if up._is_doubtful:
+            up._check_ranks()
         layout = self.sequence_parallel, self.sequence_dim, self.method, token_counts
         site = Site(type(self).__name__, up.ranks, *layout, self._serial)
         firsts = (up._operand(),) if gate is None else (gate._operand(), up._operand())

@@ -94,12 +94,6 @@ def check_recipe(name: str, recipe: object) -> None:
         )
 
 
-def by_token(recipe: Recipe) -> Recipe:
-    """The recipe with a scale for each token, where it had one for the whole input."""
-    is_whole = recipe.scaling in ("tensor", "delayed")
-    return dataclasses.replace(recipe, scaling="row") if is_whole else recipe
-
-
 def new_history(recipe: Recipe, device: torch.device | str) -> torch.Tensor | None:
     """Delayed scaling's amaxes, none of them measured yet; None for any other recipe."""
     if recipe.scaling != "delayed":

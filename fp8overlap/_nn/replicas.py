@@ -54,8 +54,22 @@ def replicate(module: ModuleT, group: object = None, *, sum_grads: bool = True) 
             "UserBuffer on one. Pass a ProcessGroup, or sum the gradients over the ranks yourself."
         )
     if mesh is not None:
-        replicate_on(module, mesh, sum_grads)
+        replicate_on(module, _common_mesh(module, mesh), sum_grads)
     return module
+
+
+def _common_mesh(module: nn.Module, mesh: DeviceMesh) -> DeviceMesh:
+    """The layers' own mesh if it has the same ranks, since PyTorch's tools demand one for all."""
+    parameters: Any = module.named_parameters()
+    meshes = {each.device_mesh: name for name, each in parameters if _torch.is_dtensor(each)}
+    ranks = mesh.mesh.tolist()
+    for other, name in meshes.items():
+        if not set(ranks).issubset(members := other.mesh.flatten().tolist()):
+            raise ValueError(
+                f"replicate: group has the ranks {ranks}, but {name} is a DTensor on the ranks "
+                f"{members}. Pass the group of the parallel layers, and call it before fully_shard."
+            )
+    return next((other for other in meshes if other.mesh.tolist() == ranks), mesh)
 
 
 def replicate_on(
@@ -64,9 +78,8 @@ def replicate_on(
     """``replicate`` on a mesh of any size. It can move the parameters to ``device``."""
     owners = {}
     for path, module in model.named_modules():
-        plain = [
-            k for k, v in module._parameters.items() if v is not None and not _torch.is_dtensor(v)
-        ]
+        own = module.named_parameters(recurse=False, remove_duplicate=False)
+        plain = [name for name, each in own if not _torch.is_dtensor(each)]
         if plain and isinstance(module, ShardedState) and module.ranks.world > 1:
             raise ValueError(
                 f"replicate: {path or type(module).__name__} was built with dtensor=False, so its "
@@ -80,9 +93,7 @@ def replicate_on(
         for name in names:
             module._parameters[name] = _replica_of(module._parameters[name], mesh, device)
         sum_gradients_of(module, sum_grads)
-        if isinstance(
-            module, ShardedState
-        ):  # It reads DTensors itself, but has its weight's scales.
+        if isinstance(module, ShardedState):  # It reads DTensors itself. Its buffers are scales.
             for buffer in module.buffers(recurse=False):
                 peers.broadcast(buffer, peers.identify(mesh))
         else:
@@ -141,13 +152,7 @@ def _subclass(base: Any, names: tuple[str, ...]) -> type:
 
     @functools.wraps(base.forward)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return base.forward(self, *args, **kwargs)
-        _calls.depth += 1
-        try:
-            return base.forward(self, *args, **kwargs)
-        finally:
-            _calls.depth -= 1
+        return run_as_model(base.forward, self, *args, **kwargs)
 
     def convert(self: nn.Module, fn: Callable[[torch.Tensor], Any], *args: Any, **rest: Any) -> Any:
         return base._apply(self, lambda tensor: dtensors.converted(tensor, fn), *args, **rest)
@@ -174,18 +179,17 @@ def _subclass(base: Any, names: tuple[str, ...]) -> type:
         "__module__": base.__module__,
         "__qualname__": base.__qualname__,
         "__doc__": base.__doc__,
-        "__reduce_ex__": lambda self, _: (_new, _recipe_of(type(self)), self.__getstate__()),
+        "__reduce_ex__": _reduce,
         "_own_class": getattr(base, "_own_class", base),
         "_replicated": getattr(base, "_replicated", frozenset()).union(names),
     }
     return type(base)(base.__name__, (base,), members)  # type: ignore[no-any-return]
 
 
-def _recipe_of(kind: Any) -> tuple[type, tuple[str, ...]]:
-    # A class that pickle could not find by its name either says what stands for it.
-    return vars(kind._own_class).get("_pickled_as", kind._own_class), tuple(
-        sorted(kind._replicated)
-    )
+def _reduce(module: Any, protocol: int) -> tuple[Any, ...]:
+    base = own_class(module)
+    base = vars(base).get("_pickled_as", base)  # If pickle could not find that by its name either.
+    return _new, (base, tuple(sorted(module._replicated))), module.__getstate__()
 
 
 def _new(base: type, names: tuple[str, ...]) -> object:
@@ -209,7 +213,7 @@ def _property(name: str) -> property:
 
 
 def run_as_model(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """For a ``forward`` that was put on one module, and so bypasses its class's."""
+    """Calls a ``forward``, during which replicated parameters read as plain tensors."""
     if torch.compiler.is_compiling():
         return forward(*args, **kwargs)
     _calls.depth += 1

@@ -6,7 +6,6 @@ of what the module computes, or of its weights' names and shapes.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
@@ -70,20 +69,20 @@ class ShardedState(nn.Module):
         if isinstance(group, UserBuffer):
             self._buffer = peers.HeldBuffer(type(self).__name__, group)
         if ranks.world > 1:
-            _watch_for_ddp()
+            guards.watch_for_ddp()
 
     def _check_ranks(self) -> None:
         """For a module that was unpickled outside its group, or built before there was one."""
-        name = type(self).__name__
         if self.ranks.world > 1:
-            peers.check_membership(name, self.ranks, self._members)
+            peers.check_membership(type(self).__name__, self.ranks, self._members)
             if not torch.compiler.is_compiling():
                 self._is_doubtful = False
         elif dist.is_initialized() and dist.get_world_size() > 1:
             raise RuntimeError(
-                f"{name}: the layer was built before init_process_group, so it is not sharded over "
-                f"the {dist.get_world_size()} ranks. Build it afterwards. For a layer that is "
-                "whole on each rank, pass a group of that rank alone, or use fp8overlap.Linear."
+                f"{type(self).__name__}: the layer was built before init_process_group, so it is "
+                f"not sharded over the {dist.get_world_size()} ranks. Build it afterwards. For a "
+                "layer that is whole on each rank, pass a group of that rank alone, or use "
+                "fp8overlap.Linear."
             )
 
     def _slice(self, name: str, whole: torch.Tensor) -> torch.Tensor:
@@ -156,9 +155,8 @@ class ShardedState(nn.Module):
             if type(weight) is not nn.Parameter and len(getattr(weight, "placements", ())) != 1:
                 continue
             local = local_of(weight)  # type: ignore[arg-type]
-            matrix = (
-                matrix if matrix is not None and is_corner(local, matrix) else pad_in_place(local)
-            )
+            if matrix is None or not is_corner(local, matrix):
+                matrix = pad_in_place(local)
             if matrix is not None:
                 padded[name] = matrix
         self._padded = padded
@@ -184,7 +182,7 @@ class ShardedState(nn.Module):
         self._pad_weights()
         if self.ranks.world > 1:
             self._is_doubtful = bool(peers.mismatch(self.ranks, self._members))
-            _watch_for_ddp()
+            guards.watch_for_ddp()
         if any(map(is_dtensor, self._parameters.values())):
             guards.expect_dtensors()
 
@@ -321,33 +319,3 @@ def fit_entries(
             errors.append(f"{key}: {error}")
             return False
     return True
-
-
-@functools.cache
-def _watch_for_ddp() -> None:
-    """DDP tells a model nothing when it wraps it, but torch does, before any value is changed."""
-    nn.modules.module.register_module_module_registration_hook(_check_ddp)
-
-
-def _check_ddp(parent: nn.Module, attribute: str, model: nn.Module | None) -> None:
-    if attribute != "module" or not isinstance(parent, nn.parallel.DistributedDataParallel):
-        return
-    replicas = set(dist.get_process_group_ranks(parent.process_group))
-    for path, layer in model.named_modules() if model is not None else ():
-        if not isinstance(layer, ShardedState):
-            continue
-        for name, parameter in layer.named_parameters(path, recurse=False):
-            if name in parent.parameters_to_ignore:
-                continue
-            if len(replicas.intersection(layer._members or ())) > 1:
-                raise ValueError(
-                    f"DistributedDataParallel: {name} is sharded over the ranks {layer._members}, "
-                    "and DDP would overwrite their slices with one rank's. Leave DDP out, and call "
-                    "fp8overlap.replicate for the rest of the model; or give DDP a group of ranks "
-                    "that hold the same slices."
-                )
-            if is_dtensor(parameter):
-                raise TypeError(
-                    f"DistributedDataParallel: {name} is a DTensor, which DDP cannot average. Use "
-                    "fully_shard on the data-parallel mesh, or build the layers with dtensor=False."
-                )

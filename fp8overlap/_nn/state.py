@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
@@ -12,7 +13,7 @@ from .._ops.quantized import quantize
 from .._schedule.memory import scale_shape
 from .._torch import is_dtensor, local_of
 from . import dtensors
-from .recipe import Recipe, by_token, check_recipe, new_history
+from .recipe import Recipe, check_recipe, new_history
 from .run import Weight
 from .sharded import ShardedState, metadata_of
 
@@ -65,8 +66,6 @@ class LayerState(ShardedState):
 
     def _operand(self) -> Weight:
         """The layer's part in a call."""
-        if self._is_doubtful:
-            self._check_ranks()
         own: Any = self._parameters  # Module.__getattr__ is slow.
         if "weight" in own and "bias" in own and not self._sums_gradients:
             weight, bias = own["weight"], own["bias"]
@@ -102,17 +101,15 @@ class LayerState(ShardedState):
                 'Build it with Recipe("tensor"), "row" or "block".'
             )
         weight, scaling = local_of(self.weight).detach(), _WEIGHT_SCALINGS[self.recipe.scaling]
+        grid = scale_shape(scaling, *weight.shape)
         if weight.is_meta:  # Only the shapes and types, for a checkpoint to fill.
-            data, scale = weight.to(torch.float8_e4m3fn), weight.new_empty(1)
-            scale = scale.expand(scale_shape(scaling, *weight.shape))
+            data, scale = weight.to(torch.float8_e4m3fn), weight.new_empty(grid)
         else:
             quantized = quantize(weight, scaling)
-            data, scale = (
-                quantized.data,
-                quantized.scale.reshape(scale_shape(scaling, *weight.shape)),
-            )
+            data, scale = quantized.data, quantized.scale.reshape(grid)
         self._store_fp8("weight", data, scale, scaling)
-        self.recipe = by_token(self.recipe)
+        is_whole = scaling == "tensor"
+        self.recipe = dataclasses.replace(self.recipe, scaling="row") if is_whole else self.recipe
         return self
 
     def _clear_history(self) -> None:

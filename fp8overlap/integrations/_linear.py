@@ -61,6 +61,8 @@ class Sharded(LayerState):
 
     def projection(self, exchanged: bool, is_decoding: bool) -> Weight:
         """This rank's part in a call: the features that it owns, or those that it needs."""
+        if self._is_doubtful:
+            self._check_ranks()
         part, exchange = self._operand(), self.sharding.exchange if exchanged else None
         if part.scaling:
             return part

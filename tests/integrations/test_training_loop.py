@@ -557,6 +557,18 @@ def test_replicate_without_sums_and_in_two_steps(device):
         fo.replicate(fo.MLP(WIDTH, 64, dtensor=False))
 
 
+@on_four_ranks
+def test_replicate_takes_the_layers_mesh_and_refuses_other_ranks(device):
+    tp, dp = grid(device)["tp"], grid(device)["dp"]
+    model = nn.Sequential(nn.Linear(WIDTH, WIDTH), fo.MLP(WIDTH, 64, group=tp)).to(device)
+    with pytest.raises(ValueError, match=r"ranks \[0, 1, 2, 3\], but 1.down.weight is a DTensor"):
+        fo.replicate(model)
+    with pytest.raises(ValueError, match="call it before fully_shard"):
+        fo.replicate(fully_shard(plain_model(device), mesh=dp), tp)
+    fo.replicate(model, tp.get_group())
+    assert {each.device_mesh for each in model.parameters()} == {tp}
+
+
 @on_two_ranks
 def test_the_mesh_follows_the_parameters(device):
     """A mesh of the other type of device stands for the one that the layers are moved from."""
