@@ -89,6 +89,14 @@ void check_schedule(const steps::Schedule& schedule, const Addresses& addresses)
       check(gemm->product.weight.data, "in_features");
       check(gemm->product.out, "out_features");
       check_workspace(call, bound(gemm->workspace).data);
+    } else if (const auto* grouped = steps::step_if<steps::GroupedGemm>(step)) {
+      check(grouped->x.data, "in_features");
+      check(grouped->weight.operand.data, "in_features");
+      check(grouped->out, "out_features");
+    } else if (const auto* wgrad = steps::step_if<steps::GroupedWeightGrad>(step)) {
+      check(wgrad->grad.operand.data, "tokens");
+      check(wgrad->x.operand.data, "tokens");
+      check(wgrad->out, "in_features");
     } else if (const auto* fused = steps::step_if<steps::FusedGemm>(step)) {
       for (const Operand& weight : fused->weights) check(weight.data, "in_features");
       for (const steps::Shard& shard : fused->shards) {

@@ -15,11 +15,11 @@ constexpr int kMaxRanks = 32;
 constexpr int kBlock = 128;  // Side of a scale block.
 
 // The numbers are those of Type in _schedule/memory.py.
-enum class Type : int32_t { kE4M3, kE5M2, kBF16, kFP16, kFP32 };
+enum class Type : int32_t { kE4M3, kE5M2, kBF16, kFP16, kFP32, kInt32, kInt64 };
 enum class Scaling : int32_t { kNone, kTensor, kRow, k1x128, k128x128 };
 
 FO_ANYWHERE constexpr int size_of(Type type) {
-  return type == Type::kFP32 ? 4 : type >= Type::kBF16 ? 2 : 1;
+  return type == Type::kInt64 ? 8 : type >= Type::kFP32 ? 4 : type >= Type::kBF16 ? 2 : 1;
 }
 FO_ANYWHERE constexpr bool is_fp8(Type type) { return size_of(type) == 1; }
 FO_ANYWHERE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }

@@ -1,5 +1,6 @@
-// The steps of _schedule/steps.py, which explains them. Fields have the same names, and None
-// becomes an absent matrix or flag. Each step's `queue` is defined beside its kernel.
+// The steps of _schedule/steps.py and expert_steps.py, which explain them. Fields have the same
+// names, and None becomes an absent matrix or flag. Each step's `queue` is defined beside its
+// kernel.
 #pragma once
 
 #include <memory>
@@ -18,6 +19,7 @@ class Context;
 constexpr int kMaxStores = 8;
 constexpr int kMaxOutputs = 20;
 constexpr int kMaxFusedWeights = 4;
+constexpr int kMaxExperts = 1024;
 
 namespace steps {
 
@@ -67,6 +69,11 @@ FO_PART(Target, (Operand, operand)(Matrix, bounds)(bool, given));
 FO_PART(Guess, (Matrix, bounds)(float, headroom));
 FO_PART(CastJob, (Source, source)(Target, rowwise)(Target, columnwise)(Matrix, sums)
                  (float, headroom)(Matrix, observed)(Guess, corrects));
+FO_PART(Groups, (int, num_groups)(int, size)(Matrix, ends)(Matrix, choices)(int, top_k));
+FO_PART(Stack, (Operand, operand)(int, rows)(bool, in_panels));
+FO_PART(Spread, (Matrix, rows)(Operand, target));
+FO_PART(FewRows, (int, tile_rows)(Matrix, ids));
+FO_PART(ScaleJob, (Matrix, scales)(Groups, groups)(Matrix, target));
 
 FO_STEP(RecordEvent, (int, event));
 FO_STEP(WaitEvent, (int, event));
@@ -91,7 +98,8 @@ FO_STEP(Reduce, (List<Operand>, parts)(List<Flag>, waits)(Matrix, bias)(Matrix, 
 FO_STEP(Rescale, (Operand, source)(Matrix, factors)(Matrix, bias)(Matrix, out)(bool, accumulate));
 FO_STEP(SetScalar, (Matrix, target)(float, value));
 FO_STEP(SmallCast, (Matrix, source)(Operand, target)(bool, given)(bool, power_of_two));
-FO_STEP(RowCast, (Source, source)(Operand, target)(bool, power_of_two));
+FO_STEP(RowCast, (Source, source)(Operand, target)(bool, power_of_two)(Matrix, end)
+                 (Spread, spread));
 FO_STEP(Amax, (List<AmaxJob>, jobs)(Matrix, history)(Matrix, reset));
 FO_STEP(Cast, (List<CastJob>, jobs)(bool, power_of_two));
 FO_STEP(NormStatistics, (Normalized, norm)(float, eps)(Matrix, partials));
@@ -99,12 +107,25 @@ FO_STEP(NormGradient, (Normalized, norm)(Matrix, grad)(Matrix, residual)(Matrix,
                       (Matrix, weight_sums)(Matrix, bias_sums));
 FO_STEP(SumRows, (List<Store>, sums)(bool, accumulate));
 FO_STEP(UpdateAmaxHistory, (Matrix, history)(List<Matrix>, observed));
+FO_STEP(Route, (Matrix, ids)(Matrix, ends)(Matrix, rows)(Matrix, choices)(Matrix, counts));
+FO_STEP(CheckOffsets, (Matrix, offsets)(Matrix, ends)(Matrix, out));
+FO_STEP(LargestScales, (List<ScaleJob>, jobs));
+FO_STEP(GroupCast, (Operand, source)(Groups, groups)(Stack, target));
+FO_STEP(GroupedGemm, (Operand, x)(Stack, weight)(Matrix, ends)(Matrix, out)(bool, fast_accum)
+                     (bool, hopper)(FewRows, few_rows));
+FO_STEP(GroupedWeightGrad, (Stack, grad)(Stack, x)(Matrix, ends)(Matrix, out)(bool, fast_accum)
+                           (bool, hopper)(bool, accumulate));
+FO_STEP(ActivationGradient, (Activated, source)(Matrix, end)(Matrix, choices)(Matrix, weights)
+                            (Operand, value)(List<Operand>, grads)(Matrix, weight_grads));
+FO_STEP(Combine, (Matrix, source)(Matrix, rows)(Matrix, weights)(Matrix, out));
 // clang-format on
 
-using Step = std::variant<RecordEvent, WaitEvent, Begin, Share, Finish, Copy, Signal,
-                          StreamWaitFlag, KernelWaitFlag, Exchange, SmallCollective, Zero, Repack,
-                          Gemm, FusedGemm, Reduce, Rescale, SetScalar, SmallCast, RowCast, Amax,
-                          Cast, NormStatistics, NormGradient, SumRows, UpdateAmaxHistory>;
+using Step =
+    std::variant<RecordEvent, WaitEvent, Begin, Share, Finish, Copy, Signal, StreamWaitFlag,
+                 KernelWaitFlag, Exchange, SmallCollective, Zero, Repack, Gemm, FusedGemm, Reduce,
+                 Rescale, SetScalar, SmallCast, RowCast, Amax, Cast, NormStatistics, NormGradient,
+                 SumRows, UpdateAmaxHistory, Route, CheckOffsets, LargestScales, GroupCast,
+                 GroupedGemm, GroupedWeightGrad, ActivationGradient, Combine>;
 
 // Thousands of schedules are cached, and most of their steps are far smaller than the largest kind.
 // So a schedule holds each step in memory of its own size.

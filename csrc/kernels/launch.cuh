@@ -45,7 +45,7 @@ void in_batches(const std::vector<Job>& jobs, Alike alike, Action action) {
 
 struct Grid {
   dim3 blocks;
-  int threads;
+  dim3 threads;
   int shared_bytes = 0;
   int cluster_blocks = 1;  // More need Hopper or a later GPU.
 };
@@ -68,9 +68,8 @@ void launch(void (*kernel)(Params), const char* action, Grid grid, cudaStream_t 
   cluster.val.clusterDim = {static_cast<unsigned>(grid.cluster_blocks), 1, 1};
   const unsigned num_attributes =
       grid.cluster_blocks > 1 ? 2 : current_device_info().capability >= 90;
-  const cudaLaunchConfig_t config{
-      grid.blocks, dim3(grid.threads), static_cast<size_t>(grid.shared_bytes),
-      stream,      attributes,         num_attributes};
+  const cudaLaunchConfig_t config{grid.blocks, grid.threads, static_cast<size_t>(grid.shared_bytes),
+                                  stream,      attributes,   num_attributes};
   check(cudaLaunchKernelEx(&config, kernel, params), action);
 }
 

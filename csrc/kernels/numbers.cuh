@@ -6,6 +6,7 @@
 #include <cuda_fp16.h>
 #include <cuda_fp8.h>
 
+#include <stdexcept>
 #include <type_traits>
 
 #include "host/matrix.h"
@@ -36,7 +37,16 @@ __device__ __forceinline__ void with_fp8_type(Type type, Action action) {
   }
 }
 
-// The same for any type, on the host.
+template <typename Action>
+__device__ __forceinline__ void with_16_bit_type(Type type, Action action) {
+  if (type == Type::kBF16) {
+    action(TypeTag<Type::kBF16>{});
+  } else {
+    action(TypeTag<Type::kFP16>{});
+  }
+}
+
+// The same for any floating-point type, on the host.
 template <typename Action>
 void with_type(Type type, Action action) {
   switch (type) {
@@ -50,6 +60,8 @@ void with_type(Type type, Action action) {
       return action(TypeTag<Type::kFP16>{});
     case Type::kFP32:
       return action(TypeTag<Type::kFP32>{});
+    default:
+      throw std::logic_error("a kernel for floating-point values was given integers");
   }
 }
 
@@ -236,14 +248,32 @@ __device__ __forceinline__ float largest_of_lanes(float magnitude) {
   return combine_lanes<kLanes>(magnitude, larger);
 }
 
+constexpr float kLeastScale = 0x1p-126f;  // Its reciprocal is still finite.
+
+// The largest finite value of an FP8 type.
+FO_ANYWHERE constexpr float largest_value(Type type) {
+  return type == Type::kE4M3 ? 448.f : 57344.f;
+}
+
 template <Type kType>
 __device__ __forceinline__ float scale_for(float amax, bool power_of_two) {
-  constexpr float kLargest = kType == Type::kE4M3 ? 448.f : 57344.f;
-  constexpr float kLeastScale = 0x1p-126f;  // Its reciprocal is still finite.
   if (!isfinite(amax)) return __uint_as_float(0x7fffffffu);
-  const float scale = fmaxf(__fdiv_rn(amax, kLargest), kLeastScale);
-  return power_of_two ? __uint_as_float((__float_as_uint(scale) + 0x7fffffu) & 0x7f800000u) : scale;
+  if (!power_of_two) return fmaxf(__fdiv_rn(amax, largest_value(kType)), kLeastScale);
+  // The largest value is 1.75 times a power of two, so only a larger mantissa needs the next one.
+  const int exponent = (__float_as_int(amax) + 0x1fffff >> 23) - (kType == Type::kE4M3 ? 8 : 15);
+  return __int_as_float(max(exponent, 1) << 23);
 }
+
+struct Scale {
+  float value, inverse;
+
+  template <Type kType>
+  __device__ __forceinline__ static Scale of(float amax, bool power_of_two) {
+    const float value = scale_for<kType>(amax, power_of_two);
+    if (!power_of_two) return {value, __frcp_rn(value)};
+    return {value, isfinite(amax) ? __int_as_float(0x7f000000 - __float_as_int(value)) : value};
+  }
+};
 
 // Adding 0 * value turns an infinity, which the conversion would saturate, into NaN.
 __device__ __forceinline__ float scaled(float value, float inverse) {

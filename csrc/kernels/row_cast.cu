@@ -1,112 +1,106 @@
-// Casts a matrix, or an activation's result, with a scale for each row. A block holds a whole row
-// in its registers, so the source is read once. The bits are those of amax.cu and cast.cu.
-#include <algorithm>
-
+// Casts a matrix, or an activation's result, with scales that each row finds by itself. The bits
+// are those of amax.cu and cast.cu.
 #include "cuda/context.h"
-#include "kernels/launch.cuh"
+#include "kernels/groups.cuh"
+#include "kernels/rows.cuh"
 #include "kernels/sources.cuh"
 
 namespace fp8overlap {
 namespace {
 
 constexpr int kMaxThreads = 1024;
-// The octets that a thread holds of each input. _schedule/casts.py has the limit that follows.
 constexpr int octets_of(Type type) { return 8 / size_of(type); }
 
 struct RowCastParams {
   steps::Activated source;  // A stored matrix is its `x`.
   Operand target;
-  bool power_of_two;
+  steps::Spread spread;
+  bool activates, power_of_two;
+  RowWalk walk;
 };
 
-template <Type kType, int kCount>
-__device__ __forceinline__ void load_row(Octet<kType> (&octets)[kCount], const Matrix& matrix,
-                                         int64_t row) {
-  const char* start = vector_at<kType>(matrix, row, 0);
-#pragma unroll
-  for (int n = 0; n < kCount; ++n) {
-    const int col = octet_col(n);
-    const bool inside = col < static_cast<int>(matrix.cols);
-    octets[n] = inside ? Octet<kType>::load(start + col * size_of(kType)) : Octet<kType>{};
-  }
-}
+// The first three are regular, and do only what they say.
+enum class Kind { kStored, kActivated, kSpread, kAny };
 
-// Turns a row of `x` into that of the result.
-template <Type kType, int kCount>
-__device__ __forceinline__ void activate_row(Octet<kType> (&octets)[kCount],
-                                             const steps::Activated& source, int64_t row) {
-  Octet<kType> factors[kCount];
-  if (source.factor) {
-    load_row(factors, source.factor, row);
-  } else {
-#pragma unroll
-    for (auto& factor : factors) factor = Octet<kType>::from([](int) { return 1.f; });
-  }
+// Turns a part of a row of `x` into that of the result.
+template <Type kType, int kCount, bool kRegular>
+__device__ __forceinline__ void activate_part(RowPart<kType, kCount, kRegular>& part,
+                                              const steps::Activated& source, int row, int chunk) {
+  RowPart<kType, kCount, kRegular> factors;
+  factors.load_factor(source, row, chunk);
   with_activation(source.activation, [&](auto activation) {
 #pragma unroll
     for (int n = 0; n < kCount; ++n) {
-      octets[n].forget_values(), factors[n].forget_values();
-      octets[n] = Octet<kType>::from(
-          [&](int i) { return activate<activation()>(octets[n][i]).value * factors[n][i]; });
+      if (!part.is_used(n, source.x.cols)) break;
+      Octet<kType>& x = part.octets[n];
+      Octet<kType>& factor = factors.octets[n];
+      x.forget_values(), factor.forget_values();
+      x = Octet<kType>::from([&](int i) { return activate<activation()>(x[i]).value * factor[i]; });
     }
   });
 }
 
-__device__ __forceinline__ float largest_of_row(float magnitude) {
-  __shared__ float warps[kMaxThreads / 32];
-  const int lane = threadIdx.x % 32;
-  magnitude = largest_of_warp(magnitude);
-  if (lane == 0) warps[threadIdx.x / 32] = magnitude;
-  __syncthreads();
-  return largest_of_warp(lane < blockDim.x / 32 ? warps[lane] : 0.f);
-}
-
-template <Type kType, bool kActivates>
+template <Type kType, Kind kKind>
 __global__ void __launch_bounds__(kMaxThreads)
     row_cast(const __grid_constant__ RowCastParams params) {
+  constexpr bool kRegular = kKind != Kind::kAny;
+  const bool activates = kRegular ? kKind == Kind::kActivated : params.activates;
+  const bool spreads = kRegular ? kKind == Kind::kSpread : bool(params.spread.rows);
+  __shared__ float warps[32];
+  // The experts' GEMM for few rows, which follows, can fetch its weights meanwhile.
+  if (spreads || (activates && params.walk.end)) launch_dependents();
   wait_for_prerequisites();
   launch_dependents();
-  // Backwards: the kernel before this one has left the last rows in L2.
-  const int64_t row = gridDim.x - 1 - blockIdx.x;
-  Octet<kType> octets[octets_of(kType)];
-  load_row(octets, params.source.x, row);
-  if constexpr (kActivates) activate_row(octets, params.source, row);
-  const float amax = largest_of_row(largest_of(octets));
-  const Matrix& out = params.target.data;
-  with_fp8_type(out.type, [&](auto type) {
-    const float scale = scale_for<type()>(amax, params.power_of_two), inverse = __frcp_rn(scale);
-    if (threadIdx.x == 0) *params.target.scales.at(row) = scale;
-#pragma unroll
-    for (int n = 0; n < octets_of(kType); ++n) {
-      if (octet_col(n) >= static_cast<int>(out.cols)) break;
-      octets[n].forget_values();
-      Octet<type()>::from([&](int i) {
-        return scaled(octets[n][i], inverse);
-      }).store(vector_at<type()>(out, row, octet_col(n)));
+  const int row = params.walk.row();
+  if (row < 0) return;
+  // A token's first 32 rows travel beside its values, one in each lane.
+  const Matrix& rows = params.spread.rows;
+  const int top_k = spreads ? rows.cols : 0, lane = threadIdx.x % 32;
+  const int own_row = lane < top_k ? *rows.at<int>(row, lane) : kNoRow;
+  const auto for_each_row = [&](auto put) {
+    if (!spreads || params.target.data) put(params.target, row);
+#pragma unroll 1
+    for (int choice = 0; choice < top_k; ++choice) {
+      const int to = choice < 32 ? __shfl_sync(~0u, own_row, choice) : *rows.at<int>(row, choice);
+      if (to >= 0) put(params.spread.target, to);
     }
-  });
+  };
+  const Operand& like = spreads ? params.spread.target : params.target;
+  RowPart<kType, octets_of(kType), kRegular> part;
+  float amax = 0;
+  params.walk.run<kRegular>(
+      [&](int chunk) {
+        part.load(params.source.x, row, chunk);
+        if (activates) activate_part(part, params.source, row, chunk);
+      },
+      [&] { amax = larger(amax, largest_of(part.octets)); },
+      [&] {
+        if (like.scales.scaling == Scaling::kRow) amax = combine_row(amax, warps, largest_of_warp);
+      },
+      [&](int chunk) { part.store(like, amax, params.power_of_two, chunk, for_each_row); });
 }
 
 }  // namespace
 
 void steps::RowCast::queue(const Context& context) const {
-  if (source.normalized.x || source.activated.grad) {
-    throw std::logic_error("a row cast computes no norm and no gradient");
-  }
   const bool activates = !source.stored.data;
-  RowCastParams params{source.activated, target, power_of_two};
-  params.source.x = matrix_of(source);
-  const int64_t rows = target.data.rows, octets = target.data.cols / 8;
-  with_type(params.source.x.type, [&](auto type) {
+  if (source.normalized.x || source.activated.grad || (activates && spread.rows)) {
+    throw std::logic_error("a row cast computes no norm and no gradient, and spreads only tokens");
+  }
+  RowCastParams params{source.activated, target, spread, activates, power_of_two};
+  const Matrix& x = params.source.x = matrix_of(source);
+  with_type(x.type, [&](auto type) {
     if constexpr (is_fp8(type())) {
       throw std::logic_error("a row cast takes no FP8 source");
     } else {
-      if (octets > kMaxThreads * octets_of(type())) throw std::logic_error("a row is too long");
-      // Few rows leave SMs idle, and are done soonest by many threads.
-      const int share = rows < current_device_info().num_sms ? 1 : octets_of(type());
-      const int threads = std::min<int64_t>(round_up(ceil_div(octets, share), 32), kMaxThreads);
-      launch(activates ? row_cast<type(), true> : row_cast<type(), false>, "casting to FP8",
-             {dim3(rows), threads}, context.stream, params);
+      const RowLaunch rows({x, params.source.factor, target.data, spread.target.data}, end,
+                           octets_of(type()), kMaxThreads);
+      const auto kernel = !rows.is_regular ? row_cast<type(), Kind::kAny>
+                          : activates      ? row_cast<type(), Kind::kActivated>
+                          : spread.rows    ? row_cast<type(), Kind::kSpread>
+                                           : row_cast<type(), Kind::kStored>;
+      params.walk = rows.walk;
+      launch(kernel, "casting rows", rows.grid, context.stream, params);
     }
   });
 }

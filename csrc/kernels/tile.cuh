@@ -182,6 +182,27 @@ struct Patch {
     }
   }
 
+  // The i-th line comes from the `row` of the i-th of eight adjacent lanes. It is zero if that is
+  // negative.
+  __device__ __forceinline__ void gather(const Matrix& matrix, int row, int64_t col) {
+    const bool whole = in_vectors<kType>(matrix, col);
+    *this = {};
+    if (__any_sync(~0u, !whole && col < matrix.cols)) {
+#pragma unroll 1
+      for (int i = 0; i < 8; ++i) {
+        const int from = __shfl_sync(~0u, row, i, 8);
+        if (from >= 0) lines[0] = load_singly<kType>(matrix, from, col);
+        rotate(lines);
+      }
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const int from = __shfl_sync(~0u, row, i, 8);
+      if (whole && from >= 0) lines[i] = Octet<kType>::load(vector_at<kType>(matrix, from, col));
+    }
+  }
+
   __device__ __forceinline__ void load_scales(const Operand& source, Corner corner) {
     if constexpr (is_fp8(kType)) {
       // Each of the 16 threads of these rows fetches one scale.

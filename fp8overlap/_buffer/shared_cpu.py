@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from .._executor import cpu
+from .._executor.cpu_memory import tensor_at
 from .._native import core
 from .._schedule import steps
 from .._schedule.memory import EVERY, HEAP, OWN, Type, View
@@ -35,7 +36,7 @@ class SharedMachine(cpu.Machine):
     def tensor(self, view: View) -> torch.Tensor:
         if view.rank == OWN:
             return super().tensor(view)
-        return cpu.tensor_at(self._heaps[view.rank], view)
+        return tensor_at(self._heaps[view.rank], view)
 
     def wait_for(self, flag: steps.Flag | None) -> None:
         if flag and flag.place != steps.Place.LOCAL:
@@ -125,6 +126,6 @@ class SharedMachine(cpu.Machine):
         start = self._heaps[reader] - core.mailbox_bytes
         start += self._num_rounds % 2 * half_bytes + (sender - (sender > reader)) * slot_bytes
         sizes = [each.numel() * each.element_size() for each in like]
-        room = cpu.tensor_at(start, View.dense(HEAP, 1, slot_bytes, Type.E4M3))[0, : sum(sizes)]
+        room = tensor_at(start, View.dense(HEAP, 1, slot_bytes, Type.E4M3))[0, : sum(sizes)]
         pairs = zip(room.split(sizes), like, strict=True)
         return [piece.view(each.dtype).view(each.shape) for piece, each in pairs]

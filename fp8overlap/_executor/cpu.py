@@ -2,102 +2,22 @@
 
 from __future__ import annotations
 
-import ctypes
 import re
-from collections.abc import Mapping
 
 import torch
-import torch.nn.functional as F
 
 from .._schedule import steps
 from .._schedule.memory import BLOCK, Operand, Scales, Segments, View
-from .._schedule.sources import Activated, Normalized, Source, is_stored_or_value
-from . import formulas
-from .types import DTYPES
-
-#: The least scale: its reciprocal is still finite.
-_MIN_SCALE = 2.0**-126
+from .._schedule.sources import is_stored_or_value
+from .cpu_experts import ExpertMachine
+from .cpu_memory import largest_magnitude
 
 
-def spread_scales(grid: torch.Tensor, scaling: str, rows: int, cols: int) -> torch.Tensor:
-    """Scales in a shape that broadcasts against their matrix."""
-    if scaling == "128x128":
-        grid = grid.repeat_interleave(BLOCK, dim=0)[:rows]
-    if scaling in ("1x128", "128x128"):
-        grid = grid.repeat_interleave(BLOCK, dim=-1)[..., :cols]
-    return grid
-
-
-def tensor_at(address: int, view: View) -> torch.Tensor:
-    """The memory of a view whose region starts at ``address``."""
-    dtype = DTYPES[view.type]
-    if not view.num_bytes:
-        return torch.empty(view.rows, view.cols, dtype=dtype, device="cpu")
-    memory = (ctypes.c_char * view.span_bytes).from_address(address + view.offset)
-    flat = torch.frombuffer(memory, dtype=dtype)
-    return flat.as_strided((view.rows, view.cols), (view.row_stride, view.col_stride))
-
-
-def _largest(values: torch.Tensor, dim: int | tuple[int, ...]) -> torch.Tensor:
-    """The largest magnitude; NaN if there is one, and 0 of nothing."""
-    return values.abs().amax(dim) if values.numel() else values.sum(dim)
-
-
-def _block_amax(values: torch.Tensor, block_rows: int) -> torch.Tensor:
-    rows, cols = values.shape
-    values = F.pad(values, (0, -cols % BLOCK, 0, -rows % block_rows))
-    blocks = (values.shape[0] // block_rows, block_rows, values.shape[1] // BLOCK, BLOCK)
-    return _largest(values.reshape(blocks), (1, 3))
-
-
-def _scale_for(amax: torch.Tensor, largest: float, power_of_two: bool) -> torch.Tensor:
-    scale = (amax / torch.full_like(amax, largest)).clamp(min=_MIN_SCALE)
-    if power_of_two:
-        scale = ((scale.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)
-    return torch.where(amax.isfinite(), scale, torch.nan)
-
-
-class Machine:
+class Machine(ExpertMachine):
     """Runs steps on the regions at ``addresses``. Subclasses add what reaches the peers.
 
     It shares no code with the CUDA executor or the checker, so each is a test of the others.
     """
-
-    def __init__(self, addresses: Mapping[str, int]) -> None:
-        self.addresses = addresses
-
-    def tensor(self, view: View) -> torch.Tensor:
-        return tensor_at(self.addresses[view.region] if view.num_bytes else 0, view)
-
-    def values(self, operand: Operand) -> torch.Tensor:
-        """An operand in FP32, with its scales applied."""
-        data, scales = operand
-        if scales is None or not data.num_bytes:
-            return self.tensor(data).float()
-        grid = spread_scales(self.tensor(scales.grid), scales.scaling, data.rows, data.cols)
-        return self.tensor(data).float() * grid
-
-    def _optional(self, view: View | None) -> torch.Tensor | None:
-        return self.tensor(view).float() if view else None
-
-    def _norm(self, norm: Normalized) -> formulas.Norm:
-        weight = self._optional(norm.weight)
-        if weight is not None and norm.zero_centered:
-            weight = weight + 1
-        x, rstd = self.tensor(norm.x).float().contiguous(), self.tensor(norm.rstd)
-        return formulas.Norm(x, weight, self._optional(norm.mean), rstd)
-
-    def _source(self, source: Source) -> torch.Tensor:
-        """What a cast reads, in FP32."""
-        match source:
-            case Normalized():
-                values = self._norm(source).output(self._optional(source.bias))
-            case Activated(activation, x, factor, grad, result):
-                inputs = self.tensor(x).float(), self._optional(factor), self._optional(grad)
-                values = formulas.activated(activation, result, *inputs)
-            case _:
-                return self.values(source)
-        return values.to(DTYPES[source.x.type]).float()
 
     def _load(self, source: Segments) -> torch.Tensor:
         return torch.cat([self.tensor(piece) for piece in source.pieces()])
@@ -195,7 +115,15 @@ class Machine:
 
     def run_row_cast(self, step: steps.RowCast) -> None:
         assert is_stored_or_value(step.source), "the kernel computes no norm and no gradient"
-        self._store(self._source(step.source), steps.Target(step.target), step.power_of_two, 1.0)
+        values = self._source(step.source)
+        values = values[: int(self.tensor(step.end))] if step.end else values
+        if step.target:
+            self._store_rows(values, step.target, step.power_of_two)
+        if step.spread:
+            rows = self.tensor(step.spread.rows)
+            tokens, choices = (rows >= 0).nonzero(as_tuple=True)
+            in_order = tokens[rows[tokens, choices].argsort()]
+            self._store_rows(values[in_order], step.spread.target, step.power_of_two)
 
     def run_amax(self, step: steps.Amax) -> None:
         if step.reset:
@@ -206,11 +134,11 @@ class Machine:
                 continue
             values = self._source(job.source)
             if job.partials:
-                self.tensor(job.partials).fill_(_largest(values, (0, 1)))
+                self.tensor(job.partials).fill_(largest_magnitude(values, (0, 1)))
             for view, dim in ((job.by_row, 1), (job.by_col, 0)):
                 if view:
                     known = self.tensor(view)[: values.shape[1 - dim], 0]
-                    known.copy_(torch.maximum(known, _largest(values, dim)))
+                    known.copy_(torch.maximum(known, largest_magnitude(values, dim)))
 
     def run_cast(self, step: steps.Cast) -> None:
         for job in step.jobs:
@@ -219,7 +147,7 @@ class Machine:
             values = self._source(job.source)
             if job.observed:
                 observed = self.tensor(job.observed)
-                observed.copy_(torch.maximum(observed, _largest(values, (0, 1))))
+                observed.copy_(torch.maximum(observed, largest_magnitude(values, (0, 1))))
             if job.sums:
                 for row, block in zip(self.tensor(job.sums), values.split(BLOCK), strict=False):
                     row.copy_(block.sum(0))
@@ -234,36 +162,12 @@ class Machine:
         covered = self.tensor(job.corrects.bounds).max() * job.corrects.headroom
         return bool(self.tensor(target.bounds).max() <= covered < torch.inf)
 
-    def _store(
-        self, values: torch.Tensor, target: steps.Target, power_of_two: bool, headroom: float
-    ) -> None:
-        data, scales = target.operand
-        values = F.pad(values, (0, data.cols - values.shape[1], 0, data.rows - values.shape[0]))
-        if scales is None:
-            self.tensor(data).copy_(values)
-            return
-        grid, largest = self.tensor(scales.grid), data.type.largest
-        if not target.given:
-            if target.bounds is None and scales.scaling in ("tensor", "row"):
-                amax = _largest(values, 1 if scales.scaling == "row" else (0, 1)).reshape(-1, 1)
-            elif target.bounds is None:
-                amax = _block_amax(values, BLOCK if scales.scaling == "128x128" else 1)
-            elif scales.scaling == "row":
-                amax = self.tensor(target.bounds)
-            else:
-                amax = _largest(self.tensor(target.bounds), (0, 1))
-            grid.copy_(_scale_for(amax * headroom, largest, power_of_two))
-        inverse = spread_scales(grid.reciprocal(), scales.scaling, data.rows, data.cols)
-        # Finite values saturate; adding 0 * value turns an infinity into NaN instead.
-        scaled = (values * inverse).clamp(-largest, largest) + values * 0
-        self.tensor(data).copy_(scaled)
-
     def run_norm_statistics(self, step: steps.NormStatistics) -> None:
         norm, x = step.norm, self.tensor(step.norm.x).float().contiguous()
         if norm.mean:
             x = x - self.tensor(norm.mean).copy_(x.mean(1, keepdim=True))
         self.tensor(norm.rstd).copy_((x.square().mean(1, keepdim=True) + step.eps).rsqrt())
-        self.tensor(step.partials).fill_(_largest(self._source(norm), (0, 1)))
+        self.tensor(step.partials).fill_(largest_magnitude(self._source(norm), (0, 1)))
 
     def run_norm_gradient(self, step: steps.NormGradient) -> None:
         norm, grad = self._norm(step.norm), self.tensor(step.grad).float()

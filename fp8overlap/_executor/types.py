@@ -11,7 +11,8 @@ TYPES = {
     torch.float16: Type.FP16,
     torch.float32: Type.FP32,
 }
-DTYPES = {type: dtype for dtype, type in TYPES.items()}
+INDEX_TYPES = {torch.int32: Type.INT32, torch.int64: Type.INT64}
+DTYPES = {type: dtype for dtype, type in (TYPES | INDEX_TYPES).items()}
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 HALF_DTYPES = (torch.bfloat16, torch.float16)
 WIDE_DTYPES = (*HALF_DTYPES, torch.float32)

@@ -11,14 +11,14 @@ import torch
 
 from .. import _torch
 from .._executor.plan import Tensors
-from .._executor.types import TYPES
+from .._executor.types import INDEX_TYPES, TYPES
 from .._schedule.builder import Builder
 from .._schedule.memory import Operand, Scales, Type, View, round_up, scale_shape
 from .._schedule.staging import GEMM_ALIGNMENT_BYTES
 from .._schedule.topology import Topology
 
 #: A layer saves its FP8 input as bytes, which every saved-tensor hook can handle.
-_TYPES = {**TYPES, torch.uint8: Type.E4M3}
+_TYPES = {**TYPES, **INDEX_TYPES, torch.uint8: Type.E4M3}
 
 
 class Result(NamedTuple):

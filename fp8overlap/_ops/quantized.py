@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from .._executor.cpu import spread_scales
+from .._executor.cpu_memory import spread_scales
 from .._executor.plan import Tensors
 from .._executor.types import FP8_DTYPES, WIDE_DTYPES
 from .._schedule import operations
@@ -28,7 +28,9 @@ class QuantizedTensor:
         data: [..., K] in ``float8_e4m3fn`` or ``float8_e5m2``. Its leading dimensions are R rows.
         scale: any floating-point type and strides. For "tensor" [] or [1]; for "row" [R, 1]; for
             "1x128" [R, ceil(K/128)]; for "128x128" [ceil(R/128), ceil(K/128)]. The data's leading
-            dimensions may stand in place of R.
+            dimensions may stand in place of R. Data of [experts, N, K] may instead have the scales
+            of each expert's matrix, stacked: [experts] or [experts, 1, 1] for "tensor", and
+            [experts, ceil(N/128), ceil(K/128)] for "128x128".
         scaling: one of those four.
     """
 
@@ -48,6 +50,10 @@ class QuantizedTensor:
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         """The values, in the data's shape."""
         wide = torch.float64 if dtype == torch.float64 else torch.float32
+        if _is_stacked(self.data, self.scale, self.scaling):
+            grids = self.scale.to(wide).reshape(_stacked_shape(self.data, self.scaling))
+            scales = spread_scales(grids, self.scaling, *self.data.shape[1:])
+            return (self.data.to(wide) * scales).to(dtype)
         rows, cols = matrix_shape(self.data.shape)
         grid = self.scale.to(wide).reshape(scale_shape(self.scaling, rows, cols))
         values = self.data.to(wide).reshape(rows, cols) * spread_scales(
@@ -64,6 +70,18 @@ def describe_value(value: object) -> str:
 
 def matrix_shape(shape: torch.Size) -> tuple[int, int]:
     return math.prod(shape[:-1]), shape[-1]
+
+
+def _stacked_shape(data: torch.Tensor, scaling: str) -> tuple[int, ...]:
+    return (data.shape[0], *scale_shape(scaling, *data.shape[1:]))
+
+
+def _is_stacked(data: torch.Tensor, scale: torch.Tensor, scaling: str) -> bool:
+    """Whether each matrix of [experts, N, K] has scales of its own."""
+    if data.dim() != 3:
+        return False
+    is_flat = scaling == "tensor" and scale.shape == data.shape[:1]
+    return is_flat or scale.shape == _stacked_shape(data, scaling)
 
 
 def _check_scaling(name: str, data: torch.Tensor, scaling: str) -> None:
@@ -90,7 +108,7 @@ def check_scale(name: str, data: torch.Tensor, scale: object, scaling: str) -> N
     else:
         unflattened = scaling != "128x128" and scale.shape == (*data.shape[:-1], grid[1])
         fits = scale.shape == grid or unflattened
-    if not fits:
+    if not (fits or _is_stacked(data, scale, scaling)):
         wanted = "[] or [1]" if scaling == "tensor" else list(grid)
         raise ValueError(
             f"{name}: scale has shape {list(scale.shape)}; {scaling!r} scaling of data "

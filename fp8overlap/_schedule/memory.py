@@ -31,10 +31,12 @@ class Type(IntEnum):
     BF16 = 2
     FP16 = 3
     FP32 = 4
+    INT32 = 5
+    INT64 = 6
 
     @property
     def size(self) -> int:
-        return (1, 1, 2, 2, 4)[self]
+        return (1, 1, 2, 2, 4, 4, 8)[self]
 
     @property
     def largest(self) -> float:

@@ -35,6 +35,7 @@ from __future__ import annotations
 from enum import IntEnum
 from typing import NamedTuple
 
+from .expert_steps import ExpertStep, Spread
 from .memory import Operand, Segments, View
 from .sources import Normalized, Source
 from .timings import Trial
@@ -340,16 +341,20 @@ class SmallCast(NamedTuple):
 
 
 class RowCast(NamedTuple):
-    """The same for row scales and any number of rows, in one pass over the source.
+    """Casts any number of rows in one pass: with row or 1x128 scales, or to a 16-bit type.
 
-    The source is a 16- or 32-bit matrix or an activation's value, of the target's shape. The rows
-    of all matrices are aligned, and a multiple of 8 long.
+    The source is a 16- or 32-bit matrix or an activation's value. Targets may have more columns,
+    which become zero. Rows that are aligned and a multiple of 8 long are the fastest.
     """
 
     stream: int
     source: Source
-    target: Operand
+    #: It may be absent beside ``spread``, and otherwise has the type and the scaling of that.
+    target: Operand | None
     power_of_two: bool
+    #: INT32 [1, 1]: the rows from this one on are left alone.
+    end: View | None = None
+    spread: Spread | None = None
 
 
 class AmaxJob(NamedTuple):
@@ -501,6 +506,7 @@ DataStep = (
     | NormGradient
     | SumRows
     | UpdateAmaxHistory
+    | ExpertStep
 )
 Step = ProtocolStep | DataStep
 

@@ -1,5 +1,5 @@
-// What follows from an entry of kTileShapes at compile time: the warps' shares of a tile, and the
-// layout of shared memory.
+// What follows from a tile's shape at compile time: the warps' shares of it, and the layout of
+// shared memory.
 #pragma once
 
 #include <algorithm>
@@ -17,22 +17,7 @@ constexpr int kThreads = 128 + 32 * kConsumerWarps;
 constexpr int kRingLength = 16;
 constexpr int kMaxSignalLag = 4;
 
-// One block's part of a tile.
-struct alignas(16) Tile {
-  int top, left;  // Within the shard, and within the weight.
-  int out_top;    // Its first row in the output. Negative unless all rows exist, and adjoin there.
-  int packed;
-
-  __device__ static Tile none() { return {-1, 0, 0, 0}; }
-  __device__ static int pack(int shard, int weight, bool is_half) {
-    return shard | weight << 8 | is_half << 16;
-  }
-  __device__ explicit operator bool() const { return top >= 0; }
-  __device__ int shard() const { return packed & 0xff; }
-  __device__ int weight() const { return packed >> 8 & 0xff; }
-  __device__ bool is_half() const { return packed >> 16; }
-};
-
+template <typename Tile>
 struct alignas(16) Barriers {
   Tile tiles[kRingLength];
   uint64_t loaded[kMaxStages];
@@ -45,10 +30,15 @@ struct alignas(16) Barriers {
   uint32_t num_signalled;
 };
 
-template <int kIndex>
+// With `kIsWide` the operands are 16-bit and have no scales. The tensor cores add those in FP32.
+template <typename TableType, Mode kSums, int kN, bool kIsWide = false>
 struct Config {
-  static constexpr Mode kMode = kTileShapes[kIndex].mode;
-  static constexpr int kTileN = kTileShapes[kIndex].n;
+  using Table = TableType;
+  using Tile = typename Table::Tile;
+  using Barriers = sm90::Barriers<Tile>;
+  static constexpr Mode kMode = kSums;
+  static constexpr int kTileN = kN;
+  static constexpr bool kWide = kIsWide;
   static constexpr bool kHalves = has_halves(kTileN);
   static constexpr bool kBlockwise = kMode >= Mode::kBlock;
   // The two warpgroups take whole tiles in turn, so that one stores while the other multiplies.

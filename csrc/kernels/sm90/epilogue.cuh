@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/numbers.cuh"
+#include "kernels/sm90/shard_table.cuh"
 #include "kernels/sm90/staging.cuh"
 
 namespace fp8overlap::sm90 {
@@ -10,29 +11,32 @@ namespace fp8overlap::sm90 {
 template <typename Config>
 class LinearEpilogue {
  public:
-  __device__ __forceinline__ LinearEpilogue(const PersistentParams& params, char* staging)
-      : params_(params), staging_(staging), staged_(params, staging) {}
+  using Table = typename Config::Table;
+  using Tile = typename Config::Tile;
+
+  __device__ __forceinline__ LinearEpilogue(const Table& table, char* staging)
+      : table_(table), staging_(staging), staged_(table, staging) {}
 
   __device__ __forceinline__ bool proceed() { return staged_.proceed(); }
   __device__ __forceinline__ void flush() { staged_.flush(); }
 
   __device__ __forceinline__ void look_ahead(const Tile& tile) const {
-    if (!params_.has_addends) return;
-    const PersistentParams::Weight& weight = params_.weights[tile.weight()];
+    if (!table_.has_addends) return;
+    const Weight& weight = table_.weights[tile.weight()];
     const int col = tile.left + 8 * lane();
     if (weight.bias && col < weight.n) {
-      prefetch_to_l1(weight.bias + int64_t{col} * size_of(params_.out_type));
+      prefetch_to_l1(weight.bias + int64_t{col} * size_of(table_.out_type));
     }
   }
 
   template <int kCount>
   __device__ __forceinline__ void write(const Tile& tile, int top, float (&sums)[kCount]) {
-    const Type type = params_.out_type;
-    if (__builtin_expect(params_.has_addends, false)) {
+    const Type type = table_.out_type;
+    if (__builtin_expect(table_.has_addends, false)) {
       with_wide_type(type, [&](auto wide) {
-        if (const char* bias = params_.weights[tile.weight()].bias)
+        if (const char* bias = table_.weights[tile.weight()].bias)
           add<wide()>(tile, sums, bias, bias);
-        if (wide() != Type::kFP32 && params_.accumulate) {
+        if (wide() != Type::kFP32 && table_.accumulate) {
           add<wide()>(tile, sums, line(tile, top, 0), line(tile, top, 1));
         }
       });
@@ -45,7 +49,7 @@ class LinearEpilogue {
  protected:
   __device__ __forceinline__ static int lane() { return threadIdx.x % 32; }
 
-  const PersistentParams& params_;
+  const Table& table_;
   char* staging_;
 
  private:
@@ -56,12 +60,12 @@ class LinearEpilogue {
   }
   // The lane's j-th pair of columns exists if 8 j is less than this.
   __device__ __forceinline__ int cols_left(const Tile& tile) const {
-    return params_.weights[tile.weight()].n - first_col(tile);
+    return table_.weights[tile.weight()].n - first_col(tile);
   }
-  // The lane's upper or lower row of the output; null past the shard's end.
+  // The lane's upper or lower row of the output; null if there is none.
   __device__ __forceinline__ char* line(const Tile& tile, int top, int half) const {
-    const Output& out = params_.weights[tile.weight()].out;
-    const int row = out_row(params_, tile.shard(), tile.top + top + lane() / 4 + 8 * half);
+    const Output& out = table_.weights[tile.weight()].out;
+    const int row = table_.out_row(tile, top + lane() / 4 + 8 * half);
     return row < 0 ? nullptr : out.data + row * out.row_bytes;
   }
 
@@ -98,8 +102,8 @@ class LinearEpilogue {
           {pack_pair<kType>(from[0], from[1]), pack_pair<kType>(from[2], from[3]),
            pack_pair<kType>(from[4], from[5]), pack_pair<kType>(from[6], from[7])});
     }
-    staged_.send(tile, top, 2 * kCount / kChunkCols, params_.out_maps[tile.weight()],
-                 params_.weights[tile.weight()].out);
+    staged_.send(tile, top, 2 * kCount / kChunkCols, table_.out_maps[tile.weight()],
+                 table_.weights[tile.weight()].out);
   }
 
   // Each element gets one addition, so those in memory repeat their bits too.
@@ -118,7 +122,7 @@ class LinearEpilogue {
             action(at + 4 * j, float2{sums[4 * j + 2 * half], sums[4 * j + 2 * half + 1]});
         }
       };
-      if (params_.accumulate) {
+      if (table_.accumulate) {
         for_each_pair([](float2* to, float2 pair) { add_in_memory(to, pair); });
       } else {
         for_each_pair([](float2* to, float2 pair) { *to = pair; });
@@ -126,14 +130,16 @@ class LinearEpilogue {
     }
   }
 
-  StagedRows<kChunkCols, 2> staged_;
+  StagedRows<Table, kChunkCols, 2> staged_;
 };
 
 // The same, but the shards that leave for a peer become E4M3 with 1x128 scales.
 template <typename Config>
 class WireEpilogue : public LinearEpilogue<Config> {
   using Base = LinearEpilogue<Config>;
-  using Base::lane, Base::params_;
+  using Base::lane, Base::table_;
+  using Table = ShardTable;
+  using Tile = ShardTable::Tile;
 
  public:
   using Base::Base;
@@ -141,11 +147,11 @@ class WireEpilogue : public LinearEpilogue<Config> {
   template <int kCount>
   __device__ __forceinline__ void write(const Tile& tile, int top, float (&sums)[kCount]) {
     constexpr int kNumChunks = 2 * kCount / kBlock;
-    const ShardEntry& shard = params_.shards[tile.shard()];
+    const ShardEntry& shard = table_.shards[tile.shard()];
     if (shard.wire_scales < 0) return Base::write(tile, top, sums);
     if (tile.top + top >= shard.rows) return;
-    float* scales = reinterpret_cast<float*>(params_.wire.data + int64_t{shard.wire_scales} * 16);
-    StagedRows<kBlock, 1> staged(params_, this->staging_);
+    float* scales = reinterpret_cast<float*>(table_.wire.data + int64_t{shard.wire_scales} * 16);
+    StagedRows<Table, kBlock, 1> staged(table_, this->staging_);
     staged.acquire();
 #pragma unroll
     for (int chunk = 0; chunk < kNumChunks; ++chunk) {
@@ -160,7 +166,7 @@ class WireEpilogue : public LinearEpilogue<Config> {
           amax = larger(larger(amax, from[4 * j]), from[4 * j + 1]);
         const float scale = scale_for<Type::kE4M3>(largest_of_lanes<4>(amax), false);
         const float inverse = __frcp_rn(scale);
-        if (lane() % 4 == 0 && row_in_shard < shard.rows && left < params_.weights[0].n) {
+        if (lane() % 4 == 0 && row_in_shard < shard.rows && left < table_.weights[0].n) {
           scales[int64_t{left / kBlock} * shard.rows + row_in_shard] = scale;
         }
 #pragma unroll
@@ -171,7 +177,7 @@ class WireEpilogue : public LinearEpilogue<Config> {
         }
       }
     }
-    staged.send(tile, top, kNumChunks, params_.wire_map, params_.wire);
+    staged.send(tile, top, kNumChunks, table_.wire_map, table_.wire);
     staged.flush();
   }
 };

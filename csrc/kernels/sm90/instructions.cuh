@@ -146,6 +146,17 @@ __device__ __forceinline__ void prefetch_box(const CUtensorMap& map, int col, in
                : "memory");
 }
 
+// Loads a box that is read only once, and should leave L2 to others.
+__device__ __forceinline__ void stream_box(void* to, const CUtensorMap& map, int col, int row,
+                                           uint64_t& loaded) {
+  asm volatile(
+      "{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
+      " cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3}], [%4], policy;}" ::"r"(shared_address(to)),
+      "l"(&map), "r"(col), "r"(row), "r"(shared_address(&loaded))
+      : "memory");
+}
+
 // The next two are for a whole warp, of which one lane acts. They hide that from the compiler,
 // which would take the branch for a reason not to use uniform registers in the loop around it.
 __device__ __forceinline__ void store_box(const CUtensorMap& map, int col, int row,
@@ -226,20 +237,22 @@ __device__ __forceinline__ void pin(float (&sums)[kCount]) {
 #define FO_SUMS_192 FO_SUMS_160, FO_SIXTEEN(80)
 #define FO_SUMS_256 FO_SUMS_192, FO_SIXTEEN(96), FO_SIXTEEN(112)
 
-#define FO_WGMMA(width, types)                                                           \
+#define FO_WGMMA(width, k, types, more)                                                  \
   asm volatile("{.reg .pred keep; setp.ne.b32 keep, %2, 0;"                              \
-               " wgmma.mma_async.sync.aligned.m64n" #width "k32.f32." types              \
-               " {" FO_NAMES_##width "}, %0, %1, keep, 1, 1;}"                           \
+               " wgmma.mma_async.sync.aligned.m64n" #width k ".f32." types               \
+               " {" FO_NAMES_##width "}, %0, %1, keep, 1, 1" more ";}"                   \
                : "+l"(a), "+l"(b), "+r"(keep), FO_SUMS_##width)
 
-// sums = a @ b.T for 64 rows, `width` columns and 32 of K, added to the sums if `keep`.
+// sums = a @ b.T for 64 rows, `width` columns and 32 bytes of K, added to the sums if `keep`.
 #define FO_DEFINE_WGMMA(width)                                                           \
   template <Type kA, Type kB>                                                            \
   __device__ __forceinline__ void wgmma(float (&sums)[width / 2], uint64_t a,            \
                                         uint64_t b, int keep) {                          \
-    if constexpr (kA == Type::kE5M2) FO_WGMMA(width, "e5m2.e4m3");                       \
-    else if constexpr (kB == Type::kE5M2) FO_WGMMA(width, "e4m3.e5m2");                  \
-    else FO_WGMMA(width, "e4m3.e4m3");                                                   \
+    if constexpr (kA == Type::kBF16) FO_WGMMA(width, "k16", "bf16.bf16", ", 0, 0");      \
+    else if constexpr (kA == Type::kFP16) FO_WGMMA(width, "k16", "f16.f16", ", 0, 0");   \
+    else if constexpr (kA == Type::kE5M2) FO_WGMMA(width, "k32", "e5m2.e4m3", "");       \
+    else if constexpr (kB == Type::kE5M2) FO_WGMMA(width, "k32", "e4m3.e5m2", "");       \
+    else FO_WGMMA(width, "k32", "e4m3.e4m3", "");                                        \
   }
 FO_DEFINE_WGMMA(16)
 FO_DEFINE_WGMMA(32)
@@ -251,7 +264,7 @@ FO_DEFINE_WGMMA(192)
 FO_DEFINE_WGMMA(256)
 // clang-format on
 
-// The same for a stage's 128 of K, or for those of its quarters from `first` to before `end`.
+// The same for a stage's 128 bytes of K, or for those of its quarters from `first` to before `end`.
 template <Type kA, Type kB, int kCount>
 __device__ __forceinline__ void multiply_stage(float (&sums)[kCount], uint64_t a, uint64_t b,
                                                bool keep, int first = 0, int end = 4) {
@@ -259,10 +272,12 @@ __device__ __forceinline__ void multiply_stage(float (&sums)[kCount], uint64_t a
   for (int k = first; k < end; ++k) wgmma<kA, kB>(sums, a + 2 * k, b + 2 * k, keep || k);
 }
 
-// Calls `action` with tags of the operands' types. At most one is E5M2.
-template <typename Action>
-__device__ __forceinline__ void with_fp8_types(Type a, Type b, Action action) {
-  if (a == Type::kE5M2) {
+// Calls `action` with tags of the operands' types: one 16-bit type, or FP8 with at most one E5M2.
+template <bool kWide, typename Action>
+__device__ __forceinline__ void with_operand_types(Type a, Type b, Action action) {
+  if constexpr (kWide) {
+    with_16_bit_type(a, [&](auto type) { action(type, type); });
+  } else if (a == Type::kE5M2) {
     action(TypeTag<Type::kE5M2>{}, TypeTag<Type::kE4M3>{});
   } else if (b == Type::kE5M2) {
     action(TypeTag<Type::kE4M3>{}, TypeTag<Type::kE5M2>{});

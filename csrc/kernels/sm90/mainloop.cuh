@@ -16,10 +16,12 @@ namespace fp8overlap::sm90 {
 //   `proceed` returns false if there was none.
 template <typename Config, typename Epilogue>
 class Mainloop {
+  using Table = typename Config::Table;
+  using Tile = typename Config::Tile;
+
  public:
-  __device__ __forceinline__ Mainloop(const PersistentParams& params,
-                                      typename Config::Shared& shared, int warp)
-      : params_(params), shared_(shared), warp_(warp), epilogue_(params, shared.staging[warp]) {}
+  __device__ __forceinline__ Mainloop(const Table& table, typename Config::Shared& shared, int warp)
+      : table_(table), shared_(shared), warp_(warp), epilogue_(table, shared.staging[warp]) {}
 
   __device__ __forceinline__ void run() {
     wait_for_prerequisites();
@@ -43,12 +45,13 @@ class Mainloop {
   static constexpr Mode kMode = Config::kMode;
   static constexpr int kTileN = Config::kTileN, kSlabs = Config::kSlabs;
   static constexpr bool kPingPong = Config::kPingPong;
+  static constexpr bool kScalesOnce = !Config::kBlockwise && !Config::kWide;
   static constexpr int kPartN = Config::kPartN;
   using Part = float[kPartN / 2];
   using Factors = float2[kMode == Mode::kBlock ? kTileN / Config::kScaleRun : 1];
 
   __device__ __forceinline__ static int lane() { return threadIdx.x % 32; }
-  __device__ __forceinline__ Barriers& barriers() const { return shared_.barriers; }
+  __device__ __forceinline__ auto& barriers() const { return shared_.barriers; }
   __device__ __forceinline__ int group() const { return warp_ / 4; }
   // The first of the warp's rows of a slab, and the first of the lane's two, within the tile.
   __device__ __forceinline__ int top(int slab) const {
@@ -59,7 +62,7 @@ class Mainloop {
   template <int kN>
   __device__ __forceinline__ void run_tile() {
     float sums[kSlabs][kN / 2];
-    with_fp8_types(params_.x_type, params_.weight_type, [&](auto x, auto weight) {
+    with_operand_types<Config::kWide>(table_.x_type, table_.weight_type, [&](auto x, auto weight) {
       if constexpr (kMode == Mode::kFast) {
         multiply_fast<x(), weight()>(sums);
       } else {
@@ -69,17 +72,17 @@ class Mainloop {
     finish_stores();
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
-      if constexpr (!Config::kBlockwise) scale(sums[slab], row_scales_[slab]);
+      if constexpr (kScalesOnce) scale(sums[slab], row_scales_[slab]);
       epilogue_.write(tile_, top(slab), sums[slab]);
     }
-    if (params_.has_signals) unreported_ = cursor_.slot();
+    if (table_.has_signals) unreported_ = cursor_.slot();
     if (kPingPong) finish_stores();
   }
 
   // In ping-pong: skips the other warpgroup's tile, or waits until that has had the tensor cores.
   __device__ __forceinline__ bool take_tile() {
     if (cursor_.count % 2 != group()) {
-      stage_.skip(params_.k_steps, Config::kStages);
+      stage_.skip(table_.k_steps(tile_), Config::kStages);
       return false;
     }
     look_ahead();
@@ -109,7 +112,7 @@ class Mainloop {
   __device__ __forceinline__ void continue_stores() {
     if (kPingPong || __builtin_expect(--until_store_ != 0, true)) return;
     if (epilogue_.proceed()) {
-      until_store_ = params_.store_interval;
+      until_store_ = table_.store_interval;
     } else {
       finish_stores();
     }
@@ -118,17 +121,17 @@ class Mainloop {
   // Runs while the tile's first product does, or in ping-pong before. The scales have arrived,
   // since the tile's claim has waited for its shard.
   __device__ __forceinline__ void look_ahead() {
-    until_store_ = 1 + (warp_ & params_.store_interval - 1);
+    until_store_ = 1 + (warp_ & table_.store_interval - 1);
     epilogue_.look_ahead(tile_);
-    if constexpr (!Config::kBlockwise) {
+    if constexpr (kScalesOnce) {
+      const RowScales x = table_.x_scales(tile_);
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
-        row_scales_[slab] = {__ldcg(row_scale(params_, tile_, row(slab))),
-                             __ldcg(row_scale(params_, tile_, row(slab) + 8))};
+        row_scales_[slab] = {__ldcg(x.at(row(slab))), __ldcg(x.at(row(slab) + 8))};
       }
       // With row scales this only brings them into L1.
-      const PersistentParams::Weight& weight = params_.weights[tile_.weight()];
-      weight_scale_ = *weight.scales.at(min(tile_.left + 8 * lane(), weight.n - 1));
+      const int last = table_.weights[tile_.weight()].n - 1;
+      weight_scale_ = *table_.weight_scales(tile_).at(min(tile_.left + 8 * lane(), last));
     }
   }
 
@@ -155,9 +158,9 @@ class Mainloop {
     if (!kPingPong) look_ahead();
     // The other warpgroup takes a stage's time to wake up.
     const auto wake_partner = [&] { arrive_once(barriers().issued[group()]); };
-    if (kPingPong && params_.k_steps == 1) wake_partner();
+    if (kPingPong && table_.k_steps(tile_) == 1) wake_partner();
 #pragma unroll 1
-    for (int steps = params_.k_steps; steps > 1; --steps) {
+    for (int steps = table_.k_steps(tile_); steps > 1; --steps) {
       if (kPingPong && steps == 2) wake_partner();
       previous = start_stage<kX, kWeight, true>(sums, previous);
       continue_stores();
@@ -201,7 +204,7 @@ class Mainloop {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) sums[i] = 0;
 #pragma unroll 1
-    for (int steps = params_.k_steps; steps > 1; --steps)
+    for (int steps = table_.k_steps(tile_); steps > 1; --steps)
       finish_stage<kX, kWeight, true>(sums, part);
     finish_stage<kX, kWeight, false>(sums, part);
   }
@@ -270,31 +273,48 @@ class Mainloop {
   // Applies tensor and row scales. `rows` are those of the lane's two rows of x.
   template <int kCount>
   __device__ __forceinline__ void scale(float (&sums)[kCount], float2 rows) const {
-    const PersistentParams::Weight& weight = params_.weights[tile_.weight()];
-    if (__builtin_expect(weight.scales.scaling == Scaling::kTensor, true)) {
+    const Scales& scales = table_.weight_scales(tile_);
+    if (__builtin_expect(scales.scaling == Scaling::kTensor, true)) {
       const float upper = rows.x * weight_scale_, lower = rows.y * weight_scale_;
 #pragma unroll
       for (int i = 0; i < kCount; ++i) sums[i] *= i & 2 ? lower : upper;
       return;
     }
-    const int64_t stride = weight.scales.row_stride;
-    const int first_col = tile_.left + lane() % 4 * 2, remaining = weight.n - first_col;
-    const float* at = weight.scales.data + first_col * stride;
+    const int64_t stride = scales.row_stride;
+    const int first_col = tile_.left + lane() % 4 * 2;
+    const int n = table_.weights[tile_.weight()].n, remaining = n - first_col;
+    const float* at = scales.data + first_col * stride;
+    // Most tiles need no checks, which would take longer than the products.
+    if (stride == 1 && tile_.left + 2 * kCount <= n &&
+        reinterpret_cast<uintptr_t>(scales.data) % 8 == 0) {
+      return scale_by(sums, rows,
+                      [&](int j) { return reinterpret_cast<const float2*>(at)[4 * j]; });
+    }
+    scale_by(sums, rows, [&](int j) {
+      const float2 pair{8 * j < remaining ? *at : 0, 8 * j + 1 < remaining ? at[stride] : 0};
+      at += 8 * stride;
+      return pair;
+    });
+  }
+
+  // `cols(j)` gives the scales of the lane's j-th pair of columns, in that order.
+  template <int kCount, typename Cols>
+  __device__ __forceinline__ static void scale_by(float (&sums)[kCount], float2 rows, Cols cols) {
 #pragma unroll
-    for (int j = 0; j < kCount / 4; ++j, at += 8 * stride) {
-      const float first = 8 * j < remaining ? *at : 0, second = 8 * j < remaining ? at[stride] : 0;
+    for (int j = 0; j < kCount / 4; ++j) {
+      const auto [first, second] = cols(j);
       sums[4 * j] *= rows.x * first, sums[4 * j + 1] *= rows.x * second;
       sums[4 * j + 2] *= rows.y * first, sums[4 * j + 3] *= rows.y * second;
       // Keeps the loads from all going first, and spilling.
-      if (j % (kPingPong ? 4 : 16) == (kPingPong ? 3 : 15)) pin(sums);
+      if (j % (kPingPong ? 4 : 8) == (kPingPong ? 3 : 7)) pin(sums);
     }
   }
 
-  const PersistentParams& params_;
+  const Table& table_;
   typename Config::Shared& shared_;
   const int warp_;
   Epilogue epilogue_;
-  TileCursor cursor_;
+  TileCursor<Tile> cursor_;
   StageCursor stage_;
   Tile tile_;
   float2 row_scales_[kSlabs];

@@ -2,6 +2,6 @@
 
 namespace fp8overlap::sm90 {
 
-template void launch_mode<Mode::kBlock>(const PersistentParams&, const TileShape&, cudaStream_t);
+template void launch_mode<Mode::kBlock>(const ShardTable&, const TileShape&, cudaStream_t);
 
 }  // namespace fp8overlap::sm90

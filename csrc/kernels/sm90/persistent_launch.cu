@@ -5,7 +5,7 @@
 #include "cuda/context.h"
 #include "cuda/runtime.h"
 #include "kernels/sm90/gemm.h"
-#include "kernels/sm90/params.h"
+#include "kernels/sm90/shard_table.cuh"
 #include "kernels/sm90/tensor_map.h"
 
 namespace fp8overlap {
@@ -37,7 +37,7 @@ struct Cover {
   }
 };
 
-void describe_sources(const steps::FusedGemm& step, PersistentParams& params) {
+void describe_sources(const steps::FusedGemm& step, ShardTable& params) {
   Cover covers[kNumSources];
   for (int index = 0; index < params.num_shards; ++index) {
     const Matrix& source = step.shards[index].source.data;
@@ -61,15 +61,15 @@ void describe_sources(const steps::FusedGemm& step, PersistentParams& params) {
     entry.scale_col_stride = scales.col_stride;
   }
   params.x_type = covers[0].whole.type;
-  params.k_steps = ceil_div(covers[0].whole.cols, kTileK);
+  params.num_steps = ceil_div(covers[0].whole.cols, kTileK);
 }
 
-void describe_weights(const steps::FusedGemm& step, PersistentParams& params) {
+void describe_weights(const steps::FusedGemm& step, ShardTable& params) {
   const int tile_n = step.tiling.tile_n;
   for (size_t index = 0; index < step.weights.size(); ++index) {
     const auto& [data, scales] = step.weights[index];
     params.weight_maps[index] = tensor_map(data, weight_box_rows(tile_n), kTileK);
-    PersistentParams::Weight& weight = params.weights[index];
+    Weight& weight = params.weights[index];
     weight.scales = scales;
     weight.bias = step.biases.at(index).data;
     params.has_addends |= weight.bias != nullptr;
@@ -80,7 +80,7 @@ void describe_weights(const steps::FusedGemm& step, PersistentParams& params) {
 }
 
 // One weight's output, and for the first weight the FP8 wire.
-void describe_destinations(const steps::FusedGemm& step, size_t weight, PersistentParams& params) {
+void describe_destinations(const steps::FusedGemm& step, size_t weight, ShardTable& params) {
   const int tile_n = step.tiling.tile_n;
   Cover out, wire;
   for (const steps::Shard& shard : step.shards) {
@@ -116,8 +116,7 @@ void describe_destinations(const steps::FusedGemm& step, size_t weight, Persiste
   }
 }
 
-void describe_order(const steps::FusedGemm& step, const Context& context,
-                    PersistentParams& params) {
+void describe_order(const steps::FusedGemm& step, const Context& context, ShardTable& params) {
   for (int index = 0; index < params.num_shards; ++index) {
     ShardEntry& entry = params.shards[index];
     entry.wait = context.address_of(step.shards[index].wait);
@@ -142,7 +141,7 @@ void launch_table(const steps::FusedGemm& step, const TileShape& shape, bool acc
                   const Context& context) {
   require(step.weights.size() <= kMaxFusedWeights && step.shards.size() <= kMaxRanks,
           "a shorter table");
-  PersistentParams params{};
+  ShardTable params{};
   params.state = context.peers().state;
   params.num_shards = step.shards.size();
   params.accumulate = params.has_addends = accumulate;
@@ -152,7 +151,7 @@ void launch_table(const steps::FusedGemm& step, const TileShape& shape, bool acc
   for (size_t weight = 0; weight < step.weights.size(); ++weight) {
     describe_destinations(step, weight, params);
   }
-  params.store_interval = params.has_signals || params.k_steps < 8 ? 1 : 2;
+  params.store_interval = params.has_signals || params.num_steps < 8 ? 1 : 2;
   constexpr decltype(&launch_mode<Mode::kFast>) kLaunchers[] = {
       launch_mode<Mode::kFast>, launch_mode<Mode::kPromoted>, launch_mode<Mode::kBlock>,
       launch_mode<Mode::kBlockRows>};

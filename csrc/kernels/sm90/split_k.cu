@@ -62,10 +62,11 @@ class Block {
     if (warp < num_consumers) {
       wait_for_prerequisites();
       launch_dependents();
-      with_fp8_types(params_.weight.data.type, params_.x.data.type, [&](auto weight, auto x) {
-        blockwise() ? multiply<weight(), x(), true>(sums, warp)
-                    : multiply<weight(), x(), false>(sums, warp);
-      });
+      with_operand_types<false>(params_.weight.data.type, params_.x.data.type,
+                                [&](auto weight, auto x) {
+                                  blockwise() ? multiply<weight(), x(), true>(sums, warp)
+                                              : multiply<weight(), x(), false>(sums, warp);
+                                });
     } else {
       if (warp > num_consumers) {
         load_scales();

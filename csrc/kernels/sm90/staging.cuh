@@ -7,11 +7,11 @@
 namespace fp8overlap::sm90 {
 
 // Chunks side by side, each 16 rows of kChunkCols elements of kSize bytes.
-template <int kChunkCols, int kSize>
+template <typename Table, int kChunkCols, int kSize>
 class StagedRows {
  public:
-  __device__ __forceinline__ StagedRows(const PersistentParams& params, char* room)
-      : params_(params), room_(room) {}
+  __device__ __forceinline__ StagedRows(const Table& table, char* room)
+      : table_(table), room_(room) {}
 
   // Waits until TMA has read what was there. All stores must have been started.
   __device__ __forceinline__ static void acquire() {
@@ -26,25 +26,25 @@ class StagedRows {
   }
 
   // Sends the chunks to the tile's rows from `top` on. If those rows adjoin in the matrix, they are
-  // left for TMA, which `proceed` and `flush` start. At the end of a shard or a segment the lanes
-  // store them at once, row by row.
-  __device__ __forceinline__ void send(const Tile& tile, int top, int num_chunks,
+  // left for TMA, which `proceed` and `flush` start. At the end of a shard, a segment or a group
+  // the lanes store them at once, row by row.
+  __device__ __forceinline__ void send(const typename Table::Tile& tile, int top, int num_chunks,
                                        const CUtensorMap& map, const Output& out) {
     const int lane = threadIdx.x % 32;
     ptx::fence_proxy_async(ptx::space_shared);
     __syncwarp();
     map_ = &map, left_ = tile.left, top_ = tile.out_top + top, unsent_ = num_chunks;
     if (__builtin_expect(tile.out_top >= 0, true)) return;
-    top_ = uniform(out_rows(params_, tile.shard(), tile.top + top, kWarpRows));
+    top_ = uniform(out_rows(table_, tile, top, kWarpRows));
     unsent_ = top_ < 0 ? 0 : num_chunks;
     if (unsent_) return;
 #pragma unroll 1
     for (int first = 0; first < num_chunks * kWarpRows; first += 32 / kVectors) {
       const int line = first + lane / kVectors;
       const int chunk = line / kWarpRows, row = line % kWarpRows;
-      const int to = out_row(params_, tile.shard(), tile.top + top + row);
+      const int to = table_.out_row(tile, top + row);
       const int col = tile.left + chunk * kChunkCols + lane % kVectors * (16 / kSize);
-      if (to < 0 || col >= params_.weights[tile.weight()].n) continue;
+      if (to < 0 || col >= table_.weights[tile.weight()].n) continue;
       *reinterpret_cast<uint4*>(out.data + to * out.row_bytes + int64_t{col} * kSize) =
           *reinterpret_cast<const uint4*>(vector(chunk, row, lane % kVectors));
     }
@@ -73,10 +73,10 @@ class StagedRows {
   static constexpr int kRowBytes = kChunkCols * kSize, kVectors = kRowBytes / 16;
 
   __device__ __forceinline__ void store(int chunk) const {
-    store_box(*map_, left_ + chunk * kChunkCols, top_, vector(chunk, 0, 0), params_.evicts_first);
+    store_box(*map_, left_ + chunk * kChunkCols, top_, vector(chunk, 0, 0), table_.evicts_first);
   }
 
-  const PersistentParams& params_;
+  const Table& table_;
   char* const room_;
   const CUtensorMap* map_;
   int left_, top_, unsent_ = 0;

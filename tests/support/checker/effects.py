@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from fp8overlap._schedule import steps
+from fp8overlap._schedule import expert_steps, steps
 from fp8overlap._schedule.memory import Operand, View
 from fp8overlap._schedule.sources import Activated, Normalized, Source
 from fp8overlap._schedule.steps import Flag
@@ -57,7 +57,9 @@ def effects(step: steps.DataStep | steps.Begin) -> list[Effect]:
             target = steps.Target(step.target, given=step.given)
             return [_cast(steps.CastJob(Operand(step.source), target))]
         case steps.RowCast():
-            return [_cast(steps.CastJob(step.source, steps.Target(step.target)))]
+            rows, copies = step.spread or (None, None)
+            writes = [view for each in (step.target, copies) if each for view in views_of(each)]
+            return [Effect(reads=[*_inputs(step.source), step.end, rows], writes=writes)]
         case steps.Amax():
             return [Effect(reads=[step.history], writes=[step.reset]), *map(_amax, step.jobs)]
         case steps.Cast():
@@ -75,6 +77,40 @@ def effects(step: steps.DataStep | steps.Begin) -> list[Effect]:
             ]
         case steps.UpdateAmaxHistory():
             return [Effect(reads=[step.history, *step.observed], writes=[step.history])]
+    return [_expert_effect(step)]
+
+
+def _expert_effect(step: expert_steps.ExpertStep) -> Effect:
+    """Whole matrices are named, although only their rows up to the last group's end are touched."""
+    match step:
+        case expert_steps.Route():
+            writes = [step.ends, step.rows, step.choices]
+            return Effect(reads=[step.ids], writes=writes, spoils=[step.counts])
+        case expert_steps.CheckOffsets():
+            return Effect(reads=[step.offsets], writes=[step.ends, step.out])
+        case expert_steps.LargestScales():
+            tables = [(job.scales, job.groups.ends, job.groups.choices) for job in step.jobs]
+            return Effect(reads=sum(tables, ()), writes=[job.target for job in step.jobs])
+        case expert_steps.GroupCast():
+            data, *scales = views_of(step.target.operand)
+            reads = [*views_of(step.source), step.groups.ends, step.groups.choices]
+            if step.target.operand.scaling == "tensor":
+                return Effect(reads=reads + scales, writes=[data])
+            return Effect(reads=reads, writes=[data, *scales])
+        case expert_steps.GroupedGemm():
+            reads = [*views_of(step.x), *views_of(step.weight.operand), step.ends]
+            return Effect(reads=[*reads, step.few_rows and step.few_rows.ids], writes=[step.out])
+        case expert_steps.GroupedWeightGrad():
+            reads = [*views_of(step.grad.operand), *views_of(step.x.operand), step.ends]
+            return Effect(reads=reads + [step.out] * step.accumulate, writes=[step.out])
+        case expert_steps.ActivationGradient():
+            results = [
+                view for each in (step.value, *step.grads) if each for view in views_of(each)
+            ]
+            reads = [*_inputs(step.source), step.end, step.choices, step.weights]
+            return Effect(reads=reads, writes=[*results, step.weight_grads])
+        case expert_steps.Combine():
+            return Effect(reads=[step.source, step.rows, step.weights], writes=[step.out])
 
 
 def all_effects(step: steps.Step) -> list[Effect]:

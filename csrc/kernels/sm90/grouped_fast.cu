@@ -1,0 +1,8 @@
+#include "kernels/sm90/persistent.cuh"
+
+namespace fp8overlap::sm90 {
+
+template void launch_groups<Mode::kFast, false>(const GroupTable&, int, cudaStream_t);
+template void launch_groups<Mode::kFast, true>(const GroupTable&, int, cudaStream_t);
+
+}  // namespace fp8overlap::sm90

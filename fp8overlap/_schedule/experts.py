@@ -1,0 +1,207 @@
+"""Plans both passes of a mixture's experts on one rank. expert_steps.py explains the words.
+
+::
+
+    forward    route | cast and spread x | gate and up | activation | down | weighted sum
+    backward   cast and spread dy | down's dgrad | activation | gate and up's dgrad | sum | wgrads
+
+The routing weights are applied last in forward, so the rows of ``dy`` need none. Their gradient is
+the dot product of the activation with its gradient, so the output of down need not be saved.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from . import grouped
+from .builder import Builder
+from .expert_steps import ActivationGradient, Combine, Groups, Route, Spread
+from .grouped import Arena, GroupedWeight, Rows, Scratch, WeightGradient
+from .memory import BLOCK, Operand, Type, View, ceil_div
+from .sources import Activated, Activation
+from .steps import MAIN, RowCast
+
+#: One thread block sorts up to this many choices. More are shared out, among a bounded number of
+#: blocks, since each of those reads the counts of all the others.
+_CHOICES_OF_ONE_BLOCK, _CHOICES_A_BLOCK, _MAX_ROUTING_BLOCKS = 1024, 512, 128
+
+
+class Routing(NamedTuple):
+    """The results of ``Route``."""
+
+    ends: View
+    rows: View
+    choices: View
+
+    @classmethod
+    def lay_out(cls, arena: Arena, tokens: int, top_k: int, num_experts: int) -> Routing:
+        shapes = (1, num_experts), (tokens, top_k), (tokens * top_k, 1)
+        return cls(*(arena.matrix(*shape, Type.INT32) for shape in shapes))
+
+    def of_rows(self) -> Groups:
+        return Groups(self.ends.cols, ends=self.ends)
+
+    def of_tokens(self) -> Groups:
+        return self.of_rows()._replace(choices=self.choices, top_k=self.rows.cols)
+
+
+class Mixture(NamedTuple):
+    """What both passes work on. ``rows`` is the number of tokens times ``top_k``."""
+
+    #: [experts, 2 * ffn, hidden] with the gate's rows first, or without a gate half as many.
+    gate_up: GroupedWeight
+    #: [experts, hidden, ffn].
+    down: GroupedWeight
+    activation: Activation
+    #: [tokens, top_k].
+    weights: View
+    routing: Routing
+    #: [tokens, hidden]: the input as gate and up's gradient takes it, if that may be wanted.
+    x: Operand | None
+    #: 16-bit [rows, gate_up's rows, padded]: their output.
+    hidden: View
+
+    @property
+    def ffn_size(self) -> int:
+        return self.down.in_features
+
+    def activated(self) -> Activated:
+        ffn, is_gated = self.ffn_size, self.gate_up.given.rows > self.ffn_size
+        up = self.hidden.take_cols(ffn, ffn) if is_gated else None
+        return Activated(self.activation, self.hidden.take_cols(0, ffn), up)
+
+
+class Gradients(NamedTuple):
+    """Those that backward is to compute."""
+
+    x: View | None
+    #: FP32 [tokens, top_k].
+    weights: View | None
+    gate_up: WeightGradient | None
+    down: WeightGradient | None
+
+
+def forward(builder: Builder, mixture: Mixture, x: View, ids: View, out: View) -> None:
+    """``x`` and ``out`` are [tokens, hidden], and ``ids`` is [tokens, top_k]."""
+    gate_up, down, routing = mixture.gate_up, mixture.down, mixture.routing
+    scratch, ends, num_rows = Scratch(builder), routing.ends, routing.choices.rows
+    if not num_rows:
+        grouped.zero(builder, out)
+        return
+    with scratch.scope():
+        # The longest kernel comes first, so that the host can queue the short ones meanwhile.
+        weight = gate_up.forward(builder, scratch)
+        counts = scratch.matrix(_num_routing_blocks(num_rows), ends.cols, Type.INT32)
+        builder.add(Route(MAIN, ids, *routing, counts))
+        rows = gate_up.arithmetic.input_rows(scratch, num_rows, x.cols)
+        saved = mixture.x if rows.scales else None
+        builder.add(RowCast(MAIN, Operand(x), saved, True, spread=Spread(routing.rows, rows)))
+        grouped.multiply(
+            builder, rows, weight, ends, mixture.hidden, gate_up.arithmetic.fast_accum, ids
+        )
+    weight = down.forward(builder, scratch)
+    rows = down.arithmetic.input_rows(scratch, num_rows, mixture.ffn_size)
+    builder.add(RowCast(MAIN, mixture.activated(), rows, True, grouped.last_end(ends)))
+    outputs = scratch.rows(num_rows, x.cols, down.arithmetic.wide_type, None).data
+    grouped.multiply(builder, rows, weight, ends, outputs, down.arithmetic.fast_accum)
+    builder.add(Combine(MAIN, outputs, routing.rows, mixture.weights, out))
+
+
+def _num_routing_blocks(num_choices: int) -> int:
+    if num_choices <= _CHOICES_OF_ONE_BLOCK:
+        return 1
+    return min(ceil_div(num_choices, _CHOICES_A_BLOCK), _MAX_ROUTING_BLOCKS)
+
+
+def backward(builder: Builder, mixture: Mixture, grad: View, wanted: Gradients) -> None:
+    """``grad`` is that of the output, [tokens, hidden]."""
+    gate_up, down, routing = mixture.gate_up, mixture.down, mixture.routing
+    if not routing.choices.rows:
+        grouped.zero(builder, *wanted)
+        return
+    # The largest result is written last, so until then its memory serves as scratch.
+    is_spare = wanted.gate_up and not wanted.gate_up.accumulate
+    scratch = Scratch(builder, wanted.gate_up.out if wanted.gate_up and is_spare else None)
+    num_rows, num_hidden = routing.choices.rows, gate_up.given.rows
+    hidden_grad = None
+    if wanted.x or wanted.gate_up:
+        hidden_grad = _hidden_gradient(scratch, mixture)
+    with scratch.scope():
+        tokens, value = Operand(grad), None
+        if wanted.down:
+            value = down.arithmetic.input_rows(scratch, num_rows, mixture.ffn_size)
+            if value.scales:
+                tokens = down.arithmetic.gradient_rows(scratch, grad.rows, grad.cols)
+        with scratch.scope():
+            value_grad = _value_gradient(builder, scratch, mixture, grad, tokens)
+            grouped.zero(builder, wanted.weights)
+            source, end = (
+                mixture.activated()._replace(grad=value_grad),
+                grouped.last_end(routing.ends),
+            )
+            halves = _halves(mixture, hidden_grad) if hidden_grad else ()
+            builder.add(
+                ActivationGradient(
+                    MAIN,
+                    source,
+                    end,
+                    routing.choices,
+                    mixture.weights,
+                    value,
+                    halves,
+                    wanted.weights,
+                )
+            )
+        if wanted.down and value:
+            factors = (
+                Rows(tokens, routing.of_tokens(), grad.cols),
+                Rows(value, routing.of_rows(), mixture.ffn_size),
+            )
+            grouped.weight_gradient(builder, scratch, down.arithmetic, factors, wanted.down)
+    if wanted.x and hidden_grad:
+        with scratch.scope():
+            weight, arithmetic = gate_up.transposed(builder, scratch), gate_up.arithmetic
+            rows = scratch.rows(num_rows, grad.cols, arithmetic.wide_type, None).data
+            grouped.multiply(
+                builder, hidden_grad, weight, routing.ends, rows, arithmetic.fast_accum
+            )
+            builder.add(Combine(MAIN, rows, routing.rows, None, wanted.x))
+    if wanted.gate_up and hidden_grad:
+        assert mixture.x
+        factors = (
+            Rows(hidden_grad, routing.of_rows(), num_hidden),
+            Rows(mixture.x, routing.of_tokens(), grad.cols),
+        )
+        grouped.weight_gradient(
+            builder, Scratch(builder), gate_up.arithmetic, factors, wanted.gate_up
+        )
+
+
+def _hidden_gradient(scratch: Scratch, mixture: Mixture) -> Operand:
+    """Room for the gradient of gate and up's output."""
+    arithmetic, cols = mixture.gate_up.arithmetic, mixture.gate_up.given.rows
+    if arithmetic.scaling == "block" and cols > mixture.ffn_size and mixture.ffn_size % BLOCK:
+        arithmetic = arithmetic._replace(scaling="row")  # A block would hold parts of both.
+    return arithmetic.gradient_rows(scratch, mixture.hidden.rows, cols)
+
+
+def _halves(mixture: Mixture, whole: Operand) -> tuple[Operand, ...]:
+    """The gate's columns and those of up. The last ones include the padding."""
+    ffn = mixture.ffn_size
+    if mixture.gate_up.given.rows == ffn:
+        return (whole,)
+    return whole.take_cols(0, ffn), whole.take_cols(ffn, whole.data.cols - ffn)
+
+
+def _value_gradient(
+    builder: Builder, scratch: Scratch, mixture: Mixture, grad: View, tokens: Operand
+) -> View:
+    """The gradient of down's input, without the routing weights. FP8 ``tokens`` get ``grad``."""
+    routing, arithmetic = mixture.routing, mixture.down.arithmetic
+    result = scratch.rows(routing.choices.rows, mixture.ffn_size, arithmetic.wide_type, None).data
+    weight = mixture.down.transposed(builder, scratch)
+    rows = arithmetic.gradient_rows(scratch, routing.choices.rows, grad.cols)
+    kept = tokens if tokens.scales else None
+    builder.add(RowCast(MAIN, Operand(grad), kept, True, spread=Spread(routing.rows, rows)))
+    grouped.multiply(builder, rows, weight, routing.ends, result, arithmetic.fast_accum)
+    return result.take_cols(0, mixture.ffn_size)
