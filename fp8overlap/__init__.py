@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from ._buffer.user_buffer import UserBuffer
 from ._errors import AlignmentError, PeerError
+from ._nn.experts import Experts, experts, grouped_linear
 from ._nn.functional import column_parallel_linear, mlp, row_parallel_linear
 from ._nn.layers import ColumnParallelLinear, Linear, RowParallelLinear
 from ._nn.mlp import MLP
@@ -27,6 +28,7 @@ __all__ = [
     "MLP",
     "AlignmentError",
     "ColumnParallelLinear",
+    "Experts",
     "Linear",
     "PeerError",
     "QuantizedTensor",
@@ -38,10 +40,12 @@ __all__ = [
     "column_parallel_linear",
     "configure_gemm",
     "debug_alignment",
+    "experts",
     "from_pretrained",
     "gemm",
     "gemm_all_reduce",
     "gemm_reduce_scatter",
+    "grouped_linear",
     "mlp",
     "parallelize",
     "quantize",

@@ -16,6 +16,7 @@ import torch
 
 from .. import _torch
 from .._executor.plan import Tensors
+from .._executor.types import WIDE_DTYPES
 from .._ops import prepared
 from .._ops.operators import Operator
 from .._torch import PLAIN_TYPES
@@ -169,6 +170,37 @@ class Passes:
         state = self, call, tensors, owners, peers, identity, roles
         outputs = _apply(state, *map(given.get, roles.names))
         return tensors.update(zip(roles.outputs, outputs))  # noqa: B905
+
+
+def check_backward_tensors(
+    name: str, tensors: Tensors, shapes: Mapping[str, Sequence[int]], main_grads: Mapping[str, str]
+) -> None:
+    """What was saved may have been through hooks, and what was not may have been replaced.
+
+    Args:
+        shapes: those that forward left, by the tensors' names.
+        main_grads: the name of each weight's main gradient, by the weight's name.
+    """
+    device = next(iter(tensors.values())).device  # The output's gradient comes first.
+    for weight, key in main_grads.items():
+        main, size = tensors.get(key), tensors[weight].shape
+        fits = main is None or (main.shape == size and main.device == device)
+        if main is not None and not (fits and main.dtype in WIDE_DTYPES):
+            raise ValueError(
+                f"{name}: weight.main_grad is {main.dtype} of shape {list(main.shape)} on "
+                f"{main.device}; make it float32 of shape {list(size)} on {device}."
+            )
+    for key, tensor in tensors.items():
+        if tensor.device != device:
+            raise ValueError(
+                f"{name}: a tensor saved for backward is on {tensor.device} and the gradient on "
+                f"{device}. Have the saved-tensor hook move it back."
+            )
+        if key in shapes and tensor.shape != shapes[key]:
+            raise ValueError(
+                f"{name}: {key} has shape {list(tensor.shape)} in backward; forward left it as "
+                f"{list(shapes[key])}. A saved-tensor hook must give back what it was given."
+            )
 
 
 def _needs_operator(tensors: Tensors) -> bool:

@@ -21,7 +21,7 @@ from .._schedule.sources import Activation
 from .._schedule.steps import Product, Schedule
 from .._schedule.topology import Options
 from . import norms
-from .autograd import Passes
+from .autograd import Passes, check_backward_tensors
 from .block import HIDDEN, Block, Stage
 
 
@@ -222,9 +222,7 @@ class Backward(NamedTuple):
         return results
 
     def _check(self, tensors: Tensors) -> None:
-        """What was saved may have been through hooks, and what was not may have been replaced."""
         block, x_shape = self.forward.block, tuple(self.x_shape)
-        device = tensors[block.weights[0].grad].device
         shapes = {"x": x_shape, **dict.fromkeys(norms.PARAMETERS, (block.norm.width,))}
         if block.activation:
             block.check_widths(tensors, x_shape[-1])
@@ -233,26 +231,8 @@ class Backward(NamedTuple):
             shapes[names.weight] = shape = (tensors[names.grad].shape[-1], x_shape[-1])
             shapes[names.grad] = (*block.leading_shape(block.first, x_shape), shape[0])
         shapes |= {key: each.shape for key, each in self.forward.saved(tensors, x_shape).items()}
-        for names in block.weights:
-            main, size = tensors.get(names.main_grad), tensors[names.weight].shape
-            fits = main is None or (main.shape == size and main.device == device)
-            if main is not None and not (fits and main.dtype in WIDE_DTYPES):
-                raise ValueError(
-                    f"{block.name}: weight.main_grad is {main.dtype} of shape {list(main.shape)} "
-                    f"on {main.device}; make it float32 of shape {list(size)} on {device}."
-                )
-        for key, tensor in tensors.items():
-            if tensor.device != device:
-                raise ValueError(
-                    f"{block.name}: a tensor saved for backward is on {tensor.device} and the "
-                    f"gradient on {device}. Have the saved-tensor hook move it back."
-                )
-            if key in shapes and tensor.shape != shapes[key]:
-                raise ValueError(
-                    f"{block.name}: {key} has shape {list(tensor.shape)} in backward; forward left "
-                    f"it as {list(shapes[key])}. A saved-tensor hook must give back what it was "
-                    "given."
-                )
+        main_grads = {names.weight: names.main_grad for names in block.weights}
+        check_backward_tensors(block.name, tensors, shapes, main_grads)
 
     def _gradients(self, arguments: Arguments, stage: Stage) -> Gradients:
         """Where the gradients of a stage's weights and biases go."""

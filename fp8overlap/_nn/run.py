@@ -125,12 +125,8 @@ def run_block(
         if kind == "row" or sequence_parallel or down:
             tell_peers(site, [*(weight.data for weight in weights), x], error)
         raise
-    dtype = out_dtype = x.dtype
-    if (compiles or _torch.any_autocast()) and not x.is_meta:
-        place = "cuda" if x.is_cuda else "cpu"
-        if torch.is_autocast_enabled(place):
-            dtype = torch.get_autocast_dtype(place)
-            out_dtype = torch.float32 if down and down.residual and dtype != x.dtype else dtype
+    dtype = compute_dtype(x, compiles)
+    out_dtype = torch.float32 if down and down.residual and dtype != x.dtype else dtype
     block = (_describe if compiles else _described)(
         (name, bool(sequence_parallel), ranks, dim, sizes),
         (method, dtype, out_dtype, form),
@@ -157,6 +153,15 @@ def _describe(*groups: tuple[Any, ...]) -> Block:
 
 #: Each description is built once, which also makes the look-up of its plan quick.
 _described = functools.lru_cache(1024)(_describe)
+
+
+def compute_dtype(x: torch.Tensor, compiles: bool) -> torch.dtype:
+    """Autocast's type if that is on, and otherwise the input's."""
+    if (compiles or _torch.any_autocast()) and not x.is_meta:
+        place = "cuda" if x.is_cuda else "cpu"
+        if torch.is_autocast_enabled(place):
+            return torch.get_autocast_dtype(place)
+    return x.dtype
 
 
 def _add_stage(
