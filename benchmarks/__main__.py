@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import sys
 
+import torch
 from torch import nn
 
 from fp8overlap import QuantizedTensor
 from fp8overlap._cli import bench
+from fp8overlap._cli.bench.mixtures import Entry, Problem
 from fp8overlap._cli.bench.mlp_variants import Plain
 from fp8overlap._cli.bench.rivals import Call, Race, Rivals
 
-from . import pytorch, te
+from . import experts, pytorch, te
 from .availability import is_installed
 
 
@@ -36,6 +39,13 @@ class OtherLibraries(Rivals):
         if not is_installed("transformer_engine", notes):
             return {}
         return te.block_on_ranks(plain, tokens, race, notes)
+
+    def experts(self, problem: Problem, notes: list[str]) -> dict[str, Entry]:
+        torch.compiler.reset()  # Each shape would count towards its limit of recompilations.
+        found: dict[str, Entry] = {"bf16": functools.partial(experts.compiled_bf16, problem)}
+        if is_installed("transformer_engine", notes):
+            found |= experts.in_transformer_engine(problem)
+        return found
 
     def overlapped(
         self, suite: str, x: QuantizedTensor, weight: QuantizedTensor, race: Race, notes: list[str]

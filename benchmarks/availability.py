@@ -6,10 +6,10 @@ import importlib.util
 from collections.abc import Callable
 from typing import TypeVar
 
+from fp8overlap._cli.bench.rivals import FAILURES, describe_failure
 from fp8overlap._cli.bench.world import of_all_ranks
 
 T = TypeVar("T")
-_FAILURES = (RuntimeError, ValueError, AttributeError, ImportError, AssertionError, OSError)
 
 
 def is_installed(package: str, notes: list[str]) -> bool:
@@ -24,9 +24,8 @@ def if_it_runs(what: str, make: Callable[[], dict[str, T]], notes: list[str]) ->
     variants, reason = {}, None
     try:
         variants = make()
-    except _FAILURES as error:
-        first_line = str(error).strip().partition("\n")[0]
-        reason = f"{type(error).__name__}: {first_line}"
+    except FAILURES as error:
+        reason = describe_failure(error)
     if reason := next(filter(None, of_all_ranks(reason)), None):
         notes.append(f"{what} does not run here: {reason}")
         return {}

@@ -17,25 +17,60 @@ import torch
 import torch.distributed as dist
 from tqdm import tqdm
 
+from ..._schedule.expert_steps import MAX_EXPERTS
 from ...testing import init_ranks
-from . import all_reduce, decode, gemm, layer, mlp, overlap, ranks, report, sweep
+from . import (
+    all_reduce,
+    decode,
+    experts,
+    experts_decode,
+    gemm,
+    layer,
+    mlp,
+    overlap,
+    ranks,
+    report,
+    sweep,
+)
 from .cases import Job, Row, Selection
+from .mixtures import ROUTINGS, MixtureShape
 from .rivals import Rivals
 from .simulated import LINKS
 
 _OVERLAP_SUITES = ("all_gather", "reduce_scatter")
 _SWEEP_SUITES = ("sweep_gemm", "sweep_layer")
 _USUAL_SUITES = ("gemm", *_OVERLAP_SUITES, "layer", "mlp", "decode")
-_ONE_GPU_SUITES = (*_USUAL_SUITES, "sweep", *_SWEEP_SUITES)
+_ONE_GPU_SUITES = (*_USUAL_SUITES, "experts", "experts_decode", "sweep", *_SWEEP_SUITES)
 _RANK_SUITES = (*_OVERLAP_SUITES, "all_reduce", "mlp")
 _SUITES = (*_ONE_GPU_SUITES, "all_reduce")
+_MODULES = {
+    "gemm": gemm,
+    "layer": layer,
+    "decode": decode,
+    "experts": experts,
+    "experts_decode": experts_decode,
+}
+_MIXTURE_FORM = "TOKENSxTOP_KxEXPERTSxHIDDENxFFN"
+
+
+def _sizes(text: str, form: str, example: str) -> list[int]:
+    sizes = text.split("x")
+    if text.count("x") != form.count("x") or not all(s.isdecimal() and int(s) for s in sizes):
+        raise argparse.ArgumentTypeError(f"{text!r} is not {form}, as in {example}")
+    return [*map(int, sizes)]
+
+
+def _mixture(text: str) -> MixtureShape:
+    shape = MixtureShape(*_sizes(text, _MIXTURE_FORM, "8192x8x64x2048x1024"))
+    if not max(shape.top_k, 2) <= shape.experts <= MAX_EXPERTS:
+        raise argparse.ArgumentTypeError(
+            f"EXPERTS of {text} must be from 2 to {MAX_EXPERTS}, and at least TOP_K"
+        )
+    return shape
 
 
 def _shape(text: str) -> tuple[int, int, int]:
-    sizes = text.split("x")
-    if len(sizes) != 3 or not all(size.isdecimal() and int(size) for size in sizes):
-        raise argparse.ArgumentTypeError(f"{text!r} is not TOKENSxNxK, as in 8192x3584x4096")
-    tokens, n, k = map(int, sizes)
+    tokens, n, k = _sizes(text, "TOKENSxNxK", "8192x3584x4096")
     if n % 16 or k % 16:
         raise argparse.ArgumentTypeError(f"N and K of {text} must be multiples of 16")
     return tokens, n, k
@@ -50,8 +85,12 @@ def _count(text: str) -> int:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     many = functools.partial(add, nargs="+", action="extend")
-    many("--suite", choices=_SUITES, help="default: all that suit the ranks, but no sweep")
+    many(
+        "--suite", choices=_SUITES, help="default: all that suit the ranks, but sweeps and experts"
+    )
     many("--shape", type=_shape, metavar="TOKENSxNxK", help="default: Llama 3's and GPT-3's")
+    many("--mixture", type=_mixture, metavar=_MIXTURE_FORM, help="shapes of the experts' suites")
+    many("--routing", choices=ROUTINGS, help="skewed: one expert gets half of all rows")
     many("--tokens", type=_count, help="token counts to put in place of each shape's")
     many("--link", choices=LINKS, help="how the simulated peers are connected; default: all")
     add("--copy-signals", action="store_true", help="simulated peers signal with 4-byte copies")
@@ -101,9 +140,15 @@ def _measure(arguments: argparse.Namespace, rivals: Rivals) -> report.Results | 
     named = arguments.suite or (_RANK_SUITES if distributed else _USUAL_SUITES)
     suites = [part for suite in named for part in (_SWEEP_SUITES if suite == "sweep" else [suite])]
     selection = Selection(
-        arguments.shape, arguments.tokens, arguments.link or LINKS, arguments.rounds,
-        arguments.copy_signals, rivals,
-    )  # fmt: skip
+        given_shapes=arguments.shape,
+        tokens=arguments.tokens,
+        links=arguments.link or LINKS,
+        rounds=arguments.rounds,
+        copy_signals=arguments.copy_signals,
+        rivals=rivals,
+        given_mixtures=arguments.mixture,
+        routings=arguments.routing or ["usual"],
+    )
     results: report.Results = {
         "device": torch.cuda.get_device_name(device),
         "rows": [],
@@ -126,8 +171,7 @@ def _measure(arguments: argparse.Namespace, rivals: Rivals) -> report.Results | 
         elif suite in _SWEEP_SUITES:
             jobs += sweep.jobs(suite, selection)
         else:
-            module = {"gemm": gemm, "layer": layer, "decode": decode}[suite]
-            jobs += module.jobs(selection, results["notes"])
+            jobs += _MODULES[suite].jobs(selection, results["notes"])
     reports = not distributed or dist.get_rank() == 0
     for job in tqdm(jobs, desc="bench", disable=None if reports else True, leave=False):
         rows: list[Row] = job()

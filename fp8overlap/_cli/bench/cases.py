@@ -8,6 +8,7 @@ from typing import NamedTuple, TypedDict
 import torch
 
 from ..._ops.quantized import QuantizedTensor, quantize
+from .mixtures import MIXTURES, MixtureShape
 from .rivals import Rivals
 
 #: Tokens, N and K.
@@ -44,6 +45,8 @@ SCALINGS = {"tensor": ("tensor", "tensor"), "row": ("row", "row"), "block": ("1x
 
 #: Relative errors: against the product of the same FP8 values, and of the values before the cast.
 _TOLERANCE, FP8_TOLERANCE = 8e-3, 0.1
+#: A block's gradients have been through two more GEMMs, perhaps with E5M2 operands.
+GRADIENT_TOLERANCE = 0.15
 
 
 class _Required(TypedDict):
@@ -59,11 +62,17 @@ class Row(_Required, total=False):
     host_us: float
     #: Bytes read and written, in the cast suite.
     bytes: int
-    #: What forward leaves allocated for backward, in the mlp suite.
+    #: What forward leaves allocated for backward, in the mlp and experts suites.
     saved_bytes: int
+    #: In the experts suite: the most that a step allocates at once, and its relative errors.
+    peak_bytes: int
+    output_error: float
+    gradient_error: float
 
 
 Job = Callable[[], list[Row]]
+#: One suite on one link: by shape, then by variant.
+Table = dict[tuple[int, ...], dict[str, Row]]
 
 
 class Selection(NamedTuple):
@@ -73,6 +82,8 @@ class Selection(NamedTuple):
     rounds: int
     copy_signals: bool = False
     rivals: Rivals = Rivals()
+    given_mixtures: Sequence[MixtureShape] | None = None
+    routings: Sequence[str] = ("usual",)
 
     def shapes(self, suite: str, multiple: int = 1) -> list[Shape]:
         """The shapes of a suite whose token counts must be multiples of ``multiple``."""
@@ -87,6 +98,16 @@ class Selection(NamedTuple):
                     f"the {suite} suite shards {tokens} tokens over {multiple} ranks. "
                     f"Give a multiple of {multiple}."
                 )
+        return list(dict.fromkeys(shapes))
+
+    def mixtures(self, usual_tokens: Sequence[int] = ()) -> list[MixtureShape]:
+        """``usual_tokens`` replace the token counts of the usual shapes, but not of given ones."""
+        token_counts = self.tokens or (() if self.given_mixtures else usual_tokens)
+        shapes = [
+            shape._replace(tokens=tokens)
+            for shape in self.given_mixtures or MIXTURES
+            for tokens in token_counts or [shape.tokens]
+        ]
         return list(dict.fromkeys(shapes))
 
     def tokens_by_weight(
@@ -110,11 +131,15 @@ def operands(shape: Shape, block: bool = False) -> tuple[QuantizedTensor, Quanti
     return x, quantize(normal(n, k), "128x128" if block else "tensor")
 
 
+def relative_error(result: torch.Tensor, expected: torch.Tensor) -> float:
+    return float((result.float() - expected).norm() / expected.norm())
+
+
 def verify(
     what: str, result: torch.Tensor, expected: torch.Tensor, tolerance: float = _TOLERANCE
 ) -> None:
     """A fast wrong result must not count."""
-    error = ((result.float() - expected).norm() / expected.norm()).item()
+    error = relative_error(result, expected)
     if not error <= tolerance:
         raise RuntimeError(
             f"{what} is wrong: its relative error is {error:.2e}. "

@@ -25,7 +25,7 @@ Layer = Callable[[torch.Tensor], torch.Tensor]
 _WEIGHTS = [(7168, 8192), (8192, 3584)]
 _TOKENS = (1, 7, 16, 64)
 #: The FP8 copies together are this many times as large as L2.
-_TIMES_L2 = 6
+TIMES_L2 = 6
 _FEWEST_COPIES, _MOST_COPIES = 2, 256
 
 
@@ -33,7 +33,7 @@ def jobs(selection: Selection, notes: list[str]) -> list[Job]:
     cache_bytes = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
     result: list[Job] = []
     for (n, k), token_counts in selection.tokens_by_weight(_WEIGHTS, _TOKENS).items():
-        copies = max(ceil_div(_TIMES_L2 * cache_bytes, n * k), _FEWEST_COPIES)
+        copies = max(ceil_div(TIMES_L2 * cache_bytes, n * k), _FEWEST_COPIES)
         if copies > _MOST_COPIES:
             notes.append(f"In the decode suite, weights of {n} x {k} are too small to leave L2.")
             copies = _MOST_COPIES

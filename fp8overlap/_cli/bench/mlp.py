@@ -19,13 +19,11 @@ from ..._buffer.user_buffer import UserBuffer
 from ..._ops.gemm import gemm
 from ..._ops.quantized import quantize
 from . import mlp_variants, timing, world
-from .cases import FP8_TOLERANCE, Job, Row, Selection, Shape, normal, verify
+from .cases import FP8_TOLERANCE, GRADIENT_TOLERANCE, Job, Row, Selection, Shape, normal, verify
 from .mlp_variants import Plain
 from .rivals import Race
 from .simulated import WORLD, simulated_buffer
 
-#: The input's gradient has been through two more GEMMs, with E5M2 operands.
-_GRADIENT_TOLERANCE = 0.15
 #: The slowest host takes about 3 ms to queue a step.
 _HEAD_START_MS, _CALLS = 20, 3
 _SCALINGS = ("tensor", "delayed", "block")
@@ -81,7 +79,7 @@ class _Steps:
             step()  # A rival's delayed scaling may have no scales before its first step.
             results = step()
             verify(f"the output of the MLP {name}", results[0], out, FP8_TOLERANCE)
-            verify(f"the gradient of the MLP {name}", results[1], dx, _GRADIENT_TOLERANCE)
+            verify(f"the gradient of the MLP {name}", results[1], dx, GRADIENT_TOLERANCE)
 
     def add_saved_bytes(self, rows: list[Row]) -> list[Row]:
         """What a forward pass leaves allocated, beside its output."""

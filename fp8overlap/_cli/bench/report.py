@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypedDict
 
-from .cases import Row
+from . import experts, experts_report
+from .cases import Row, Table
 
 
 class Results(TypedDict):
@@ -17,9 +18,6 @@ class Results(TypedDict):
     rows: list[Row]
     notes: list[str]
 
-
-#: One suite on one link: by shape, then by variant.
-Table = dict[tuple[int, ...], dict[str, Row]]
 
 #: The variant that a suite's others are compared with: the first of these that it has.
 _BASELINES = ("scaled_mm", "torchao", "nccl", "async_tp", "bf16_sequential", "bf16", "plain")
@@ -144,7 +142,12 @@ def _cliffs(table: Table, factor: float, allowance_us: float) -> str:
     return f"{_aligned(summary)}\n\n{_aligned(worst)}"
 
 
-def _body(suite: str, table: Table) -> str:
+def _body(suite: str, link: str, table: Table) -> str:
+    if suite in experts.SUITES.values():  # Its table may have gaps.
+        return "\n\n".join(map(_aligned, experts_report.training(table)))
+    _check_complete(suite, link, table)
+    if suite == "experts_decode":
+        return _aligned(experts_report.decoding(table))
     if suite == "cast":
         return _bandwidths(table)
     if suite == "mlp":
@@ -180,13 +183,12 @@ def _check_complete(suite: str, link: str, table: Table) -> None:
 def tables(results: Results) -> str:
     parts = [results["device"]]
     for (suite, link), table in _grouped(results["rows"]).items():
-        _check_complete(suite, link, table)
         title = (
             suite
             if link == "none" and suite not in ("all_gather", "reduce_scatter")
             else f"{suite}, link: {link}"
         )
-        parts.append(f"{title}\n{_body(suite, table)}")
+        parts.append(f"{title}\n{_body(suite, link, table)}")
     return "\n\n".join([*parts, *results["notes"]])
 
 

@@ -15,9 +15,26 @@ from torch import nn
 
 from ..._buffer.user_buffer import UserBuffer
 from ..._ops.quantized import QuantizedTensor
+from .mixtures import Entry, Problem
 from .mlp_variants import Plain
 
 Call = Callable[[], torch.Tensor]
+
+#: What a rival raises that cannot run here. The report then has a note in place of its times.
+FAILURES = (
+    RuntimeError,
+    ValueError,
+    TypeError,
+    AttributeError,
+    ImportError,
+    AssertionError,
+    OSError,
+)
+
+
+def describe_failure(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}"
 
 
 class Race(NamedTuple):
@@ -45,6 +62,10 @@ class Rivals:
         self, plain: Plain, tokens: int, race: Race, notes: list[str]
     ) -> dict[str, nn.Module]:
         """Blocks of which ``plain`` is this rank's part. ``tokens`` counts those of all ranks."""
+        return {}
+
+    def experts(self, problem: Problem, notes: list[str]) -> dict[str, Entry]:
+        """Other ways to compute a mixture's experts. Names of cached ones end in "_cached"."""
         return {}
 
     def overlapped(

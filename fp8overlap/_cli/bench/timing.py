@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 
 from ..._executor.timing import Timing, Variant, race
-from .cases import Row, Shape
+from .cases import Row
 
 __all__ = ["Timing", "Variant", "captured", "race", "race_ahead", "rows"]
 
 
 def rows(
-    suite: str, shape: Shape, link: str, timings: Mapping[str, Timing], calls: int = 1
+    suite: str, shape: Sequence[int], link: str, timings: Mapping[str, Timing], calls: int = 1
 ) -> list[Row]:
     """The rows of variants that each make that many calls."""
     return [
