@@ -90,7 +90,7 @@ class _InTransformerEngine:
         self._recipe = getattr(recipes, RECIPES[scaling])() if scaling else None
         self._problem, self._weights_early = problem, weights_early
         self._is_first = True if caches else None
-        self._swiglu = (
+        self._swiglu: Any = (
             torch.compile(_weighted_swiglu, dynamic=False)
             if weights_early
             else self._te.ops.SwiGLU()

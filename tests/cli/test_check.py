@@ -14,6 +14,7 @@ from torch.distributed.run import get_args_parser
 
 from fp8overlap._cli import check, main
 from fp8overlap._cli.check import sweep
+from fp8overlap._cli.check.experts import ExpertsSample
 from fp8overlap._cli.check.layers import LAYERS, LayerSample
 from fp8overlap.testing import launch
 
@@ -34,7 +35,7 @@ def run_check(*flags):
 def assert_covers(text, world, transport_names):
     assert f"fp8overlap check: {world} rank" in text, text
     assert text.count("PASSED") == 1, text
-    for layer in LAYERS:
+    for layer in (*LAYERS, "Experts"):
         assert re.search(rf"^{layer} .*( +\d\.\de-0\d){{4}} +ok$", text, re.MULTILINE), text
     for operation in ("all_gather_gemm", "gemm_reduce_scatter", "gemm_all_reduce"):
         for transport in transport_names:
@@ -106,7 +107,7 @@ def test_fails_if_one_rank_is_wrong(sabotage):
     assert status == 1
     assert re.search(r"^all_gather_gemm .* WRONG$", text, re.MULTILINE)
     assert re.search(r"WRONG: all_gather_gemm 5x24x144 row auto split: rank 1 has \S+; the", text)
-    assert text.endswith("FAILED: 1 of 8 cases are wrong.\n")
+    assert text.endswith("FAILED: 1 of 9 cases are wrong.\n")
 
 
 @pytest.mark.ranks(2, batch="operations")
@@ -126,6 +127,22 @@ def test_fails_if_one_gradient_of_a_layer_is_wrong(operation, factor):
         status, text = run_check(*flags, *BRIEF)
     assert status == 1
     assert re.search(rf"WRONG: {operation} 5x24x144 block auto split: rank 1 has \S+; the", text)
+
+
+@pytest.mark.parametrize("index", range(5))
+def test_fails_if_one_result_of_the_experts_is_wrong(index):
+    step = ExpertsSample.run
+
+    def spoilt(sample, recipe):
+        assert sample.problem.expert_ids.unique().tolist() == [-1, 0, 1, 3, 4]
+        results = step(sample, recipe)
+        results[index] = 1.15 * results[index]
+        return results
+
+    with mock.patch.object(ExpertsSample, "run", spoilt):
+        status, text = run_check("--operation", "Experts", "--scaling", "tensor", *BRIEF)
+    assert status == 1
+    assert re.search(r"WRONG: Experts 5x24x144 tensor: rank 0 has \S+; the", text), text
 
 
 def test_fails_if_the_output_is_never_written():

@@ -10,7 +10,7 @@ from support import ROOT
 from support.layers import local
 from support.operations import shared_folder
 
-GUIDES = ("training", "layers", "blocks", "checkpoints", "dtensor")
+GUIDES = ("training", "layers", "blocks", "experts", "checkpoints", "dtensor")
 PAGES = ["README.md", *(f"docs/{name}.md" for name in GUIDES)]
 
 

@@ -89,20 +89,20 @@ class Problem(NamedTuple):
         return cls(x, ids, weights, gate_up, down, grad)
 
     @torch.enable_grad()
-    def right_results(self) -> list[torch.Tensor]:
-        """In FP32: the output, and the gradients of x, the routing's weights and both matrices."""
+    def right_results(self, dtype: torch.dtype = torch.float32) -> list[torch.Tensor]:
+        """By a loop: the output, and the gradients of x, the routing's weights and both stacks."""
         leaves = (self.x, self.expert_weights, self.gate_up_proj, self.down_proj)
-        totals = [torch.zeros_like(each, dtype=torch.float32) for each in (self.x, *leaves)]
+        totals = [torch.zeros_like(each, dtype=dtype) for each in (self.x, *leaves)]
         for expert in range(len(self.down_proj)):
             tokens, choices = (self.expert_ids == expert).nonzero(as_tuple=True)
             places: list[torch.Tensor | tuple[torch.Tensor, ...] | int]
             places = [tokens, (tokens, choices), expert, expert]
             x, factors, gate_up, down = parts = [
-                leaf.detach()[place].float().requires_grad_()
+                leaf.detach()[place].to(dtype).requires_grad_()
                 for leaf, place in zip(leaves, places, strict=True)
             ]
             y = F.linear(swiglu(F.linear(x, gate_up)), down) * factors[:, None]
-            results = [y.detach(), *torch.autograd.grad(y, parts, self.grad[tokens].float())]
+            results = [y.detach(), *torch.autograd.grad(y, parts, self.grad[tokens].to(dtype))]
             for total, place, result in zip(totals, [tokens, *places], results, strict=True):
                 total[place] += result
         return totals

@@ -20,7 +20,7 @@ from .ranks import Ranks
 from .samples import Shape, random_matrix
 
 COLUMN, ROW, BLOCK = LAYERS = ("ColumnParallelLinear", "RowParallelLinear", "MLP")
-#: The relative errors allowed to an MLP: with FP8 GEMMs, and with bf16.
+#: The relative errors allowed to an MLP and to experts: with FP8 GEMMs, and with bf16.
 FP8_BLOCK_LIMIT, BF16_BLOCK_LIMIT = 0.12, 0.015
 #: An MLP gets at least this shape. The rounding errors of fewer values scatter too widely.
 _LEAST_BLOCK = Shape(16, 64, 128)

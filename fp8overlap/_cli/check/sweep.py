@@ -19,6 +19,7 @@ from ..._nn.recipe import Recipe
 from ..._ops.gather import all_gather_gemm
 from ..._ops.gemm import gemm
 from ..._ops.reduce import gemm_all_reduce, gemm_reduce_scatter
+from .experts import EXPERTS, ExpertsSample, make_experts_sample
 from .layers import BF16_BLOCK_LIMIT, BLOCK, FP8_BLOCK_LIMIT, LAYERS, LayerSample, make_layer_sample
 from .ranks import Ranks
 from .samples import ALL_REDUCE, GATHER, GEMM, SCATTER, Sample, Shape, make_sample
@@ -29,7 +30,11 @@ NO_CHOICE = "-"
 #: Iterations that are queued back to back, and so are in memory together.
 _BURST = 4
 
-Samples = Sequence[Sample | LayerSample]
+#: The operations that each rank runs by itself.
+_LOCAL = {GEMM, EXPERTS}
+
+AnySample = Sample | LayerSample | ExpertsSample
+Samples = Sequence[AnySample]
 
 
 class Case(NamedTuple):
@@ -44,7 +49,7 @@ class Case(NamedTuple):
     @property
     def limit(self) -> float:
         """The relative error allowed, against FP64 on the dequantised operands."""
-        if self.operation == BLOCK:
+        if self.operation in (BLOCK, EXPERTS):
             return BF16_BLOCK_LIMIT if self.scaling == "bf16" else FP8_BLOCK_LIMIT
         if self.wire == "e4m3":
             return 0.03
@@ -106,7 +111,7 @@ class Sweep:
     ) -> tuple[dict[str, UserBuffer], dict[str, str]]:
         """One buffer for each transport that can serve, and the reasons of those that cannot."""
         buffers, obstacles = {}, {}
-        for name in self.transports if set(self.operations) != {GEMM} else ():
+        for name in self.transports if set(self.operations) - _LOCAL else ():
             try:
                 buffer = UserBuffer(
                     ranks.communicator, device=ranks.device, transport=name, timeout=self.timeout
@@ -123,28 +128,29 @@ class Sweep:
         for data in itertools.product(self.operations, self.shapes, self.scalings):
             for first in range(0, self.iterations, _BURST):
                 iterations = range(first, min(first + _BURST, self.iterations))
-                samples = [
-                    make_layer_sample(*data[:2], iteration, ranks)
-                    if data[0] in LAYERS
-                    else make_sample(*data, iteration, ranks)
-                    for iteration in iterations
-                ]
+                samples = [_sample(*data, iteration, ranks) for iteration in iterations]
                 yield from ((case, samples) for case in self._cases(*data, ranks.world))
 
     def _cases(self, operation: str, shape: Shape, scaling: str, world: int) -> list[Case]:
-        if operation == GEMM or (operation in LAYERS and world == 1):
+        if operation in _LOCAL or (operation in LAYERS and world == 1):
             return [Case(operation, shape, scaling, fast) for fast in self.fast_accums]
         wires = self.wires if operation == SCATTER else [NO_CHOICE]
         choices = itertools.product(self.transports, self.methods, wires, self.fast_accums)
         return [Case(operation, shape, scaling, fast, *others) for *others, fast in choices]
 
 
-def _call(
-    case: Case, sample: Sample | LayerSample, buffer: UserBuffer | None
-) -> list[torch.Tensor]:
+def _sample(operation: str, shape: Shape, scaling: str, iteration: int, ranks: Ranks) -> AnySample:
+    if operation == EXPERTS:
+        return make_experts_sample(shape, iteration, ranks)
+    if operation in LAYERS:
+        return make_layer_sample(operation, shape, iteration, ranks)
+    return make_sample(operation, shape, scaling, iteration, ranks)
+
+
+def _call(case: Case, sample: AnySample, buffer: UserBuffer | None) -> list[torch.Tensor]:
     """A result for each of the sample's expected ones."""
     options: dict[str, Any]
-    if isinstance(sample, LayerSample):
+    if not isinstance(sample, Sample):
         scaling = None if case.scaling == "bf16" else case.scaling
         options = {"group": buffer, "method": case.method} if buffer else {}
         return sample.run(recipe=Recipe(scaling, fast_accum=case.fast_accum), **options)
@@ -174,7 +180,7 @@ def _measure(case: Case, samples: Samples, buffer: UserBuffer | None, findings: 
     expected = [
         each
         for sample in samples
-        for each in (sample.expected if isinstance(sample, LayerSample) else [sample.expected])
+        for each in ([sample.expected] if isinstance(sample, Sample) else sample.expected)
     ]
     pairs = zip(results, expected, strict=True)
     errors = torch.stack(
