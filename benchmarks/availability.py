@@ -6,7 +6,7 @@ import importlib.util
 from collections.abc import Callable
 from typing import TypeVar
 
-from fp8overlap._cli.bench.rivals import FAILURES, describe_failure
+from fp8overlap._cli.bench.rivals import describe_failure
 from fp8overlap._cli.bench.world import of_all_ranks
 
 T = TypeVar("T")
@@ -24,7 +24,7 @@ def if_it_runs(what: str, make: Callable[[], dict[str, T]], notes: list[str]) ->
     variants, reason = {}, None
     try:
         variants = make()
-    except FAILURES as error:
+    except Exception as error:
         reason = describe_failure(error)
     if reason := next(filter(None, of_all_ranks(reason)), None):
         notes.append(f"{what} does not run here: {reason}")

@@ -18,7 +18,7 @@ from ..._nn.weight_cache import cache_weights
 from . import timing
 from .cases import FP8_TOLERANCE, GRADIENT_TOLERANCE, Job, Row, Selection, relative_error
 from .mixtures import Contender, Entry, MixtureShape, Problem, skewed_shape
-from .rivals import FAILURES, describe_failure
+from .rivals import describe_failure
 
 #: This library's variants and their scalings. Any other variant is a rival.
 OURS = {
@@ -119,7 +119,7 @@ def time_mixture(
             with cache:
                 contender = entry()
                 figures[name] = _examine(problem, contender, right)
-        except FAILURES as error:
+        except Exception as error:
             if name in OURS:
                 raise
             notes.append(f"{name} does not run on {shape}: {describe_failure(error)}")

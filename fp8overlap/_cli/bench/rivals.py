@@ -20,19 +20,9 @@ from .mlp_variants import Plain
 
 Call = Callable[[], torch.Tensor]
 
-#: What a rival raises that cannot run here. The report then has a note in place of its times.
-FAILURES = (
-    RuntimeError,
-    ValueError,
-    TypeError,
-    AttributeError,
-    ImportError,
-    AssertionError,
-    OSError,
-)
-
 
 def describe_failure(error: Exception) -> str:
+    """For the note that takes the place of a rival's times, whatever that rival has raised."""
     first_line = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__}: {first_line}"
 
