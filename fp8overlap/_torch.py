@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 #: The names that were looked up and not found. Those of CUDA are absent from CPU builds.
 missing: list[str] = []
@@ -182,7 +183,7 @@ def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
 
 
 def in_forward_mode() -> bool:
-    return getattr(torch.autograd.forward_ad, "_current_level", 0) >= 0
+    return getattr(forward_ad, "_current_level", 0) >= 0
 
 
 def in_autograd_function() -> bool:

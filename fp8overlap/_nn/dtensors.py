@@ -20,7 +20,7 @@ from .. import _torch
 from .._executor.plan import Tensors
 from .._ops.arguments import check_layout
 from .._ops.quantized import describe_value
-from .._torch import PLAIN_TYPES, is_dtensor, local_of
+from .._torch import PLAIN_TYPES, is_dtensor, local_of, spec_of
 from . import peers
 from .peers import Peers
 
@@ -180,9 +180,7 @@ def unwrap(
     owner: Any
     for key, owner in owners.items():
         if key in dims:
-            part = (
-                _part_of(owner, ranks.rank) if compiles else _parts.get(id(_torch.spec_of(owner)))
-            )
+            part = _part_of(owner, ranks.rank) if compiles else _parts.get(id(spec_of(owner)))
             dim = dims[key]
             wanted = _WHOLE if dim is None or ranks.world == 1 else (dim, ranks.rank, ranks.world)
             if part != wanted and (compiles or _remember(owner) != wanted):
@@ -206,7 +204,7 @@ def _part_of(tensor: Any, rank: int) -> Part:
 
 
 def _remember(tensor: torch.Tensor) -> Part:
-    spec = _torch.spec_of(tensor)
+    spec = spec_of(tensor)
     if id(spec) not in _parts:
         _parts[id(spec)] = _part_of(tensor, shard_index(tensor))
         weakref.finalize(spec, _parts.pop, id(spec)).atexit = False

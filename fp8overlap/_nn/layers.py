@@ -156,8 +156,8 @@ class Layer(LayerState):
             self._check_ranks()
         if (norm := self.norm) is not None:
             self._check_takes_norm()
-        layout = self.sequence_parallel, self.sequence_dim, self.method, token_counts
-        site = Site(type(self).__name__, self.ranks, *layout, self._serial)
+        name, is_sharded, dim = type(self).__name__, self.sequence_parallel, self.sequence_dim
+        site = Site(name, self.ranks, is_sharded, dim, self.method, token_counts, self._serial)
         return run_block(site, self._kind, x, (self._operand(),), norm)[0]
 
     @classmethod

@@ -13,8 +13,8 @@ from .._executor.plan import Tensors
 from .._ops.operands import DOWN, GATE, NAMES, UP
 from .._schedule.staging import padded
 
-#: The larger matrices' names among a call's tensors, by their weights' names.
-_PADDED = {names.weight: names.padded for names in (NAMES[1][0], GATE, UP, DOWN)}
+#: The weights' names among a call's tensors, by the names of their larger matrices.
+_WEIGHTS = {names.padded: names.weight for names in (NAMES[1][0], GATE, UP, DOWN)}
 
 
 def pad_in_place(weight: torch.Tensor) -> torch.Tensor | None:
@@ -40,6 +40,6 @@ def is_corner(weight: torch.Tensor, matrix: torch.Tensor) -> bool:
 
 def drop_stale(tensors: Tensors) -> None:
     """Takes the larger matrices whose weights have moved out of a call's tensors."""
-    for name, key in _PADDED.items():
-        if key in tensors and not is_corner(tensors[name], tensors[key]):
+    for key in _WEIGHTS:
+        if key in tensors and not is_corner(tensors[_WEIGHTS[key]], tensors[key]):
             del tensors[key]

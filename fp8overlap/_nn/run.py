@@ -186,8 +186,8 @@ def _add_stage(
             if weight.padded is not None:
                 tensors[names.padded] = weight.padded
             continue
-        main_grad = getattr(data, "main_grad", None)
-        if main_grad is not None and data.requires_grad and torch.is_grad_enabled():
+        main_grad = getattr(data, "main_grad", None) if torch.is_grad_enabled() else None
+        if main_grad is not None and data.requires_grad:
             tensors[names.main_grad] = main_grad
         if recipe.scaling == "delayed":
             if weight.history is None:

@@ -106,6 +106,8 @@ def _entries(layer: Layer, mesh: DeviceMesh | None) -> dict[int, tuple[str, torc
         scale = local_of(layer.weight_scale)
         grid = scale.view(scale.shape[-2:] or (1, 1))
         entries[id(layer.weight_scale)] = label, dtensors.wrap(grid, mesh, dims["weight"])
+    mesh = getattr(layer.weight, "device_mesh", mesh)  # It includes FSDP's ranks, or the replicas.
     if layer.amax_history is not None and mesh is not None:
-        peers.raise_to_maximum(layer.amax_history, mesh.get_group())
+        for group in mesh.get_all_groups():
+            peers.raise_to_maximum(layer.amax_history, group)
     return entries

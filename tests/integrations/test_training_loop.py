@@ -314,6 +314,17 @@ def test_each_ranks_own_file_has_its_amax_histories(device):
     assert not other.up.amax_history.any()
 
 
+@on_four_ranks
+def test_a_checkpoint_has_the_largest_amaxes_of_all_ranks(device):
+    model = sharded_model(device, grid(device)["tp"], recipe=fo.Recipe("delayed"))
+    fully_shard(model, mesh=grid(device)["dp"])
+    for history in model.buffers():
+        history.fill_(dist.get_rank())
+    state = fo.sharded_state_dict(model)
+    histories = [local(each) for key, each in state.items() if key.endswith("amax_history")]
+    assert_identical(histories, [torch.full((3, 16), 3.0, device=device)] * 6)
+
+
 @on_two_ranks
 @pytest.mark.parametrize("form", ["slices", "whole", "dtensors"])
 def test_values_can_be_assigned_through_data(device, form):
