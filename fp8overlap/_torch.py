@@ -313,7 +313,8 @@ def local_of(tensor: torch.Tensor) -> torch.Tensor:
 
 def as_gradient(local: torch.Tensor, owner: Any) -> torch.Tensor:
     """The gradient of a DTensor. Autograd would cast it too, but by DTensor's slow dispatch."""
-    kind, local = type(owner), local if local.dtype is owner.dtype else local.to(owner.dtype)
+    kind: Any = type(owner)
+    local = local if local.dtype is owner.dtype else local.to(owner.dtype)
     return kind.__new__(kind, local, owner._spec, requires_grad=False)  # type: ignore[no-any-return]
 
 

@@ -49,6 +49,8 @@ class Sharded(LayerState):
     siblings: Siblings | None = None
     #: Whether the weight is [in_features, out_features], as in transformers' Conv1D.
     transposed = False
+    #: A history may belong to several siblings, so the first step after loading measures.
+    _saves_history = False
 
     @property
     def fp8(self) -> Fp8Format | None:

@@ -381,7 +381,6 @@ class Reload(NamedTuple):
             history = None if history is None else history.amax(0)
         else:
             state = through_a_file(layer.state_dict())
-            history = None if life.setup.dtensor else history
         new_layer.load_state_dict(state, assign=self.assign)
         for source, target in ((twin.weight, new.weight), (twin.bias, new.bias)):
             if source:
