@@ -86,6 +86,13 @@ def replicate_on(
                 "parameters are slices and not replicas. Build it with DTensors, or replicate only "
                 "the other modules."
             )
+        is_embedding = isinstance(module, nn.Embedding | nn.EmbeddingBag)
+        if plain and sum_grads and is_embedding and module.max_norm is not None:
+            raise ValueError(
+                f"replicate: {path or type(module).__name__} has a max_norm, so each rank would "
+                "rescale the rows of its own tokens, and the replicas would drift apart. Leave "
+                "max_norm out, or give it all tokens and replicate it first with sum_grads=False."
+            )
         if plain:
             owners[module] = plain
     guards.expect_dtensors()

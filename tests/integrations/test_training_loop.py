@@ -566,6 +566,8 @@ def test_replicate_without_sums_and_in_two_steps(device):
     assert_identical(*([p.grad for p in each.parameters()] for each in (model, plain)))
     with pytest.raises(ValueError, match="replicate: gate was built with dtensor=False"):
         fo.replicate(fo.MLP(WIDTH, 64, dtensor=False))
+    with pytest.raises(ValueError, match="replicate: Embedding has a max_norm"):
+        fo.replicate(nn.Embedding(VOCABULARY, WIDTH, max_norm=1.0))
 
 
 @on_four_ranks
