@@ -14,8 +14,16 @@ from .._ops.operands import Input
 from .._ops.quantized import describe_value, quantize
 from .._schedule.expert_steps import MAX_EXPERTS
 from .._schedule.memory import scale_shape
-from . import dtensors, peers
-from .grouped_block import DOWN, GATE_UP, ROUTING_WEIGHTS, GroupedBlock, stack_scales
+from .._torch import is_dtensor, local_of
+from . import dtensors, peers, replicas
+from .grouped_block import (
+    DOWN,
+    GATE_UP,
+    ROUTING_WEIGHTS,
+    GroupedBlock,
+    check_weight_type,
+    stack_scales,
+)
 from .grouped_passes import PASSES, check_expert_shapes
 from .layers import Device
 from .recipe import DEFAULT_RECIPE, Recipe, check_recipe
@@ -163,22 +171,35 @@ class Experts(ShardedState):
         self._join(peers.ALONE, {}, "experts", *sizes)
         self.num_experts, self.hidden_size, self.ffn_size = sizes
         self.gated, self.activation, self.recipe = gated, activation, recipe
-        shapes = {GATE_UP: ((1 + gated) * ffn_size, hidden_size), DOWN: (hidden_size, ffn_size)}
+        shapes = {
+            GATE_UP: ((2 if gated else 1) * ffn_size, hidden_size),
+            DOWN: (hidden_size, ffn_size),
+        }
         for key, shape in shapes.items():
             self._hold(key, torch.empty(num_experts, *shape, device=device, dtype=dtype), None)
         self.reset_parameters()
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        """Draws each expert's matrices as ``nn.Linear`` draws its weight."""
+        """Draws each expert's matrices as ``nn.Linear`` draws its weight.
+
+        Under FSDP the ranks' experts differ even if all ranks have one seed. Replicas agree.
+        """
         if self.fp8_weights:
             raise RuntimeError(
                 f"{type(self).__name__}: the weights are stored in FP8 and cannot be drawn again. "
                 "Build a new layer."
             )
         for weight in (self.gate_up_proj, self.down_proj):
-            bound = 1 / math.sqrt(weight.shape[-1])
-            weight.uniform_(-bound, bound)
+            if weight.is_meta:
+                return
+            bound, generator = 1 / math.sqrt(weight.shape[-1]), None
+            if is_dtensor(weight):
+                seed = int(torch.randint(2**62, (), device="cpu")) + dtensors.shard_index(weight)
+                generator = torch.Generator(weight.device).manual_seed(seed)
+            local_of(weight).uniform_(-bound, bound, generator=generator)
+        if "_sums_gradients" in vars(self):
+            replicas.synchronize(self.parameters())
 
     @classmethod
     def from_weights(
@@ -186,8 +207,8 @@ class Experts(ShardedState):
     ) -> ExpertsT:
         """A layer with copies of all experts' weights, which are as for ``experts``.
 
-        ``QuantizedTensor``s stay in FP8, and are frozen. ``options`` are the constructor's. Device
-        and type are the weights' by default.
+        ``QuantizedTensor``s stay in FP8, and are frozen. ``options`` are the constructor's. Device,
+        type and ``gated`` follow from the weights by default.
         """
         weights = {GATE_UP: gate_up_proj, DOWN: down_proj}
         for key, weight in weights.items():
@@ -196,11 +217,20 @@ class Experts(ShardedState):
                     f"from_weights: {key} is {describe_value(weight)}; it must be a tensor or a "
                     "QuantizedTensor. Stack the experts' matrices with torch.stack."
                 )
+            if is_dtensor(weight):
+                raise TypeError(f"from_weights: {key} is a DTensor. Pass its full_tensor().")
+            if isinstance(weight, torch.Tensor):
+                check_weight_type("from_weights", key, weight, has_scales=False)
         given = {key: Weight.of(weight, None, DEFAULT_RECIPE) for key, weight in weights.items()}
         scaling, shape = _scaling_of("from_weights", given), given[DOWN].data.shape
         check_expert_shapes("from_weights", given[GATE_UP].data.shape, shape)
         device, dtype = options.pop("device", None), options.pop("dtype", None)
         gated = given[GATE_UP].data.shape[1] > shape[2]
+        if options.pop("gated", gated) != gated:
+            raise ValueError(
+                f"from_weights: gated is {not gated}, but gate_up_proj has "
+                f"{given[GATE_UP].data.shape[1]} rows for an FFN size of {shape[2]}. Leave it out."
+            )
         layer = cls(*shape, gated=gated, device="meta", **options)
         for key, (data, *_, scale, _, _) in given.items():
             if scale is None:
@@ -226,8 +256,9 @@ class Experts(ShardedState):
             )
         scaling = "128x128" if self.recipe.scaling == "block" else "row"
         for key in (GATE_UP, DOWN):
-            weight = getattr(self, key).detach()
-            data = torch.empty_like(weight, dtype=torch.float8_e4m3fn)
+            weight = local_of(parameter := getattr(self, key)).detach()
+            # By this shape, which is the whole weight's, ``_store_fp8`` refuses FSDP's shards.
+            data = weight.new_empty(parameter.shape, dtype=torch.float8_e4m3fn)
             scale = data.new_empty(
                 len(data), *scale_shape(scaling, *data.shape[1:]), dtype=torch.float32
             )

@@ -64,11 +64,7 @@ class GroupedBlock(NamedTuple):
     def check_weights(self, tensors: Tensors) -> None:
         for key in self.weights:
             weight = tensors[key]
-            if weight.dtype not in (FP8_DTYPES if self.weight_scaling else WIDE_DTYPES):
-                raise TypeError(
-                    f"{self.name}: {key} is {weight.dtype}; it must be bfloat16, float16 or "
-                    "float32. Wrap FP8 weights with their scales in a QuantizedTensor."
-                )
+            check_weight_type(self.name, key, weight, bool(self.weight_scaling))
             if weight.dim() != 3 or 0 in weight.shape or weight.shape[0] > MAX_EXPERTS:
                 raise ValueError(
                     f"{self.name}: {key} has shape {list(weight.shape)}; it must be [experts, "
@@ -91,6 +87,19 @@ class GroupedBlock(NamedTuple):
             weight = GroupedWeight(Stack(Operand(data, scales), rows), self.arithmetic)
             weights.append(weight.with_cache(cache) if CACHED in arguments else weight)
         return weights
+
+
+def check_weight_type(name: str, key: str, weight: torch.Tensor, has_scales: bool) -> None:
+    if has_scales and weight.dtype not in FP8_DTYPES:
+        raise TypeError(
+            f"{name}: {key} was stored in FP8, and has been cast to {weight.dtype}. Under FSDP, "
+            "give this layer a policy without a param_dtype."
+        )
+    if not has_scales and weight.dtype not in WIDE_DTYPES:
+        raise TypeError(
+            f"{name}: {key} is {weight.dtype}; it must be bfloat16, float16 or float32. Wrap FP8 "
+            "weights with their scales in a QuantizedTensor."
+        )
 
 
 def stack_scales(

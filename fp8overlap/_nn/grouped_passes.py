@@ -117,6 +117,12 @@ class GroupedForward(NamedTuple):
 
     def plan(self, arguments: Arguments) -> Schedule:
         builder, tensors = arguments.builder(num_gemm_streams=0), arguments.tensors
+        # In ``results`` this check would bound the token count of a traced graph.
+        if self.block.activation and (choices := tensors["expert_ids"].numel()) > _MAX_ROWS:
+            raise ValueError(
+                f"{self.name}: the tokens make {choices} choices; the limit is {_MAX_ROWS}. Split "
+                "them."
+            )
         layer, moves = self.planned(arguments, builder, tensors["x"].shape)
         x, out = arguments.matrix("x"), arguments.output("out")
         if isinstance(layer, experts.Mixture):
@@ -226,10 +232,6 @@ def _check_experts(name: str, tensors: Tensors) -> None:
             f"{name}: expert_ids has shape {list(ids.shape)} and expert_weights "
             f"{list(weights.shape)}; for x of shape {list(x.shape)} both must be "
             f"[{''.join(f'{size}, ' for size in x.shape[:-1])}top_k]."
-        )
-    if ids.numel() > _MAX_ROWS:
-        raise ValueError(
-            f"{name}: the tokens make {ids.numel()} choices; the limit is {_MAX_ROWS}. Split them."
         )
 
 

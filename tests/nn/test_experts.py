@@ -84,6 +84,13 @@ def test_any_strides_and_leading_dimensions(device, recipe):
 
 
 @every_recipe
+def test_tensors_may_start_at_any_address(device, recipe):
+    mixture = Mixture.make(Shape(), device)
+    shifted = (each.new_empty(each.numel() + 1)[1:].view_as(each).copy_(each) for each in mixture)
+    assert_identical(Mixture(*shifted).results(recipe=recipe), mixture.results(recipe=recipe))
+
+
+@every_recipe
 @pytest.mark.parametrize("chosen", [[0], [7], [2, 5]])
 def test_experts_without_tokens_get_gradients_of_zero(device, recipe, chosen):
     mixture = Mixture.make(Shape(300, len(chosen), 8), device)
@@ -310,6 +317,21 @@ def test_one_compiled_graph_serves_all_token_counts(device, scaling):
             )
 
 
+def test_inductor(device):
+    mixture = Mixture.make(Shape(), device)
+    assert_identical(mixture.results(torch.compile(fo.experts, fullgraph=True)), mixture.results())
+
+
+@pytest.mark.parametrize("is_fp8", [False, True])
+def test_an_exported_layer_serves_all_token_counts(device, is_fp8):
+    first, second = (Mixture.make(Shape(tokens), device) for tokens in (70, 333))
+    layer = fo.Experts.from_weights(*first[3:5])
+    layer = layer.quantize_weight_() if is_fp8 else layer
+    shapes = [{0: torch.export.Dim("tokens")}] * 3
+    program = torch.export.export(layer, tuple(first[:3]), dynamic_shapes=shapes)
+    assert torch.equal(program.module()(*second[:3]), layer(*second[:3]))
+
+
 def test_a_compiled_layer_adds_to_main_gradients(device):
     mixture = Mixture.make(Shape(), device)
     layer = fo.Experts.from_weights(*mixture[3:5])
@@ -423,6 +445,22 @@ def test_bad_arguments_are_named(device, change, error, message):
 def test_bad_options_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         fo.Experts(**{"num_experts": 2, "hidden_size": 16, "ffn_size": 16} | options)
+
+
+def test_weights_that_a_layer_cannot_take_are_named():
+    stacks = torch.ones(2, 32, 16), torch.ones(2, 16, 16)
+    with pytest.raises(TypeError, match="with their scales in a QuantizedTensor"):
+        fo.Experts.from_weights(*(w.to(torch.float8_e4m3fn) for w in stacks), dtype=torch.bfloat16)
+    with pytest.raises(ValueError, match="gated is False, but gate_up_proj has 32 rows"):
+        fo.Experts.from_weights(*stacks, gated=False)
+    assert fo.Experts.from_weights(*stacks, gated=True).gated
+
+
+def test_too_many_choices_are_refused(device):
+    x, weights = (torch.ones(1, 1, device=device).expand(2**16, n) for n in (16, 2**15))
+    ids = torch.zeros(1, 1, dtype=torch.int32, device=device).expand_as(weights)
+    with pytest.raises(ValueError, match="2147483648 choices"):
+        fo.Experts(2, 16, 16, device=device)(x, ids, weights)
 
 
 def grouped_results(function, x, weight, offsets, grad, **options):
