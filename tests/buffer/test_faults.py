@@ -84,7 +84,7 @@ HOOKS = {
     "set-up": [(SharedTransport, "_open_locally"), (CollectiveTransport, "_open_locally")],
     "connecting": [(backends, "create")],
     "link test": [(link_checks, "_exchange_in_each_way")],
-    "between calls": [(fo.UserBuffer, "_call")],
+    "between calls": [(fo.UserBuffer, "_begin_call")],
     "growth": [(heaps.HostHeap, "extend"), (heaps.DeviceHeap, "extend")],
 }
 SET_UP_PHASES = ("before set-up", "set-up", "connecting", "link test")

@@ -53,7 +53,7 @@ def test_the_variants_on_ranks_compute_the_same_block(device):
     with fo.UserBuffer() as buffer:
         separate = mlp_variants.Separate(plain, None, buffer)(x)
         fused = mlp_variants.fused(plain, "tensor", buffer)(x)
-    assert relative_error(fused, separate.double().cpu()) < 0.1
+    assert relative_error(fused, separate.double()) < 0.1
 
 
 def test_layers_can_be_built_on_simulated_ranks():
