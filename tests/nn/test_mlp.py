@@ -32,6 +32,7 @@ import fp8overlap as fo
 from fp8overlap import _settings
 from fp8overlap._native import is_hopper
 from fp8overlap._schedule import steps
+from fp8overlap._torch import local_of
 
 on_two_ranks = on_ranks(2, batch="blocks")
 #: Every activation and every norm, with and without a gate. The recipes take turns at the rest.
@@ -227,7 +228,7 @@ def test_norms_without_parameters(device):
 def check_norm_before_layers(device, scaling, kind, widths, **options):
     problem = Problem(device, "column", tokens=(2, 24), depth=72, widths=widths, **options)
     recipe, full_norm = fo.Recipe(scaling), new_norm(kind, 72)
-    norm = copy.deepcopy(full_norm).to(device)
+    norm, separate = (copy.deepcopy(full_norm).to(device) for _ in range(2))
     if len(widths) == 1:
         fused = problem.layer(recipe, norm=norm)
         norm, plain = fused.norm, copy.copy(fused)
@@ -235,11 +236,11 @@ def check_norm_before_layers(device, scaling, kind, widths, **options):
     else:
         fused, plain = problem.function(recipe, norm=norm), problem.function(recipe)
 
-    def run(model):
-        norm.zero_grad()
-        return problem.run(model) | {f"norm.{n}": p.grad for n, p in norm.named_parameters()}
+    def run(model, norm):
+        results = problem.run(model)
+        return results | {f"norm.{n}": local_of(p.grad) for n, p in norm.named_parameters()}
 
-    results, others = run(fused), run(lambda x: plain(norm(x)))
+    results, others = run(fused, norm), run(lambda x: plain(separate(x)), separate)
     if problem.dims["x"] is not None and rank_and_world()[1] > 1:
         for name in (name for name in others if name.startswith("norm.")):
             others[name] = others[name].float().cpu()

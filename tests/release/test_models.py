@@ -63,6 +63,8 @@ def check_model(model, optimizer, name, expected, device):
 
 def new_model_and_optimizer(name, device):
     model = MODELS[name].build(5, device)
+    if name == "mlp_head":  # The changelog's upgrade step, for plain parameters beside the layers'.
+        fo.replicate(model, sum_grads=False)
     return model, None if MODELS[name].is_fp8 else models.new_optimizer(model)
 
 
@@ -147,6 +149,8 @@ def test_a_distributed_checkpoint_of_one_rank(release, name, device):
 def test_a_distributed_checkpoint_of_a_plain_state_dict(release, name, device):
     folder = models.folder_of(models.archive_of(release, name)) / "plain_checkpoint"
     model = MODELS[name].build(5, device)
+    if name == "mlp_head":  # The changelog's upgrade step, for plain parameters beside the layers'.
+        fo.replicate(model, sum_grads=False)
     dcp.load({"model": model.state_dict()}, checkpoint_id=folder)
     check_model(model, None, name, stored(release, name, "expected"), device)
 
