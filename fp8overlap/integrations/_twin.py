@@ -19,6 +19,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributed.tensor import Shard
 
+from .._torch import PLAIN_TYPES
 from ._classes import is_from
 from ._comparison import Trace, noise
 from ._linear import features_of
@@ -148,7 +149,7 @@ class Twin:
         self._names = {each: name for name, each in module.named_modules()}
         self._copies: dict[int, Any] = {}
         with _isolated():
-            self.module: Any = self._copy(module)
+            self.module: Any = self.copy(module)
 
     def hollow(self, tensor: torch.Tensor, owner: str) -> Any:
         hollow = Hollow.like(tensor, self.dtype)
@@ -191,15 +192,16 @@ class Twin:
             if type(value) is nn.Parameter and value.requires_grad
         }
 
-    def _copy(self, value: Any) -> Any:
+    def copy(self, value: Any) -> Any:
+        """What stands for a module, a tensor or a config in the twin. All else is shared."""
         if id(value) in self._copies:
             return self._copies[id(value)]
         if isinstance(value, nn.Module):
             return self._copy_module(value)
         if isinstance(value, types.MethodType) and isinstance(value.__self__, nn.Module):
-            return types.MethodType(value.__func__, self._copy(value.__self__))
+            return types.MethodType(value.__func__, self.copy(value.__self__))
         if isinstance(value, torch.Tensor):
-            if value.is_meta or type(value) is not torch.Tensor:
+            if value.is_meta or type(value) not in PLAIN_TYPES:
                 value = noise(value.shape, "buffer").sigmoid().to(value.dtype)
             dtype = self.dtype if value.is_floating_point() else value.dtype
             return value.detach().to("cpu", dtype, copy=True)
@@ -215,19 +217,19 @@ class Twin:
         if features and name not in self._untapped:
             tap = self._copies[id(module)] = Tap(self, name or "layer", module, features)
             for child in module.children():
-                self._copy(child)
+                self.copy(child)
             return tap
         if isinstance(module, torch.jit.ScriptModule) or "_orig_mod" in module._modules:
-            children = {key: self._copy(child) for key, child in module.named_children()}
+            children = {key: self.copy(child) for key, child in module.named_children()}
             compiled = self._copies[id(module)] = _Compiled(children)
             return compiled
         twin = self._copies[id(module)] = object.__new__(type(module))
         nn.Module.__init__(twin)
         for key, value in vars(module).items():
             if key not in MODULE_ATTRIBUTES:
-                vars(twin)[key] = map_values(self._copy, value)
-        twin._modules.update(map_values(self._copy, dict(module._modules)))
-        twin._buffers.update(map_values(self._copy, dict(module._buffers)))
+                vars(twin)[key] = map_values(self.copy, value)
+        twin._modules.update(map_values(self.copy, dict(module._modules)))
+        twin._buffers.update(map_values(self.copy, dict(module._buffers)))
         for key, value in module._parameters.items():
             twin._parameters[key] = None if value is None else self._parameter(module, key, value)
         # A patch that reaches the module only as its argument can run on the twin.

@@ -76,8 +76,7 @@ def test_other_modules_do_not_disturb_the_trial(device, kind):
     model = nn.Sequential(other, Custom(lambda m, x, h: h.tanh())).to(device).eval()
     x = torch.randn(2, 3, 32).to(device)
     expected = model(x)
-    report = fo.parallelize(model, plan={"1.up": "colwise", "1.down": "rowwise"}, recipe=BF16)
-    assert not report.untried
+    fo.parallelize(model, plan={"1.up": "colwise", "1.down": "rowwise"}, recipe=BF16)
     assert relative_error(model(x).cpu(), expected.cpu()) <= BF16_ERROR
 
 
@@ -103,18 +102,26 @@ def test_a_patched_forward_is_tried_too():
 
 
 @pytest.mark.ranks(2)
-def test_a_plan_is_trusted_only_where_the_code_cannot_run(device):
+def test_a_module_that_needs_more_arguments_is_tried_on_example_inputs(device):
     class NeedsMore(Custom):
         def forward(self, x, scale):
-            return self.outer(self.down(self.up(x) * scale))
+            return super().forward(x * scale)
 
-    plain = NeedsMore(None)
-    assert_refused(plain, "has parameters beside a colwise layer.*TypeError", plan=PLAN)
-    plan = PLAN | {"inner": "replicate", "outer": "replicate"}
-    model, report = converted(plain, device, plan=plan, recipe=BF16)
-    assert "sharded without a trial (it raised TypeError" in str(report)
+    plain, examples = NeedsMore(lambda m, x, h: h * m.inner), (torch.ones(5, 32, device=device), 2)
+    assert_refused(plain, "cannot be checked.*TypeError.*Pass example_inputs", plan=PLAN)
+    wrong, keywords = NeedsMore(WRONG["a mean"][0]), {"x": examples[0], "scale": 2}
+    assert_refused(wrong, "the input of down differs", plan=PLAN, example_inputs=keywords)
+    model, report = converted(plain, device, plan=PLAN, recipe=BF16, example_inputs=examples)
+    assert report.summed == [""]
     x = torch.randn(8, 32)
     assert relative_error(model(x.to(device), 2).cpu(), plain(x, 2)) <= BF16_ERROR
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("style", ["colwise", "rowwise"])
+def test_half_a_plan_is_refused(style):
+    model = nn.Sequential(nn.Linear(32, 32), nn.Softmax(-1))
+    assert_refused(model, "would compute something else", plan={"0": style})
 
 
 @pytest.mark.ranks(2)
@@ -197,5 +204,4 @@ def test_a_full_width_model_on_meta_is_planned_without_its_weights(family):
     state = torch.get_rng_state()
     report = fo.parallelize(model, shard_vocab=True)
     assert report.converted["model.layers.0.self_attn.q_proj"] == "colwise"
-    assert not report.untried
     assert torch.equal(state, torch.get_rng_state())

@@ -16,7 +16,7 @@ from .._linear import check_layer, features_of
 from .._sharding import Sharding
 from . import regions
 from .regions import PACKED, Region, child_name, head_size, parent_of
-from .trial import Findings, Trial
+from .trial import Examples, Findings, Trial
 
 WHOLE = "replicate"
 SUMMED = "replicated_with_grad_allreduce"
@@ -62,7 +62,9 @@ def pattern_of(name: str) -> str:
     return re.sub(r"\b\d+\b", "*", name)
 
 
-def resolve(model: nn.Module, plan: Mapping[str, str] | None, world: int) -> Resolved:
+def resolve(
+    model: nn.Module, plan: Mapping[str, str] | None, examples: Examples | None, world: int
+) -> Resolved:
     """Changes nothing, so a refusal leaves the model as it was."""
     modules = dict(model.named_modules())
     head = getattr(model, "get_output_embeddings", lambda: None)()
@@ -86,9 +88,10 @@ def resolve(model: nn.Module, plan: Mapping[str, str] | None, world: int) -> Res
     if plan == {} or not (plan or choices):
         raise _no_plan(model, plan, "")
 
-    trial = Trial(model, list(choices), [name for name, style in styles.items() if style == SUMMED])
+    untapped = [name for name, style in styles.items() if style == SUMMED]
+    trial = Trial(model, list(choices), examples, untapped)
     insisted = {parent_of(name) for name in given if styles[name] in _LINEAR_STYLES}
-    findings, reasons = _try(trial, choices, insisted, plan is not None, world)
+    findings, reasons = _try(trial, choices, insisted, world)
     if not choices and reasons:
         name, reason = next(iter(reasons.items()))
         raise _no_plan(model, plan, f", and {name} cannot be sharded: {reason}")
@@ -241,13 +244,11 @@ def _check_layers(
 
 
 def _try(
-    trial: Trial, choices: dict[str, list[Region]], insisted: set[str], trusts: bool, world: int
+    trial: Trial, choices: dict[str, list[Region]], insisted: set[str], world: int
 ) -> tuple[Findings, dict[str, str]]:
     """Drops choices until the first ones pass. Returns also why regions are left with none.
 
-    Args:
-        insisted: the regions that the user has planned, which must not be left whole.
-        trusts: whether a region that cannot be tried is sharded all the same.
+    ``insisted`` names the regions that the user has planned, which must not be left whole.
     """
     reasons: dict[str, str] = {}
     while True:
@@ -258,15 +259,20 @@ def _try(
             if place is not None or len(findings.flaws) == 1  # It may follow from the others.
             for name in _suspects(place, findings, choices, insisted)
         }
-        for name, why in findings.untried.items():
-            if not trusts or len(choices[name]) > 1:
-                failed[name] = f"it could not be tried: {why}"
+        failed |= {name: f"it could not be tried: {why}" for name, why in findings.untried.items()}
         if not failed:
             return findings, reasons
         for name, reason in failed.items():
             region = choices[name].pop(0)
             if choices[name]:
                 continue
+            if name in insisted and name in findings.untried:
+                raise ValueError(
+                    f"parallelize: the plan for {name or 'the model'} cannot be checked, because "
+                    f"on the trial's inputs {findings.untried[name]}. Pass example_inputs: the "
+                    "arguments of a small call that reaches it. If its code cannot run on the CPU, "
+                    "leave it out of the plan, or use fp8overlap.integrations.dtensor."
+                )
             if name in insisted:
                 raise _wrong_plan(name, trial.model.get_submodule(name), region, reason)
             del choices[name]
@@ -322,14 +328,6 @@ def _summed(
             continue
         needs_sum = findings.needs_sum.get(name)
         if needs_sum is None:
-            is_beside = parent in findings.untried and chosen[parent].columns
-            if is_beside and style is None and name.rpartition(".")[2] not in chosen[parent].styles:
-                raise ValueError(
-                    f"parallelize: {name or 'the model'} has parameters beside a colwise layer, "
-                    f"the plan does not name it, and {findings.untried[parent]}. Give it "
-                    f"{SUMMED!r} if it runs on each rank's heads or features, or {WHOLE!r} if on "
-                    "the block's input or output."
-                )
             needs_sum = style == SUMMED and parent in chosen
         elif style == (WHOLE if needs_sum else SUMMED) and planned[-1] in given:
             raise ValueError(

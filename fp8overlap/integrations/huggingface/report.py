@@ -25,18 +25,12 @@ class Report:
     whole: dict[str, float] = dataclasses.field(default_factory=dict, init=False)
     #: The modules that run several steps as one operation, with those steps.
     fused: dict[str, list[str]] = dataclasses.field(default_factory=dict, init=False)
-    #: The modules that were sharded on the plan's word alone, and why they could not be tried.
-    untried: dict[str, str] = dataclasses.field(default_factory=dict, init=False)
-
-    def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update({"untried": {}} | state)
 
     def __str__(self) -> str:
         entries = [
             *self.converted.items(),
             *((name, f"fused ({', '.join(steps)})") for name, steps in self.fused.items()),
             *((name, "whole, gradient summed over the ranks") for name in self.summed),
-            *((name, f"sharded without a trial ({why})") for name, why in self.untried.items()),
             *((name, f"left alone ({reason})") for name, reason in self.left_alone.items()),
         ]
         counts = collections.Counter((pattern_of(name), fate) for name, fate in entries)

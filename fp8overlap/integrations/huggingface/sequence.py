@@ -118,7 +118,7 @@ def _is_dropout(module: nn.Module) -> bool:
 def check(model: nn.Module, resolved: Resolved, layout: Layout) -> None:
     """Refuses a model whose code would fail on DTensors. It may take other paths in 16 bits."""
     dtype = model.get_parameter(f"{layout.layers[0]}.weight").dtype
-    trial = Trial(model, resolved.regions, resolved.summed, dtype)
+    trial = Trial(model, resolved.regions, resolved.trial.examples, resolved.summed, dtype)
     install(trial.twin.module, layout, None)
     for name in layout.layers:
         wrapper = _split_output if resolved.layers[name] == "rowwise" else _whole_inputs

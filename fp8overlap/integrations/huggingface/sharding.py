@@ -25,8 +25,10 @@ from .plan import WHOLE, Resolved, resolve, sharding_of
 from .recipes import Recipes, check_patterns, check_recipes, recipe_of
 from .regions import head_size, parent_of
 from .report import Report, whole_shares
+from .trial import Examples
 
-#: Where the trial cannot tell, these are taken to share their input. A wrong guess only costs time.
+#: In a module that the trial's run of the model did not reach, these are taken to share their
+#: input. A wrong guess only costs time.
 _SIBLINGS = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj"}
 
 
@@ -39,6 +41,7 @@ def parallelize(
     method: str = "auto",
     sequence_parallel: bool = False,
     shard_vocab: bool = False,
+    example_inputs: Examples | None = None,
 ) -> Report:
     """Shards a model's linear layers over the ranks, in place, and returns what it did.
 
@@ -57,8 +60,10 @@ def parallelize(
         sequence_parallel: shards the tokens between the layers. Inputs and outputs stay whole.
         shard_vocab: shards the embedding and the output head. With ``labels`` the logits are then
             never gathered, and come back as a DTensor.
+        example_inputs: the arguments of a small call, as a tuple or as a dict of keywords, on which
+            the plan is tried. Needed only if the model takes more than token ids or features.
     """
-    options = Options(plan, recipe, method, sequence_parallel, shard_vocab)
+    options = Options(plan, recipe, method, sequence_parallel, shard_vocab, example_inputs)
     options.check("parallelize")
     _check_parameters(model)
     mesh = mesh_of("parallelize", group, any(each.is_cuda for each in model.parameters()))
@@ -74,10 +79,21 @@ class Options(NamedTuple):
     method: str
     sequence_parallel: bool
     shard_vocab: bool
+    example_inputs: Examples | None = None
 
     def check(self, name: str) -> None:
         check_recipes(name, self.recipe)
         check_method(name, self.method)
+        if not isinstance(self.plan, Mapping | None):
+            raise TypeError(
+                f"{name}: plan is {self.plan!r}; it must be a dict from patterns to styles, such "
+                'as {"*.up_proj": "colwise", "*.down_proj": "rowwise"}, or None for the model\'s own.'
+            )
+        if type(self.example_inputs) not in (tuple, dict, type(None)):
+            raise TypeError(
+                f"{name}: example_inputs is a {type(self.example_inputs).__name__}; it must be a "
+                "tuple of arguments, such as (x,), or a dict of keywords."
+            )
 
 
 def shard(
@@ -86,11 +102,11 @@ def shard(
     """``fp8`` names the layers of a model on "meta" that a checkpoint will fill in FP8."""
     world = mesh.size()
     check_patterns(model, options.recipe)
-    resolved = resolve(model, options.plan, world)
+    resolved = resolve(model, options.plan, options.example_inputs, world)
     layout = sequence.lay_out(model, resolved) if options.sequence_parallel else sequence.NO_LAYOUT
     if options.sequence_parallel and world > 1:
         sequence.check(model, resolved, layout)
-    words = vocabulary.find(model, resolved.regions, world) if options.shard_vocab else None
+    words = vocabulary.find(model, resolved, world) if options.shard_vocab else None
     if words and words.head in fp8:
         raise ValueError(
             f"from_pretrained: shard_vocab is set, but {words.head} is FP8. Leave the option out."
@@ -114,7 +130,6 @@ def shard(
     report = Report(converted, resolved.summed, left_alone)
     report.whole.update(whole_shares(model))
     report.fused.update(fused)
-    report.untried.update(resolved.findings.untried)
     return report
 
 
@@ -127,9 +142,7 @@ def _keep_ranks_in_step(model: nn.Module, resolved: Resolved, mesh: DeviceMesh) 
     has_dropout = findings.has_dropout or randomness.has_dropout(model)
     if has_dropout:  # For compiled code, which cannot do this in each call.
         randomness.adopt_first_streams(ranks, dtensors.device_for(mesh, model.parameters()))
-    # A module that starts with a row layer takes each rank's own features.
-    if hasattr(model, "config") or next(iter(resolved.layers.values()), "") != "rowwise":
-        batches.install(model, ranks, has_dropout)
+    batches.install(model, ranks, has_dropout)
     parents = [model.get_submodule(name) for name, each in resolved.regions.items() if each.columns]
     has_sharded_heads = hasattr(model, "config") and any(map(head_size, parents))
     generation.install(model, mesh, has_sharded_heads)
@@ -138,6 +151,11 @@ def _keep_ranks_in_step(model: nn.Module, resolved: Resolved, mesh: DeviceMesh) 
 
 
 def _check_parameters(model: nn.Module) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"parallelize: model is a {type(model).__name__}; it must be an nn.Module. To load a "
+            "model by its name or folder, use from_pretrained."
+        )
     for name, parameter in model.named_parameters():
         if isinstance(parameter, DTensor):
             raise ValueError(

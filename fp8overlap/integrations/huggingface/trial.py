@@ -18,7 +18,7 @@ from torch import nn
 
 from .._comparison import TOKENS, Key, Share, Trace, is_close, noise
 from .._replacement import Pair
-from .._twin import Hollow, Split, SplitError, Tap, Twin, call_with
+from .._twin import Hollow, Split, SplitError, Tap, Twin, call_with, map_values
 from .._wrapping import wrap_forward
 from .regions import Region, child_name, parent_of
 
@@ -26,6 +26,10 @@ from .regions import Region, child_name, parent_of
 _TOLERANCE = 1e-3
 #: What is added to a region's name for the taps on its input and its output.
 _INPUT, _OUTPUT = ":input", ":output"
+
+
+#: The arguments of one call of a model: a tuple of positional ones, or a dict of keywords.
+Examples = tuple[Any, ...] | dict[str, Any]
 
 
 class Call(NamedTuple):
@@ -60,6 +64,7 @@ class Trial:
 
     Args:
         regions: the names of all modules whose children may be sharded.
+        examples: what the model is called with. For None, a few tokens are made up.
         untapped, dtype: see ``Twin``.
     """
 
@@ -67,10 +72,11 @@ class Trial:
         self,
         model: nn.Module,
         regions: Collection[str],
+        examples: Examples | None,
         untapped: Collection[str] = (),
         dtype: torch.dtype = torch.float32,
     ) -> None:
-        self.model, self.twin = model, Twin(model, untapped, dtype)
+        self.model, self.twin, self.examples = model, Twin(model, untapped, dtype), examples
         self.modules: dict[str, Any] = dict(self.twin.module.named_modules())
         #: In the order of the calls. It is empty if the model needs inputs that are not known here.
         self.calls: dict[str, Call] = {}
@@ -88,8 +94,9 @@ class Trial:
             for name, module in self.modules.items():
                 note = functools.partial(self._note_call, name)
                 hooks.enter_context(module.register_forward_hook(note, with_kwargs=True))
-            if self.run(False, Trace()).error:
-                self.calls.clear()
+            self._error = self.run(False, Trace()).error
+        if self._error:
+            self.calls.clear()
 
     def pair(self, name: str) -> Pair:
         return Pair(self.model.get_submodule(name), self.modules[name], self.twin)
@@ -100,15 +107,18 @@ class Trial:
         """Runs the model, or one region by itself. ``more`` are keywords for a language model."""
         module = self.modules[name]
         self._running.clear()
-        call = functools.partial(_call_with_examples, module, self.twin.dtype, more)
+
+        def call() -> Any:
+            if name or self.examples is None:
+                return _call_with_made_up_tokens(module, self.twin.dtype, more)
+            given = map_values(self.twin.copy, self.examples)
+            return module(*given, **more) if isinstance(given, tuple) else module(**given | more)
+
         return self.twin.run(module, call, training, trace, world)
 
     def compare(self, regions: Mapping[str, Region], world: int) -> Findings:
         """Tries the regions together, and then by itself each one that the model did not call."""
         findings, called = Findings(), {n: each for n, each in regions.items() if n in self.calls}
-        for name in self._at_sliced_ends(called):
-            findings.untried[name] = "the model takes or returns one rank's features"
-            del called[name]
         if called:
             self._compare("", called, world, findings)
         for name, region in regions.items():
@@ -116,17 +126,10 @@ class Trial:
                 continue
             if region.is_closed:
                 self._compare(name, {name: region}, world, findings)
-            else:
-                findings.untried[name] = "the model could not be run on example inputs"
+            if not region.is_closed or (self._error and name in findings.untried):
+                why = f"raised {describe(self._error)}" if self._error else "did not call it"
+                findings.untried[name] = f"the model {why}"
         return findings
-
-    def _at_sliced_ends(self, regions: Mapping[str, Region]) -> set[str]:
-        """A module of the user's own may start with a row layer, or end with a column layer."""
-        rows = {child_name(name, row) for name, each in regions.items() for row in each.rows}
-        columns = {child_name(name, one) for name, each in regions.items() for one in each.columns}
-        order = [name for name in self.calls if name in rows or name in columns]
-        ends = {*order[:1]} & rows | {*order[-1:]} & columns
-        return set() if hasattr(self.model, "config") else {parent_of(name) for name in ends}
 
     def _compare(
         self, root: str, regions: Mapping[str, Region], world: int, found: Findings
@@ -279,7 +282,7 @@ def describe(error: Exception) -> str:
     return f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200].rstrip('.')}"
 
 
-def _call_with_examples(module: Any, dtype: torch.dtype, more: Mapping[str, Any]) -> Any:
+def _call_with_made_up_tokens(module: Any, dtype: torch.dtype, more: Mapping[str, Any]) -> Any:
     """Gives token ids to a module that has an embedding, and features to any other."""
     ids = torch.arange(6).view(TOKENS) % 3 + 3
     if "input_ids" in inspect.signature(type(module).forward).parameters and hasattr(

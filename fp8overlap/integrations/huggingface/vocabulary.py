@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -20,6 +20,7 @@ from .._comparison import TOKENS, Trace
 from .._linear import distribute
 from .._twin import Split
 from .._wrapping import wrap_forward
+from .plan import Resolved
 from .trial import Trial
 
 
@@ -78,13 +79,13 @@ def _local_ids(ids: torch.Tensor, size: int, mesh: DeviceMesh) -> tuple[torch.Te
     return index.masked_fill(is_foreign, 0), is_foreign
 
 
-def find(model: nn.Module, regions: Collection[str], world: int) -> Vocabulary:
+def find(model: nn.Module, resolved: Resolved, world: int) -> Vocabulary:
     """Changes nothing."""
     names = {module: name for name, module in model.named_modules()}
     embedding: Any = getattr(model, "get_input_embeddings", lambda: None)()
     head = getattr(model, "get_output_embeddings", lambda: None)()
     if not (flaw := _why_not_shardable(model, embedding, head, world)):
-        trial, name = Trial(model, regions), names[embedding]
+        trial, name = Trial(model, resolved.regions, resolved.trial.examples), names[embedding]
         trial.modules[name]._parameters["weight"] = trial.twin.hollow(embedding.weight, name)
         read = {each for mode in (False, True) for each in trial.run(mode, Trace()).weights_read}
         if not (used := read & {name, names.get(head)}):
