@@ -96,6 +96,11 @@ class Trace(TorchFunctionMode):
 
     def tap(self, name: str, x: torch.Tensor, width: int | None = None) -> torch.Tensor:
         """Records ``x``, and returns random values for its tokens, by default of its width."""
+        part = self.share.rows.get(name)
+        if part is not None and x.shape[-1] != part.stop - part.start:
+            raise ValueError(
+                f"{name} is given {x.shape[-1]} features, but a rank has {part.stop - part.start}"
+            )
         key = self.record(name, x)
         values = noise((*x.shape[:-1], width or x.shape[-1]), f"{key}").to(x.dtype)
         if self.loud:

@@ -265,7 +265,7 @@ class Cached(nn.Module):
         super().__init__()
         self.up, self.down = nn.Linear(32, 64), nn.Linear(64, 32)
 
-    def forward(self, x, cache):
+    def forward(self, x, cache=0):
         return self.down(self.up(x) + cache)
 
 

@@ -487,7 +487,15 @@ FAULTS = {
     "a file of weights in .* is truncated": lambda f: (truncate(f), edit_config(f, dtype=None)),
     "no file named model.safetensors": lambda folder: (folder / "model.safetensors").unlink(),
     "b.safetensors is missing": lose_a_shard,
-    "a JSON file in .* is truncated": lambda folder: lose_a_shard(folder, length=20),
+    "index.json is truncated": lambda folder: lose_a_shard(folder, length=20),
+    "config.json does not hold a JSON object": lambda f: (f / "config.json").write_text("[]"),
+    "config.json is .* not JSON in plain UTF-8": lambda f: (f / "config.json").write_text(
+        "{}", "utf-16"
+    ),
+    "cannot use the config.json": lambda folder: edit_config(folder, hidden_size="wide"),
+    "config.json has quantization_config='fp8'": lambda f: edit_config(
+        f, quantization_config="fp8"
+    ),
     f"lacks {UP}, which LlamaForCausalLM needs": lambda f: edit_tensors(f, lambda s: s.pop(UP)),
     r"has shape \[384, 64\], but the model needs \[64, 64\]": lambda folder: edit_config(
         folder, intermediate_size=64

@@ -5,7 +5,10 @@ import functools
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from support.operations import of_all_ranks, relative_error
+
+from fp8overlap.integrations.huggingface.randomness import OwnDropout, _OwnMasks
 
 from .test_dtensor import whole
 from .test_huggingface import BF16, BF16_ERROR, converted, tiny, tokens
@@ -53,6 +56,8 @@ def test_each_ranks_heads_get_masks_of_their_own(device, when):
         layer.self_attn.attention_dropout = 0.5
     torch.manual_seed(0)
     first, second = model(tokens(1, device), output_attentions=True).attentions
+    as_tuple = model.model(tokens(1, device), output_attentions=True, return_dict=False)
+    assert as_tuple[-1][0].shape == first.shape
     rows, columns = torch.tril_indices(13, 13)
     masks = [each[..., rows, columns] == 0 for each in (first[:, :2], first[:, 2:], second[:, :2])]
     for other in masks[1:]:
@@ -76,17 +81,60 @@ def test_an_adapters_dropout_is_shared_beside_attention_dropout(device):
 
 
 @pytest.mark.ranks(2)
-def test_a_compiled_model_starts_in_step_and_notices_other_seeds(device):
+def test_a_compiled_model_runs_on_the_first_ranks_seed(device):
     plain = tiny("gpt2", n_layer=1, **DROPOUT)
     plain.loss_type = "ForCausalLM"  # Or transformers logs a warning, which does not compile.
-    torch.manual_seed(dist.get_rank())
     model, _ = converted(plain, device, recipe=BF16)
-    model.compile(backend="aot_eager", fullgraph=True)
-    gradients(model, device, None)
+    options = {"backend": "aot_eager", "fullgraph": True}
+    expected = gradients(torch.compile(model, **options), device, 5 + dist.get_rank())
     assert_replicas_agree(model)
-    if device.type == "cpu":  # On a GPU the assertion ends the context.
-        with pytest.raises(RuntimeError, match="needs the same seed on all ranks"):
-            gradients(model, device, dist.get_rank())
+    model.compile(**options)
+    found = gradients(model, device, 5 + 7 * dist.get_rank())
+    torch.testing.assert_close([*found.values()], [*expected.values()])
+
+
+class Averaging(torch.nn.Module):
+    """All heads compute the same, unless their dropout masks differ."""
+
+    def __init__(self, kernel):
+        super().__init__()
+        self.up, self.down, self.kernel = torch.nn.Linear(16, 32), torch.nn.Linear(32, 16), kernel
+        for parameter in self.up.parameters():
+            torch.nn.init.constant_(parameter, 0.1)
+
+    def forward(self, x):
+        heads = self.up(x).unflatten(-1, (-1, 8)).transpose(1, 2)
+        if self.kernel == "sdpa":
+            heads = F.scaled_dot_product_attention(heads, heads, heads, dropout_p=0.5)
+        else:
+            heads = F.dropout((heads @ heads.mT).softmax(-1), 0.5) @ heads
+        return F.dropout(self.down(heads.transpose(1, 2).flatten(2)), 0.5)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("kernel", ["sdpa", "eager"])
+def test_compiled_heads_get_masks_of_their_own(device, kernel):
+    plan, seen = {"up": "colwise", "down": "rowwise"}, []
+    model, _ = converted(Averaging(kernel), device, plan=plan, recipe=BF16)
+    model.down.register_forward_pre_hook(lambda _, args: seen.append(args[0]))
+    model.compile(backend="aot_eager", fullgraph=True)
+    result = model(torch.ones(256, 1, 16, device=device))
+    first, second = of_all_ranks(seen[0].detach())
+    assert 0.4 < ((first == 0) == (second == 0)).float().mean() < 0.6
+    assert torch.equal(*of_all_ranks(result.detach()))
+
+
+@pytest.mark.parametrize("mask", ["causal", "boolean", "additive"])
+def test_the_attention_of_compiled_dropout_is_torchs(mask):
+    query, (key, value) = torch.randn(2, 4, 5, 8), torch.randn(2, 2, 2, 5, 8)
+    options = {
+        "causal": {"is_causal": True},
+        "boolean": {"attn_mask": torch.ones(5, 5, dtype=torch.bool).tril(-1), "scale": 0.2},
+        "additive": {"attn_mask": torch.randn(5, 5)},
+    }[mask] | {"enable_gqa": True}
+    with _OwnMasks(1, 2, OwnDropout(0.0, ())):
+        found = F.scaled_dot_product_attention(query, key, value, dropout_p=1e-12, **options)
+    torch.testing.assert_close(found, F.scaled_dot_product_attention(query, key, value, **options))
 
 
 @pytest.mark.ranks(2)

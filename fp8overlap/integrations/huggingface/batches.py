@@ -15,11 +15,12 @@ from torch import nn
 
 from ... import _migrations
 from ..._nn import peers
+from ..._nn.dtensors import device_for
 from ..._nn.run import Site, Weight, run_block
 from ..._torch import PLAIN_TYPES
 from .._classes import is_from
 from .._sharding import WIDE
-from .._wrapping import wrap_forward
+from .._wrapping import wrap_forward, wrap_method
 from . import randomness
 
 _DIFFERENT = (
@@ -48,6 +49,42 @@ def install(model: nn.Module, ranks: peers.Peers, has_dropout: bool) -> None:
     wrap_forward(model, functools.partial(_enter, entry, True))
     if entry.compares_all and (base := getattr(model, "base_model", model)) is not model:
         wrap_forward(base, functools.partial(_enter, entry, False))
+    wrap_method(model, "compile", _compile_in_place, model)
+    _watch_for_compilation()
+
+
+@functools.cache
+def _watch_for_compilation() -> None:
+    """``torch.compile(model)`` makes the model the child of a wrapper, whose hooks run eagerly."""
+
+    def on_registration(wrapper: nn.Module, name: str, child: nn.Module | None) -> None:
+        if name == "_orig_mod" and isinstance(child, nn.Module):
+            for model in (each for each in child.modules() if "_entry" in vars(each)):
+                wrapper.register_forward_pre_hook(functools.partial(_share_seed, model))
+
+    nn.modules.module.register_module_module_registration_hook(on_registration)
+
+
+def _compile_in_place(
+    method: Callable[..., None], model: Any, /, *args: Any, **kwargs: Any
+) -> None:
+    method(*args, **kwargs)
+    compiled = model._compiled_call_impl
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        _share_seed(model)
+        return compiled(*args, **kwargs)
+
+    model._compiled_call_impl = call
+
+
+def _share_seed(model: Any, *_: object) -> None:
+    """Runs before compiled code, which cannot switch to the first rank's random stream itself."""
+    if model.training and not torch.compiler.is_compiling():
+        device = device_for(model._parallelized_on, model.parameters())
+        is_captured = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+        if not is_captured and (model._entry.has_dropout or randomness.has_dropout(model)):
+            randomness.adopt_first_streams(model._entry.ranks, device)
 
 
 @contextlib.contextmanager
@@ -113,7 +150,7 @@ def _assert_on_device(entry: _Entry, model: nn.Module, tensors: Sequence[torch.T
         # Compiled code cannot switch to the first rank's stream.
         draw = torch.randint(2**30, (1,), device=tensors[0].device)
         assert _agree([draw], entry.ranks), (
-            "parallelize: a compiled model with dropout needs the same seed on all ranks."
+            "parallelize: a compiled function with dropout needs the same seed on all ranks."
         )
 
 

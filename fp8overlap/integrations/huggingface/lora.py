@@ -30,6 +30,7 @@ from .._linear import Sharded, convert, distribute
 from .._replicated import replicate_the_rest
 from .._sharding import WIDE
 from .._wrapping import wrap_forward, wrap_method
+from .randomness import drop_own_features
 from .saving import mesh_of_model, wrap_saving
 from .sequence import run_on_own_tokens
 
@@ -222,13 +223,11 @@ def _shard_adapters(wrapper: Any, adapters: list[str]) -> None:
 
 
 def _drop_own_features(
-    ranks: Peers, dropout: nn.Dropout, forward: Callable[..., Any], x: torch.Tensor, /
+    ranks: Peers, dropout: nn.Dropout, _: object, x: torch.Tensor, /
 ) -> torch.Tensor:
-    """The ranks share one random stream, so each draws the masks of all and takes its own."""
     if not dropout.training:
         return x
-    masks: torch.Tensor = forward(x.new_ones(ranks.world, *x.shape))
-    return x * masks[ranks.rank].clone()
+    return drop_own_features(x, dropout.p, ranks.rank, ranks.world)
 
 
 def _add_copy(update: Callable[..., None], wrapper: Any, /, *args: Any, **kwargs: Any) -> None:

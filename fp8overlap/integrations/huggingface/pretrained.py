@@ -7,12 +7,14 @@ import copy
 import json
 import os
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from ..._executor.types import WIDE_DTYPES
 from ..._nn.dtensors import device_for
 from ..._nn.recipe import DEFAULT_RECIPE
 from . import formats
@@ -31,6 +33,13 @@ _HUB_OPTIONS = (
     "token",
     "trust_remote_code",
 )
+#: The JSON files that loading reads, each with the entries that it must have.
+_JSON_FILES: dict[str, dict[str, type]] = {
+    "config.json": {},
+    "*.index*.json": {"weight_map": dict, "metadata": dict},
+    "adapter_config.json": {"peft_type": str},
+    "generation_config.json": {},
+}
 _PLACEMENT = "Use group, which decides the ranks and the device"
 _PARALLELIZE = "Load the model with transformers, and call parallelize"
 #: transformers' options that cannot be served, each with the remedy.
@@ -94,6 +103,11 @@ def from_pretrained(
         ) from error
 
     source, dtype = os.fspath(name_or_folder), dtype or options.pop("torch_dtype", None) or "auto"
+    if isinstance(dtype, torch.dtype) and dtype not in WIDE_DTYPES:
+        raise ValueError(
+            f"from_pretrained: dtype is {dtype}; it must be bfloat16, float16 or float32. For FP8 "
+            "weights, pass quantize=True."
+        )
     # By default transformers would ask on each rank's terminal whether to run a model's own code.
     options = {"trust_remote_code": False, "revision": revision or "main"} | options
     request = Request(
@@ -101,7 +115,10 @@ def from_pretrained(
         quantize,
         bool(options.get("weights_only", True)),
     )
-    with _damage_explained(source), _progress_shown(mesh.get_local_rank() == 0):
+    with (
+        _damage_explained(Path(source, options.get("subfolder") or "")),
+        _progress_shown(mesh.get_local_rank() == 0),
+    ):
         config, options = _load_config(source, options)
         quantization = _take_quantization(config)
         result = _model_class(config, options).from_pretrained(
@@ -129,9 +146,17 @@ def _load_config(source: str, options: dict[str, Any]) -> tuple[Any, dict[str, A
         return copy.deepcopy(config), options
     hub: Any = {name: options[name] for name in _HUB_OPTIONS if name in options}
     base = maybe_load_adapters(source, hub.copy(), **options.get("adapter_kwargs") or {})[1]
-    config, unused = AutoConfig.from_pretrained(
-        config or base, return_unused_kwargs=True, **options
-    )
+    try:
+        config, unused = AutoConfig.from_pretrained(
+            config or base, return_unused_kwargs=True, **options
+        )
+    except (OSError, ImportError):
+        raise
+    except Exception as error:
+        raise ValueError(
+            f"from_pretrained: transformers cannot use the config.json of {config or base}, with "
+            f"the options given. {type(error).__name__}: {error}"
+        ) from error
     return config, unused | hub
 
 
@@ -156,6 +181,11 @@ def _take_quantization(config: Any) -> list[dict[str, Any] | None]:
     taken = []
     for part in _quantizable_parts(config):
         settings = vars(part).pop("quantization_config", None)
+        if isinstance(settings, str | list | int | float):
+            raise ValueError(
+                f"from_pretrained: config.json has quantization_config={settings!r}; it must be a "
+                "JSON object. Mend it, or download the checkpoint again."
+            )
         if settings := (dict(settings) if settings else None):
             formats.check_config(settings)
             if settings.get("kv_cache_scheme"):
@@ -165,18 +195,44 @@ def _take_quantization(config: Any) -> list[dict[str, Any] | None]:
 
 
 @contextlib.contextmanager
-def _damage_explained(source: str) -> Iterator[None]:
-    """These two parsers do not say what they were reading."""
+def _damage_explained(folder: Path) -> Iterator[None]:
+    """transformers' errors often do not say which file it was reading."""
     from safetensors import SafetensorError
 
     try:
         yield
-    except (SafetensorError, json.JSONDecodeError, UnicodeDecodeError) as error:
-        kind = "a file of weights" if isinstance(error, SafetensorError) else "a JSON file"
+    except Exception as error:
+        flaws = (f"{path} {flaw}" for path, flaw in _flaws_in_json(folder))
+        cause = next(flaws, None)
+        if cause is None and isinstance(error, SafetensorError | json.JSONDecodeError):
+            kind = "a file of weights" if isinstance(error, SafetensorError) else "a JSON file"
+            cause = f"{kind} in {folder} is truncated or damaged"
+        if cause is None:
+            raise
         raise OSError(
-            f"from_pretrained: {kind} in {source} is truncated or damaged ({error}). Download or "
-            "write the checkpoint again."
+            f"from_pretrained: {cause}. Mend it, or download the checkpoint again. Loading failed "
+            f"with {type(error).__name__}: {error}"
         ) from error
+
+
+def _flaws_in_json(folder: Path) -> Iterator[tuple[Path, str]]:
+    """Those of the files that loading reads. A name on the Hub is no folder, and has none."""
+    for pattern, required in _JSON_FILES.items():
+        for path in folder.glob(pattern):
+            try:
+                content = json.loads(path.read_text("utf-8"))
+            except ValueError as error:
+                yield path, f"is truncated, or is not JSON in plain UTF-8 ({error})"
+                continue
+            if not isinstance(content, dict):
+                yield path, "does not hold a JSON object"
+                continue
+            for key, kind in required.items():
+                if not isinstance(content.get(key), kind):
+                    yield path, f"lacks {key!r}, which must be a {kind.__name__}"
+            files = content.get("weight_map", {"": ""})
+            if not isinstance(files, dict) or {*map(type, files.values())} != {str}:
+                yield path, "does not name a file for each tensor in its 'weight_map'"
 
 
 @contextlib.contextmanager

@@ -2,7 +2,8 @@
 
 What all ranks compute alike must get the same dropout masks, so a call of the model runs on the
 first rank's random streams. What a rank computes alone, such as its heads, must get other masks
-than its peers'. There it switches to a stream of its own, seeded from the shared one.
+than its peers'. There it switches to a stream of its own, seeded from the shared one. Compiled code
+and CUDA graphs cannot switch streams, so in them a rank draws all ranks' masks and takes its own.
 Nothing is kept between calls, so torch's generators are all that a checkpoint needs to save.
 """
 
@@ -12,14 +13,17 @@ import contextlib
 import functools
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from ..._nn import peers
 from .._linear import features_of
 from .._wrapping import wrap_forward
+from .regions import head_size
 
 
 def _generators(device: torch.device) -> list[torch.Generator]:
@@ -83,48 +87,145 @@ class _OwnStream:
             torch.rand(1, device=self.device)
 
 
-def give_own_masks(module: nn.Module, columns: Sequence[str], rank: int, rate: float) -> None:
-    """For a module whose dropout, at present of that rate, runs on each rank's own features."""
+def drop_own_features(x: torch.Tensor, rate: float, rank: int, world: int) -> torch.Tensor:
+    """Dropout for ranks that share one random stream. Each draws all masks and takes its own."""
+    draws = torch.rand((world, *x.shape), dtype=torch.float32, device=x.device)
+    return x * (draws[rank] >= rate) * (1 / (1 - rate) if rate < 1 else 0.0)
+
+
+class _OwnMasks(TorchFunctionMode):
+    """Replaces a module's dropout with ``drop_own_features``, except on what all ranks have."""
+
+    def __init__(self, rank: int, world: int, dropout: OwnDropout) -> None:
+        super().__init__()
+        self.rank, self.world, self.dropout = rank, world, dropout
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if func is F.dropout:
+            return self._dropout(*args, **(kwargs or {}))
+        if func is F.scaled_dot_product_attention:
+            return self._attention(*args, **(kwargs or {}))
+        if func is torch.Tensor.unflatten:  # The compiler cannot trace that method from here.
+            func = torch.unflatten
+        return func(*args, **(kwargs or {}))
+
+    def _dropout(
+        self, input: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+    ) -> torch.Tensor:
+        if not (training and p) or self.dropout.is_shared(input.shape):
+            return F.dropout(input, p, training, inplace)
+        result = drop_own_features(input, p, self.rank, self.world)
+        return input.copy_(result) if inplace else result
+
+    def _attention(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        attn_mask: torch.Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+    ) -> torch.Tensor:
+        """torch's kernels take no mask for their dropout, so this computes the weights itself."""
+        if not dropout_p:
+            return F.scaled_dot_product_attention(
+                query, key, value, attn_mask, 0.0, is_causal, scale=scale, enable_gqa=enable_gqa
+            )
+        if enable_gqa:
+            key = key.repeat_interleave(query.shape[-3] // key.shape[-3], -3)
+            value = value.repeat_interleave(query.shape[-3] // value.shape[-3], -3)
+        scale = query.shape[-1] ** -0.5 if scale is None else scale
+        scores = ((query * scale) @ key.transpose(-2, -1)).float()
+        if is_causal:
+            attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=key.device).tril()
+        if attn_mask is not None and attn_mask.dtype == torch.bool:
+            scores = scores.masked_fill(~attn_mask, -torch.inf)
+        elif attn_mask is not None:
+            scores = scores + attn_mask
+        is_padding = scores.amax(-1, keepdim=True) == -torch.inf  # Such a query sees no key.
+        weights = scores.masked_fill(is_padding, 0).softmax(-1).masked_fill(is_padding, 0)
+        return drop_own_features(weights, dropout_p, self.rank, self.world).to(value.dtype) @ value
+
+
+class OwnDropout(NamedTuple):
+    """What the trial saw of a module that has dropout on each rank's own features."""
+
+    #: The largest rate of that dropout.
+    rate: float
+    #: The widths of the hidden states on which the module has dropout too. All ranks have those.
+    shared_widths: tuple[int, ...]
+    #: Whether ``is_shared`` was right about each of the module's calls of dropout.
+    shapes_tell: bool = True
+
+    def is_shared(self, shape: torch.Size) -> bool:
+        """Attention weights have four dimensions, and may have any width."""
+        return len(shape) != 4 and shape[-1] in self.shared_widths
+
+
+class _MaskPlan(NamedTuple):
+    #: The names of the module's linear layers, and of the column layers among them.
+    layers: Sequence[str]
+    columns: Sequence[str]
+    rank: int
+    world: int
+    dropout: OwnDropout
+    #: For each of the module's rates of dropout, the attributes that lead to it.
+    rates: Sequence[Sequence[str]]
+
+
+def give_own_masks(
+    module: nn.Module, columns: Sequence[str], ranks: peers.Peers, dropout: OwnDropout
+) -> None:
     layers = [name for name, child in module.named_children() if features_of(child)]
     names = [key for key, value in vars(module).items() if "drop" in key and type(value) is float]
-    paths: list[tuple[str, ...]] = [(name,) for name in names]
-    paths += [(name, "p") for name, child in module.named_children() if type(child) is nn.Dropout]
-    wrapper = functools.partial(_with_own_masks, layers, columns, rank, None if rate else paths)
-    wrap_forward(module, wrapper)
+    rates: list[tuple[str, ...]] = [(name,) for name in names]
+    rates += [(name, "p") for name, child in module.named_children() if type(child) is nn.Dropout]
+    plan = _MaskPlan(layers, columns, ranks.rank, ranks.world, dropout, rates)
+    wrap_forward(module, functools.partial(_with_own_masks, plan))
 
 
 def _with_own_masks(
-    layers: Sequence[str],
-    columns: Sequence[str],
-    rank: int,
-    rates: Sequence[Sequence[str]] | None,
-    module: nn.Module,
-    forward: Callable[..., Any],
-    /,
-    *args: Any,
-    **kwargs: Any,
+    plan: _MaskPlan, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    """The own stream runs from a column layer's end to the next layer's start.
-
-    ``rates`` leads to the module's rates of dropout, if all were 0 when it was sharded.
-    """
-    if torch.compiler.is_compiling() or not module.training:
+    """The own stream runs from a column layer's end to the next layer's start."""
+    # A rate that was 0 when the module was sharded may have been raised since.
+    if not (module.training and (plan.dropout.rate or any(_read(module, p) for p in plan.rates))):
         return forward(*args, **kwargs)
-    if rates is not None and not any(_read(module, path) for path in rates):
-        return forward(*args, **kwargs)
-    device = next(module.parameters()).device
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-        return forward(*args, **kwargs)
-    stream = _OwnStream(device, rank)
+    x = next(each for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor))
+    if torch.compiler.is_compiling() or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
+        _check_masks_can_differ(module, plan.dropout)
+        with _OwnMasks(plan.rank, plan.world, plan.dropout):
+            return forward(*args, **kwargs)
+    stream = _OwnStream(x.device, plan.rank)
     with contextlib.ExitStack() as hooks:
         hooks.callback(stream.leave)
         # These are the present children, so a LoRA adapter's dropout counts as part of its layer.
-        for name in layers:
+        for name in plan.layers:
             layer = module.get_submodule(name)
             hooks.enter_context(layer.register_forward_pre_hook(stream.leave, prepend=True))
-            if name in columns:
+            if name in plan.columns:
                 hooks.enter_context(layer.register_forward_hook(stream.enter))
         return forward(*args, **kwargs)
+
+
+def _check_masks_can_differ(module: nn.Module, dropout: OwnDropout) -> None:
+    if not dropout.shapes_tell:
+        raise NotImplementedError(
+            f"parallelize: in compiled code and CUDA graphs, shapes in {type(module).__name__} "
+            "do not tell which of its dropout runs on a rank's own features. Run it eagerly, or "
+            "set its dropout to 0."
+        )
+    implementation = _read(module, ("config", "_attn_implementation"))
+    if head_size(module) and implementation not in (None, "eager", "sdpa"):
+        raise NotImplementedError(
+            f"parallelize: in compiled code and CUDA graphs, {implementation} would give all "
+            "ranks' heads the same dropout masks. Use attn_implementation='sdpa', or set the "
+            "attention's dropout to 0."
+        )
 
 
 def _read(value: Any, path: Sequence[str]) -> Any:

@@ -16,7 +16,6 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
@@ -208,13 +207,14 @@ def _on_own_tokens(module: nn.Module, forward: Callable[..., Any], x: Any, /) ->
     return as_shard(y, x.device_mesh, SEQUENCE, x.shape[SEQUENCE])
 
 
-def _drop_out(module: nn.Dropout, forward: Callable[..., Any], x: Any, /) -> Any:
+def _drop_out(module: nn.Dropout, _: object, x: Any, /) -> Any:
     """Every rank draws the whole mask, so that the ranks' random streams stay in step."""
     if not (module.training and module.p):
         return x
+    # F.dropout is avoided because a parent may have replaced it with one that differs by rank.
     if not _is_distributed(x):
-        return forward(x)
-    mask = F.dropout(torch.ones(x.shape, dtype=x.dtype, device=x.device), module.p)
+        return torch.dropout(x, module.p, True)
+    mask = torch.dropout(torch.ones(x.shape, dtype=x.dtype, device=x.device), module.p, True)
     return x * _sharded(mask, x.device_mesh)
 
 
@@ -253,6 +253,8 @@ def _all_heads(
     result = forward(*args, **kwargs)
     if getattr(result, "attentions", None):
         result["attentions"] = map_tensors(joined, result.attentions)
+    elif isinstance(result, tuple) and kwargs.get("output_attentions"):
+        result = (*result[:-1], map_tensors(joined, result[-1]))
     return result
 
 

@@ -87,7 +87,7 @@ class Options(NamedTuple):
         if not isinstance(self.plan, Mapping | None):
             raise TypeError(
                 f"{name}: plan is {self.plan!r}; it must be a dict from patterns to styles, such "
-                'as {"*.up_proj": "colwise", "*.down_proj": "rowwise"}, or None for the model\'s own.'
+                'as {"*.up": "colwise", "*.down": "rowwise"}, or None for the model\'s own.'
             )
         if type(self.example_inputs) not in (tuple, dict, type(None)):
             raise TypeError(
@@ -136,11 +136,11 @@ def shard(
 def _keep_ranks_in_step(model: nn.Module, resolved: Resolved, mesh: DeviceMesh) -> None:
     """Sees to the inputs, the random numbers and the results that the ranks must have alike."""
     ranks, findings = peers.identify(mesh), resolved.findings
-    for name, rate in findings.dropout.items():
+    for name, dropout in findings.dropout.items():
         columns = resolved.regions[name].columns
-        randomness.give_own_masks(model.get_submodule(name), columns, ranks.rank, rate)
+        randomness.give_own_masks(model.get_submodule(name), columns, ranks, dropout)
     has_dropout = findings.has_dropout or randomness.has_dropout(model)
-    if has_dropout:  # For compiled code, which cannot do this in each call.
+    if has_dropout:  # For a compiled training step, which cannot do this in each call.
         randomness.adopt_first_streams(ranks, dtensors.device_for(mesh, model.parameters()))
     batches.install(model, ranks, has_dropout)
     parents = [model.get_submodule(name) for name, each in resolved.regions.items() if each.columns]

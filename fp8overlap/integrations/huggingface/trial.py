@@ -6,6 +6,7 @@ same result.
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -20,6 +21,7 @@ from .._comparison import TOKENS, Key, Share, Trace, is_close, noise
 from .._replacement import Pair
 from .._twin import Hollow, Split, SplitError, Tap, Twin, call_with, map_values
 from .._wrapping import wrap_forward
+from .randomness import OwnDropout
 from .regions import Region, child_name, parent_of
 
 #: Sums in another order differ by 1e-6. A statistic of one rank's features differs by 0.1.
@@ -53,8 +55,8 @@ class Findings:
     untried: dict[str, str] = dataclasses.field(default_factory=dict)
     #: For each module with parameters that got a gradient: whether the ranks must sum it.
     needs_sum: dict[str, bool] = dataclasses.field(default_factory=dict)
-    #: The regions that have dropout on each rank's own features, and its largest rate.
-    dropout: dict[str, float] = dataclasses.field(default_factory=dict)
+    #: The regions that have dropout on each rank's own features.
+    dropout: dict[str, OwnDropout] = dataclasses.field(default_factory=dict)
     #: Whether there is any dropout with a rate above 0.
     has_dropout: bool = False
 
@@ -227,15 +229,19 @@ class Trial:
     def _note_dropout(self, whole: Trace, share: Trace, found: Findings) -> None:
         """Dropout after a column layer may have masks of its own, if no such dropout is whole."""
         found.has_dropout |= any(each.rate for each in whole.draws)
-        draws = [
-            (parent_of(one.after), one.shape != other.shape, one.rate)
-            for one, other in zip(whole.draws, share.draws, strict=False)
-            if one.after in share.share.columns
-        ]
-        shared = {name for name, is_sliced, _ in draws if not is_sliced}
-        for name, _, rate in draws:
-            if name not in shared:
-                found.dropout[name] = max(rate, found.dropout.get(name, 0.0))
+        by_region = collections.defaultdict(list)
+        for one, other in zip(whole.draws, share.draws, strict=False):
+            name, is_end, _ = one.after.partition(_INPUT)
+            by_region[name if is_end else parent_of(name)].append((one, other))
+        for name, draws in by_region.items():
+            inside = [(one, other) for one, other in draws if one.after in share.share.columns]
+            if inside and all(one.shape != other.shape for one, other in inside):
+                taps = [each for each in self.modules[name].children() if type(each) is Tap]
+                widths = {w for each in taps for w in (each.in_features, each.out_features)}
+                alike = [one.shape[-1] for one, other in draws if one.shape == other.shape]
+                own = OwnDropout(max(one.rate for one, _ in inside), (*widths.intersection(alike),))
+                tells = all(own.is_shared(b.shape) == (a.shape == b.shape) for a, b in draws)
+                found.dropout[name] = own._replace(shapes_tell=tells)
 
     def _tap_both_ends(
         self, name: str, _: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
