@@ -62,6 +62,27 @@ def set_for_a_call(owner: object, name: str, value: object) -> None:
         setattr(owner, name, value)
 
 
+def call_in_mode(mode: torch.overrides.TorchFunctionMode, call: Callable[[], Any]) -> Any:
+    """``with mode: return call()``, which the compiler would take for such a side effect."""
+    if not torch.compiler.is_compiling():
+        with mode:
+            return call()
+    unchecked = torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer
+    unchecked(_push_mode, mode)
+    try:
+        return call()
+    finally:
+        unchecked(_pop_mode)
+
+
+def _push_mode(mode: torch.overrides.TorchFunctionMode) -> None:
+    torch._C._push_on_torch_function_stack(mode)
+
+
+def _pop_mode() -> None:
+    torch._C._pop_torch_function_stack()
+
+
 def _set(owner: object, name: str, value: object) -> None:
     setattr(owner, name, value)
 

@@ -149,7 +149,7 @@ def is_decoding(layer: Converted, x: torch.Tensor) -> bool:
     """A reentrant checkpoint's first pass has no gradients either, but it is in training mode."""
     if not layer.sharding.decodes_wide or layer.training or torch.is_grad_enabled():
         return False
-    return x.dim() == 3 and x.shape[SEQUENCE] == 1
+    return x.ndim == 3 and x.shape[SEQUENCE] == 1
 
 
 def _plain_products(
@@ -168,16 +168,18 @@ def _plain_products(
         own = layer._parameters
         if layer.transposed or layer.sharding.exchange or not ("weight" in own and "bias" in own):
             return []
-        operands.append((local(own["weight"]), local(own["bias"])))
-        if operands[-1][0].dtype != x.dtype:
+        weight, bias = local(own["weight"]), own["bias"]
+        if weight.dtype != x.dtype:
             return []
+        operands.append((weight, None if bias is None else local(bias)))
     x = x if norm is None else normalise(x, norm)
     return [F.linear(x, weight, bias) for weight, bias in operands]
 
 
 def normalise(x: torch.Tensor, norm: FusedNorm) -> torch.Tensor:
     """Applies a norm with torch's own kernels."""
-    weight, bias, values = dtensors.local(norm.weight), dtensors.local(norm.bias), x
+    weight, values = dtensors.local(norm.weight), x
+    bias = None if norm.bias is None else dtensors.local(norm.bias)
     if norm.zero_centered or weight.dtype != x.dtype:  # Adding the 1 in 16 bits would round.
         weight, values = weight.float() + norm.zero_centered, x.float()
         bias = None if bias is None else bias.float()

@@ -41,6 +41,8 @@ class Draw(NamedTuple):
     after: str
     shape: torch.Size
     rate: float
+    #: The class of the tensor that it was given.
+    kind: type
 
 
 @functools.lru_cache(64)
@@ -140,7 +142,7 @@ class Trace(TorchFunctionMode):
 
     def _draw(self, x: torch.Tensor, rate: float) -> float:
         """Returns a factor that shows where dropout is, and with what rate."""
-        self.draws.append(Draw(next(reversed(self.seen), ("", 0))[0], x.shape, rate))
+        self.draws.append(Draw(next(reversed(self.seen), ("", 0))[0], x.shape, rate, type(x)))
         return 1 + rate
 
 

@@ -56,10 +56,12 @@ class Guard(NamedTuple):
             value: Any = module
             for name in path:
                 value = getattr(value, name, None)
-            if not isinstance(expected, _VALUES):
-                if value is not expected:
-                    return False
-            elif not isinstance(value, _VALUES) or value != expected:
+            if value is expected:
+                continue
+            if (
+                not (isinstance(expected, _VALUES) and isinstance(value, _VALUES))
+                or value != expected
+            ):
                 return False
         return self.code.kind.forward is self.code.forward
 
@@ -82,6 +84,8 @@ class WrittenOut(nn.Module):
         vars(module).update(_form=form, _guard=guard)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if "_wrappers" not in self.__dict__:
+            return self._written_out(*args, **kwargs)
         return wrapped(self, self._written_out)(*args, **kwargs)
 
     def _written_out(self, *args: Any, **kwargs: Any) -> Any:

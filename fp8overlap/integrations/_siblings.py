@@ -16,7 +16,7 @@ from .._schedule.steps import MAX_FUSED_WEIGHTS
 from . import _norms
 from ._calls import SharedOutputs, run_linear
 from ._linear import Sharded, Siblings
-from ._wrapping import is_observed, wrap_forward
+from ._wrapping import is_observed, wrap_recomputation_too
 
 
 def join(parent: nn.Module, paths: Sequence[str]) -> None:
@@ -28,7 +28,7 @@ def join(parent: nn.Module, paths: Sequence[str]) -> None:
     for start in range(0, len(paths), limit):
         if len(members := paths[start : start + limit]) > 1:
             siblings = Siblings([cast(Sharded, parent.get_submodule(path)) for path in members])
-            wrap_forward(parent, functools.partial(_share_outputs, siblings))
+            wrap_recomputation_too(parent, functools.partial(_share_outputs, siblings))
 
 
 def _share_outputs(

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 
 from .._nn.replicas import run_as_model
@@ -18,6 +19,36 @@ def wrap_forward(module: nn.Module, wrapper: Wrapper) -> None:
     """Puts a wrapper around the module's ``forward`` and earlier wrappers, but inside its hooks."""
     vars(module).setdefault("_wrappers", []).append(wrapper)
     restore_wrappers(module)
+
+
+def wrap_recomputation_too(module: nn.Module, wrapper: Wrapper) -> None:
+    """``wrap_forward``, for a wrapper without which the module would compute something else.
+
+    Newer transformers checkpoint a decoder layer inside its ``forward``, and so inside the wrapper.
+    """
+    if hasattr(module, "gradient_checkpointing"):
+        wrapper = functools.partial(_also_in_recomputation, wrapper)
+    wrap_forward(module, wrapper)
+
+
+def _also_in_recomputation(
+    wrapper: Wrapper, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    checkpoint = module.__dict__.get("_gradient_checkpointing_func")
+    if checkpoint is None or torch.compiler.is_compiling():  # The compiler traces only one pass.
+        return wrapper(module, forward, *args, **kwargs)
+    is_first_pass = True
+
+    def run(function: Callable[..., Any], /, *inputs: Any) -> Any:
+        return function(*inputs) if is_first_pass else wrapper(module, function, *inputs)
+
+    vars(module)["_gradient_checkpointing_func"] = lambda function, *inputs: checkpoint(
+        functools.partial(run, function), *inputs
+    )
+    try:
+        return wrapper(module, forward, *args, **kwargs)
+    finally:
+        is_first_pass, vars(module)["_gradient_checkpointing_func"] = False, checkpoint
 
 
 def restore_wrappers(module: nn.Module) -> None:

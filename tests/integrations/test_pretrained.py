@@ -493,9 +493,7 @@ FAULTS = {
         "{}", "utf-16"
     ),
     "cannot use the config.json": lambda folder: edit_config(folder, hidden_size="wide"),
-    "config.json has quantization_config='fp8'": lambda f: edit_config(
-        f, quantization_config="fp8"
-    ),
+    "config.json has an invalid 'architectures'": lambda f: edit_config(f, architectures=7),
     f"lacks {UP}, which LlamaForCausalLM needs": lambda f: edit_tensors(f, lambda s: s.pop(UP)),
     r"has shape \[384, 64\], but the model needs \[64, 64\]": lambda folder: edit_config(
         folder, intermediate_size=64

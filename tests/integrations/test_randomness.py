@@ -66,6 +66,26 @@ def test_each_ranks_heads_get_masks_of_their_own(device, when):
 
 
 @pytest.mark.ranks(2)
+def test_functional_dropout_on_sharded_tokens_gets_the_plain_models_masks(device):
+    plain, ids = tiny("starcoder2", residual_dropout=0.5).to(device), tokens(1, device)
+    model, _ = converted(plain, device, recipe=BF16, sequence_parallel=True)
+    logits = []
+    for each in (model, plain):
+        torch.manual_seed(3)
+        logits.append(each(ids).logits.cpu())
+    assert relative_error(*logits) <= BF16_ERROR
+
+
+@pytest.mark.ranks(2)
+def test_a_checkpointed_layer_that_holds_its_mlps_layers_repeats_its_masks(device):
+    plain = tiny("xglm", ffn_dim=128, num_layers=1, attention_heads=4, activation_dropout=0.5)
+    model, _ = converted(plain, device, plan={"*.fc1": "colwise", "*.fc2": "rowwise"}, recipe=BF16)
+    expected = gradients(model, device, 5)
+    model.gradient_checkpointing_enable()
+    torch.testing.assert_close(gradients(model, device, 5), expected)
+
+
+@pytest.mark.ranks(2)
 def test_an_adapters_dropout_is_shared_beside_attention_dropout(device):
     import peft
 

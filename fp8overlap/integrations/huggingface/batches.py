@@ -82,8 +82,8 @@ def _share_seed(model: Any, *_: object) -> None:
     """Runs before compiled code, which cannot switch to the first rank's random stream itself."""
     if model.training and not torch.compiler.is_compiling():
         device = device_for(model._parallelized_on, model.parameters())
-        is_captured = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-        if not is_captured and (model._entry.has_dropout or randomness.has_dropout(model)):
+        has_dropout = model._entry.has_dropout or randomness.has_dropout(model)
+        if has_dropout and not randomness.is_capturing(device):
             randomness.adopt_first_streams(model._entry.ranks, device)
 
 
@@ -129,7 +129,7 @@ def _enter(
         if is_outermost:
             _assert_on_device(entry, model, tensors)
         return forward(*args, **kwargs)
-    if entry.is_inside or not _can_wait_for(tensors[0]):
+    if entry.is_inside or tensors[0].is_meta or randomness.is_capturing(tensors[0].device):
         return forward(*args, **kwargs)
     if not _agree(tensors, entry.ranks):
         raise ValueError(_DIFFERENT)
@@ -152,10 +152,6 @@ def _assert_on_device(entry: _Entry, model: nn.Module, tensors: Sequence[torch.T
         assert _agree([draw], entry.ranks), (
             "parallelize: a compiled function with dropout needs the same seed on all ranks."
         )
-
-
-def _can_wait_for(tensor: torch.Tensor) -> bool:
-    return not (tensor.is_meta or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()))
 
 
 def _continues_a_sequence(values: Sequence[Any], tensors: Sequence[torch.Tensor]) -> bool:

@@ -33,11 +33,11 @@ _HUB_OPTIONS = (
     "token",
     "trust_remote_code",
 )
-#: The JSON files that loading reads, each with the entries that it must have.
-_JSON_FILES: dict[str, dict[str, type]] = {
-    "config.json": {},
+#: The JSON files that loading reads, each with the types of the entries that it relies on.
+_JSON_FILES: dict[str, dict[str, Any]] = {
+    "config.json": {"architectures": list | None, "dtype": str | dict | None},
     "*.index*.json": {"weight_map": dict, "metadata": dict},
-    "adapter_config.json": {"peft_type": str},
+    "adapter_config.json": {"peft_type": str, "r": int | None, "target_modules": list | str | None},
     "generation_config.json": {},
 }
 _PLACEMENT = "Use group, which decides the ranks and the device"
@@ -116,7 +116,7 @@ def from_pretrained(
         bool(options.get("weights_only", True)),
     )
     with (
-        _damage_explained(Path(source, options.get("subfolder") or "")),
+        _damage_explained(Path(source, str(options.get("subfolder") or ""))),
         _progress_shown(mesh.get_local_rank() == 0),
     ):
         config, options = _load_config(source, options)
@@ -181,11 +181,6 @@ def _take_quantization(config: Any) -> list[dict[str, Any] | None]:
     taken = []
     for part in _quantizable_parts(config):
         settings = vars(part).pop("quantization_config", None)
-        if isinstance(settings, str | list | int | float):
-            raise ValueError(
-                f"from_pretrained: config.json has quantization_config={settings!r}; it must be a "
-                "JSON object. Mend it, or download the checkpoint again."
-            )
         if settings := (dict(settings) if settings else None):
             formats.check_config(settings)
             if settings.get("kv_cache_scheme"):
@@ -229,7 +224,7 @@ def _flaws_in_json(folder: Path) -> Iterator[tuple[Path, str]]:
                 continue
             for key, kind in required.items():
                 if not isinstance(content.get(key), kind):
-                    yield path, f"lacks {key!r}, which must be a {kind.__name__}"
+                    yield path, f"has an invalid {key!r}: {content.get(key, 'none at all')!s:.80}"
             files = content.get("weight_map", {"": ""})
             if not isinstance(files, dict) or {*map(type, files.values())} != {str}:
                 yield path, "does not name a file for each tensor in its 'weight_map'"

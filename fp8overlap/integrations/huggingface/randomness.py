@@ -20,9 +20,10 @@ import torch.nn.functional as F
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from ... import _torch
 from ..._nn import peers
 from .._linear import features_of
-from .._wrapping import wrap_forward
+from .._wrapping import wrap_recomputation_too
 from .regions import head_size
 
 
@@ -59,6 +60,10 @@ def on_first_streams(ranks: peers.Peers, device: torch.device) -> Iterator[None]
             generator.set_state(state)
 
 
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
 def has_dropout(model: nn.Module) -> bool:
     return any(type(each) is nn.Dropout and each.p > 0 for each in model.modules())
 
@@ -89,8 +94,14 @@ class _OwnStream:
 
 def drop_own_features(x: torch.Tensor, rate: float, rank: int, world: int) -> torch.Tensor:
     """Dropout for ranks that share one random stream. Each draws all masks and takes its own."""
-    draws = torch.rand((world, *x.shape), dtype=torch.float32, device=x.device)
-    return x * (draws[rank] >= rate) * (1 / (1 - rate) if rate < 1 else 0.0)
+    return x * torch.dropout(x.new_ones(world, *x.shape), rate, True)[rank].clone()
+
+
+def call_from_mode(func: Any, args: Sequence[Any], kwargs: Any) -> Any:
+    """The compiler cannot trace the method ``unflatten`` from inside a ``TorchFunctionMode``."""
+    if func is torch.Tensor.unflatten:
+        func = torch.unflatten
+    return func(*args, **(kwargs or {}))
 
 
 class _OwnMasks(TorchFunctionMode):
@@ -104,12 +115,10 @@ class _OwnMasks(TorchFunctionMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         if func is F.dropout:
-            return self._dropout(*args, **(kwargs or {}))
-        if func is F.scaled_dot_product_attention:
-            return self._attention(*args, **(kwargs or {}))
-        if func is torch.Tensor.unflatten:  # The compiler cannot trace that method from here.
-            func = torch.unflatten
-        return func(*args, **(kwargs or {}))
+            func = self._dropout
+        elif func is F.scaled_dot_product_attention:
+            func = self._attention
+        return call_from_mode(func, args, kwargs)
 
     def _dropout(
         self, input: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
@@ -185,7 +194,7 @@ def give_own_masks(
     rates: list[tuple[str, ...]] = [(name,) for name in names]
     rates += [(name, "p") for name, child in module.named_children() if type(child) is nn.Dropout]
     plan = _MaskPlan(layers, columns, ranks.rank, ranks.world, dropout, rates)
-    wrap_forward(module, functools.partial(_with_own_masks, plan))
+    wrap_recomputation_too(module, functools.partial(_with_own_masks, plan))
 
 
 def _with_own_masks(
@@ -195,12 +204,11 @@ def _with_own_masks(
     # A rate that was 0 when the module was sharded may have been raised since.
     if not (module.training and (plan.dropout.rate or any(_read(module, p) for p in plan.rates))):
         return forward(*args, **kwargs)
-    x = next(each for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor))
-    if torch.compiler.is_compiling() or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
+    if torch.compiler.is_compiling() or is_capturing(device := next(module.parameters()).device):
         _check_masks_can_differ(module, plan.dropout)
-        with _OwnMasks(plan.rank, plan.world, plan.dropout):
-            return forward(*args, **kwargs)
-    stream = _OwnStream(x.device, plan.rank)
+        mode = _OwnMasks(plan.rank, plan.world, plan.dropout)
+        return _torch.call_in_mode(mode, functools.partial(forward, *args, **kwargs))
+    stream = _OwnStream(device, plan.rank)
     with contextlib.ExitStack() as hooks:
         hooks.callback(stream.leave)
         # These are the present children, so a LoRA adapter's dropout counts as part of its layer.

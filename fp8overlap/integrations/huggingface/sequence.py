@@ -16,9 +16,11 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.overrides import TorchFunctionMode
 
 from ... import _torch
 from .._collectives import as_shard
@@ -26,8 +28,9 @@ from .._comparison import Trace
 from .._norms import match_norm
 from .._sharding import SEQUENCE, is_worth_sharding
 from .._twin import Split
-from .._wrapping import wrap_forward
+from .._wrapping import wrap_forward, wrap_recomputation_too
 from .plan import Resolved
+from .randomness import call_from_mode
 from .regions import PACKED, child_name, parent_of
 from .trial import Trial, describe
 
@@ -43,6 +46,8 @@ class Layout(NamedTuple):
     parents: list[str]
     on_own_tokens: list[str]
     on_all_tokens: list[str]
+    #: Whether the blocks' code calls ``F.dropout`` on the sharded tokens.
+    drops_tokens: bool = False
 
 
 NO_LAYOUT = Layout([], [], [], [], [])
@@ -114,8 +119,9 @@ def _is_dropout(module: nn.Module) -> bool:
     return type(module) is nn.Dropout
 
 
-def check(model: nn.Module, resolved: Resolved, layout: Layout) -> None:
-    """Refuses a model whose code would fail on DTensors. It may take other paths in 16 bits."""
+def check(model: nn.Module, resolved: Resolved, layout: Layout) -> Layout:
+    """Refuses a model whose code would fail on DTensors, and completes the layout."""
+    # The code may take other paths in 16 bits, so this twin has the model's type.
     dtype = model.get_parameter(f"{layout.layers[0]}.weight").dtype
     trial = Trial(model, resolved.regions, resolved.trial.examples, resolved.summed, dtype)
     install(trial.twin.module, layout, None)
@@ -128,12 +134,15 @@ def check(model: nn.Module, resolved: Resolved, layout: Layout) -> None:
                 f"parallelize: sequence_parallel is set, but the code of {type(model).__name__} "
                 f"does not run on one rank's tokens ({describe(error)}). Leave the option out."
             )
+    return layout._replace(drops_tokens=any(each.kind is Split for each in trial.twin.trace.draws))
 
 
 def install(model: nn.Module, layout: Layout, mesh: DeviceMesh | None) -> None:
     """Without a mesh, the model is a twin, and a ``Split`` stands for each DTensor."""
     for name in layout.blocks:
         wrap_forward(model.get_submodule(name), functools.partial(_shard_input, mesh))
+        if layout.drops_tokens:
+            wrap_recomputation_too(model.get_submodule(name), _with_whole_masks)
     for name in layout.parents:
         wrap_forward(model.get_submodule(name), _answer_in_kind)
     for name in layout.on_own_tokens:
@@ -208,14 +217,38 @@ def _on_own_tokens(module: nn.Module, forward: Callable[..., Any], x: Any, /) ->
 
 
 def _drop_out(module: nn.Dropout, _: object, x: Any, /) -> Any:
-    """Every rank draws the whole mask, so that the ranks' random streams stay in step."""
-    if not (module.training and module.p):
-        return x
-    # F.dropout is avoided because a parent may have replaced it with one that differs by rank.
-    if not _is_distributed(x):
-        return torch.dropout(x, module.p, True)
-    mask = torch.dropout(torch.ones(x.shape, dtype=x.dtype, device=x.device), module.p, True)
-    return x * _sharded(mask, x.device_mesh)
+    return _dropout(x, module.p, module.training)
+
+
+def _dropout(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
+    """Every rank draws the whole mask, so that the ranks' random streams stay in step.
+
+    It avoids ``F.dropout``, which a parent may have replaced with one that differs by rank.
+    """
+    if not (training and p):
+        return input
+    if not _is_distributed(input):
+        return torch.dropout(input, p, True)
+    ones = torch.ones(input.shape, dtype=input.dtype, device=input.device)
+    result = input * _sharded(torch.dropout(ones, p, True), input.device_mesh)
+    return input.copy_(result) if inplace else result
+
+
+class _WholeMasks(TorchFunctionMode):
+    """On a DTensor, torch's dropout may give each rank's tokens the same mask."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.dropout and args and _is_distributed(args[0]):
+            func = _dropout
+        return call_from_mode(func, args, kwargs)
+
+
+def _with_whole_masks(
+    module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    if not module.training:
+        return forward(*args, **kwargs)
+    return _torch.call_in_mode(_WholeMasks(), functools.partial(forward, *args, **kwargs))
 
 
 def _on_all_tokens(

@@ -105,7 +105,7 @@ def shard(
     resolved = resolve(model, options.plan, options.example_inputs, world)
     layout = sequence.lay_out(model, resolved) if options.sequence_parallel else sequence.NO_LAYOUT
     if options.sequence_parallel and world > 1:
-        sequence.check(model, resolved, layout)
+        layout = sequence.check(model, resolved, layout)
     words = vocabulary.find(model, resolved, world) if options.shard_vocab else None
     if words and words.head in fp8:
         raise ValueError(
