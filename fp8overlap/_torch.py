@@ -387,6 +387,10 @@ def before_meshes_join(change: Callable[[Any, Any], Any]) -> None:
     )
 
 
+#: The attribute that FSDP sets to True on each module whose parameters it has taken over.
+FSDP_MARK = "_is_fsdp_managed_module"
+
+
 def dtensor_handlers() -> dict[object, Callable[..., Any]]:
     """By operator, the functions that DTensor runs in place of its usual dispatch."""
     dispatcher = _find("torch.distributed.tensor:DTensor._op_dispatcher")

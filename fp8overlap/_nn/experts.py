@@ -256,9 +256,8 @@ class Experts(ShardedState):
             )
         scaling = "128x128" if self.recipe.scaling == "block" else "row"
         for key in (GATE_UP, DOWN):
-            weight = local_of(parameter := getattr(self, key)).detach()
-            # By this shape, which is the whole weight's, ``_store_fp8`` refuses FSDP's shards.
-            data = weight.new_empty(parameter.shape, dtype=torch.float8_e4m3fn)
+            weight = local_of(getattr(self, key)).detach()
+            data = weight.new_empty(weight.shape, dtype=torch.float8_e4m3fn)
             scale = data.new_empty(
                 len(data), *scale_shape(scaling, *data.shape[1:]), dtype=torch.float32
             )

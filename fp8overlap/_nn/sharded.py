@@ -18,7 +18,7 @@ from .. import _migrations
 from .._buffer.user_buffer import UserBuffer
 from .._ops.quantized import why_not_input_scale
 from .._schedule.memory import BLOCK
-from .._torch import is_dtensor, local_of
+from .._torch import FSDP_MARK, is_dtensor, local_of
 from . import dtensors, guards, peers
 from .padding import is_corner, pad_in_place
 from .serial import Serial
@@ -129,7 +129,7 @@ class ShardedState(nn.Module):
         """
         old = getattr(self, name)
         mesh, dim = getattr(old, "device_mesh", None), self._sharded_dims.get(name)
-        if mesh is not None and (mesh.ndim > 1 or local_of(old).shape != data.shape):
+        if getattr(self, FSDP_MARK, False) or (mesh is not None and mesh.ndim > 1):
             raise TypeError(
                 f"{type(self).__name__}: {name} is sharded by FSDP. Quantise it before fully_shard."
             )

@@ -347,6 +347,17 @@ def test_fully_shard_over_the_layers_own_ranks_is_refused(device, interface):
 
 
 @on_two_ranks
+def test_a_weight_that_fsdp_has_sharded_is_not_quantised(device):
+    layer = fo.Linear(WIDTH, WIDTH, device=device)
+    fully_shard(layer, mesh=DeviceMesh.from_group(dist.group.WORLD, device.type))
+    for change_state in (layer.reshard, layer.unshard):
+        change_state()
+        with pytest.raises(TypeError, match="Quantise it before fully_shard"):
+            layer.quantize_weight_()
+    assert layer.weight.dtype == torch.float32 and layer.weight_scale is None
+
+
+@on_two_ranks
 def test_a_replicated_layers_weight_is_cached_until_it_changes(device):
     layer, casts = fo.replicate(fo.Linear(WIDTH, WIDTH, False, device=device)), []
     x = randn(0, 8, WIDTH, device=device).float()
