@@ -31,6 +31,8 @@ _WHOLE: Part = (None, 0, 1)
 _parts: dict[int, Part] = {}
 #: Attributes that refer to a module's own tensors, or to the module itself.
 _NOT_COPIED = ("_padded", "_compiled_call_impl")
+#: These get weights without their module, which alone knows whether ``replicate`` promised a sum.
+_FUNCTIONS = ("column_parallel_linear", "row_parallel_linear", "mlp", "experts", "grouped_linear")
 
 
 def mesh_of(group: object) -> DeviceMesh | None:
@@ -190,8 +192,22 @@ def unwrap(
                     f"it must be {placement} on the layer's {ranks.world} ranks. Pass its mesh as "
                     "`group`. Under FSDP, call the module that fully_shard has wrapped."
                 )
+            if wanted is _WHOLE and ranks.world == 1 and name in _FUNCTIONS:
+                _refuse_trained_replica(name, key, owner)
         tensors[key] = owner.to_local() if compiles and owner.requires_grad else local_of(owner)
     return owners
+
+
+def _refuse_trained_replica(name: str, key: str, tensor: Any) -> None:
+    """A norm's parameters are exempt, since they come with their module."""
+    is_trained = tensor.requires_grad and torch.is_grad_enabled()
+    if is_trained and tensor.device_mesh.size() > 1 and not key.startswith("norm_"):
+        raise ValueError(
+            f"{name}: {key} is replicated on {tensor.device_mesh.size()} ranks, but this call runs "
+            "on one and would not sum its gradient over them. Call the layer that holds it, or "
+            "make it a parameter of your own module, replicate that, and read it in forward. If "
+            "all ranks see the same tokens, pass its to_local()."
+        )
 
 
 def _part_of(tensor: Any, rank: int) -> Part:

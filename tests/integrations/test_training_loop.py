@@ -358,6 +358,26 @@ def test_a_weight_that_fsdp_has_sharded_is_not_quantised(device):
 
 
 @on_two_ranks
+def test_a_function_on_one_rank_does_not_train_a_replica(device):
+    options = {"recipe": WIDE, "device": device}
+    layer = fo.replicate(fo.Linear(WIDTH, WIDTH, **options))
+    mixture = fo.replicate(fo.Experts(2, WIDTH, WIDTH, **options))
+    x, alone = randn(0, 8, WIDTH, device=device).float(), {"group": group_of(1), "recipe": WIDE}
+    routing = torch.zeros(8, 1, dtype=torch.long, device=device), torch.ones(8, 1, device=device)
+    for call in (
+        lambda: fo.column_parallel_linear(x, layer.weight, **alone),
+        lambda: fo.row_parallel_linear(x, layer.weight.to_local(), layer.bias, **alone),
+        lambda: fo.mlp(x, layer.weight, layer.weight, **alone),
+        lambda: fo.experts(x, *routing, mixture.gate_up_proj, mixture.down_proj),
+        lambda: fo.grouped_linear(x, mixture.down_proj, x.new_tensor([4, 8]).int()),
+    ):
+        with pytest.raises(ValueError, match="replicated on 2 ranks, but this call runs on one"):
+            call()
+    with torch.no_grad():
+        assert_identical(fo.column_parallel_linear(x, layer.weight, layer.bias, **alone), layer(x))
+
+
+@on_two_ranks
 def test_a_replicated_layers_weight_is_cached_until_it_changes(device):
     layer, casts = fo.replicate(fo.Linear(WIDTH, WIDTH, False, device=device)), []
     x = randn(0, 8, WIDTH, device=device).float()
