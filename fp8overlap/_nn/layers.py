@@ -13,7 +13,7 @@ from torch import nn
 from .._ops.overlap import check_method
 from .._ops.quantized import QuantizedTensor, describe_value, why_not_input_scale
 from .._schedule.memory import BLOCK, scale_shape
-from .._torch import is_dtensor, local_of
+from .._torch import FSDP_MARK, is_dtensor, local_of
 from . import dtensors, norms, peers, replicas
 from .norms import NormModule
 from .recipe import DEFAULT_RECIPE, Recipe
@@ -92,6 +92,24 @@ class Layer(LayerState):
                 f"{old.placements}, or use from_linear to copy the values."
             )
         super().register_parameter(name, param)
+
+    @property
+    def _is_fsdp_managed_module(self) -> bool:
+        """``fully_shard`` has no hook, but it sets this when it has sharded the parameters."""
+        return bool(self.__dict__.get(FSDP_MARK))
+
+    @_is_fsdp_managed_module.setter
+    def _is_fsdp_managed_module(self, is_managed: bool) -> None:
+        self.__dict__[FSDP_MARK] = is_managed
+        weight: Any = self._parameters.get("weight")
+        if not is_dtensor(weight) or weight.shape == (self.out_features, self.in_features):
+            return
+        if len(set(weight.device_mesh.mesh.flatten().tolist()) & set(self._members or ())) > 1:
+            raise ValueError(
+                f"fully_shard: a {type(self).__name__} with dtensor=False has a different slice on "
+                f"each of the ranks {self._members}, and FSDP would mix them. Build the model "
+                "again, and give fully_shard a mesh of ranks that hold the same slices."
+            )
 
     def _adopt_norm(
         self, name: str, norm: NormModule | None, device: Device, dtype: torch.dtype | None

@@ -378,6 +378,16 @@ def test_a_function_on_one_rank_does_not_train_a_replica(device):
 
 
 @on_two_ranks
+def test_fully_shard_takes_plain_slices_only_on_other_ranks(device):
+    own, other = (DeviceMesh.from_group(g, device.type) for g in (dist.group.WORLD, group_of(1)))
+    with pytest.raises(ValueError, match=r"a different slice on each of the ranks \[0, 1\]"):
+        fully_shard(of_classes(device, dtensor=False), mesh=own)
+    model, x = of_classes(device, dtensor=False), randn(0, 8, WIDTH, device=device).float()
+    expected = model(x)
+    assert_identical(fully_shard(model, mesh=other)(x), expected)
+
+
+@on_two_ranks
 def test_a_replicated_layers_weight_is_cached_until_it_changes(device):
     layer, casts = fo.replicate(fo.Linear(WIDTH, WIDTH, False, device=device)), []
     x = randn(0, 8, WIDTH, device=device).float()
