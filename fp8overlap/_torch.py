@@ -155,6 +155,13 @@ def is_observed() -> bool:
     )
 
 
+#: The tables of the hooks that run for every module.
+GLOBAL_HOOKS = tuple(
+    getattr(torch.nn.modules.module, f"_global_{kind}_hooks", {})
+    for kind in ("forward_pre", "forward", "backward_pre", "backward")
+)
+
+
 def is_traced() -> bool:
     """Whether ``make_fx`` or ``torch.jit.trace`` records a graph, to be run later."""
     if not is_observed():

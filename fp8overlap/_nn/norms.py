@@ -13,6 +13,7 @@ from .._ops.arguments import Arguments, Result
 from .._schedule.builder import Builder
 from .._schedule.memory import Type, View
 from .._schedule.sources import Normalized
+from .._torch import GLOBAL_HOOKS
 from . import dtensors
 from .peers import Peers
 from .replicas import own_class
@@ -111,7 +112,14 @@ def must_be_called(module: nn.Module) -> bool:
         or module._backward_pre_hooks
         or module._backward_hooks
         or "forward" in module.__dict__
+        or (any(GLOBAL_HOOKS) and _has_users_global_hook())
     )
+
+
+def _has_users_global_hook() -> bool:
+    """PyTorch's own, such as ``FlopCounterMode``'s, only observe. Any other may change a value."""
+    hooks = [hook for table in GLOBAL_HOOKS for hook in table.values()]
+    return not all(str(getattr(hook, "__module__", "")).startswith("torch.") for hook in hooks)
 
 
 def call(name: str, norm: nn.Module, x: torch.Tensor, shards_tokens: bool) -> torch.Tensor:

@@ -21,6 +21,7 @@ from torch.distributed.tensor.parallel import parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
+from torch.utils.module_tracker import ModuleTracker
 
 import fp8overlap as fo
 from fp8overlap._nn import dtensors, peers
@@ -385,6 +386,20 @@ def test_fully_shard_takes_plain_slices_only_on_other_ranks(device):
     model, x = of_classes(device, dtensor=False), randn(0, 8, WIDTH, device=device).float()
     expected = model(x)
     assert_identical(fully_shard(model, mesh=other)(x), expected)
+
+
+@on_two_ranks
+def test_global_hooks_reach_the_parts_of_an_mlp_unless_they_are_pytorchs(device):
+    mlp, plain = sharded_model(device).mlp, plain_model(device).mlp
+    x, parts = randn(0, 8, WIDTH, device=device).float(), (mlp.norm, mlp.up, plain.norm, plain.up)
+    with nn.modules.module.register_module_forward_hook(
+        lambda module, _, output: 2 * output if module in parts else None
+    ):
+        assert relative_error(mlp(x), plain(x).double()) < WIDE_ERROR
+    with ModuleTracker(), mock.patch.object(fo.MLP, "_one_by_one") as one_by_one:
+        observed = mlp(x)
+    one_by_one.assert_not_called()
+    assert_identical(observed, mlp(x))
 
 
 @on_two_ranks
