@@ -128,6 +128,8 @@ def broadcast(tensor: torch.Tensor, ranks: Peers) -> None:
             "destroyed. Build the layer on a live group."
         )
     is_mpi, values = not isinstance(group, dist.ProcessGroup), tensor.detach()
+    if 0 in values.stride():  # An expanded tensor can only be written through its first copy.
+        values = values[tuple(slice(None) if stride else 0 for stride in values.stride())]
     staged = values.cpu().contiguous() if is_mpi else values.contiguous()
     raw = staged.view(-1).view(torch.uint8)  # Gloo and MPI know no FP8.
     if is_mpi:

@@ -37,7 +37,7 @@ def replicate(module: ModuleT, group: object = None, *, sum_grads: bool = True) 
     """Makes every parameter that is not yet a DTensor a replicated one, with rank 0's values.
 
     All ranks call it, before they build the optimiser or call ``fully_shard``. The module's own
-    code still sees plain tensors. On one rank nothing changes.
+    code still sees plain tensors. Buffers get rank 0's values once. On one rank nothing changes.
 
     Args:
         module: is changed in place, and returned.
@@ -55,7 +55,16 @@ def replicate(module: ModuleT, group: object = None, *, sum_grads: bool = True) 
         )
     if mesh is not None:
         replicate_on(module, _common_mesh(module, mesh), sum_grads)
+        broadcast_buffers(module, mesh)
     return module
+
+
+def broadcast_buffers(model: nn.Module, mesh: DeviceMesh) -> None:
+    """They may have been drawn at random. A layer's own are left, since they describe its slice."""
+    for module in model.modules():
+        for buffer in () if isinstance(module, ShardedState) else module.buffers(recurse=False):
+            if buffer.layout == torch.strided and not _torch.is_dtensor(buffer):
+                peers.broadcast(buffer, peers.identify(mesh))
 
 
 def _common_mesh(module: nn.Module, mesh: DeviceMesh) -> DeviceMesh:

@@ -8,9 +8,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from .. import _migrations
-from .._nn import dtensors, peers, replicas
-from .._nn.sharded import ShardedState
-from .._torch import is_dtensor
+from .._nn import dtensors, replicas
 
 
 def replicate_the_rest(model: nn.Module, mesh: DeviceMesh, summed: Iterable[nn.Module]) -> None:
@@ -18,14 +16,13 @@ def replicate_the_rest(model: nn.Module, mesh: DeviceMesh, summed: Iterable[nn.M
 
     The ``summed`` modules see only this rank's heads or features, so their gradients are added up.
     """
-    device, ranks = dtensors.device_for(mesh, model.parameters()), peers.identify(mesh)
+    device = dtensors.device_for(mesh, model.parameters())
     replicas.replicate_on(model, mesh, False, device)
     for module in model.modules():
         for name, buffer in module._buffers.items():
             if buffer is not None and not buffer.is_meta:
-                module._buffers[name] = buffer = buffer.to(device)
-                if not isinstance(module, ShardedState) and not is_dtensor(buffer):
-                    peers.broadcast(buffer, ranks)  # It may have been drawn at random.
+                module._buffers[name] = buffer.to(device)
+    replicas.broadcast_buffers(model, mesh)
     for module in summed:
         replicas.sum_gradients_of(module, True)
 

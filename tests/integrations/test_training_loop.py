@@ -403,6 +403,27 @@ def test_global_hooks_reach_the_parts_of_an_mlp_unless_they_are_pytorchs(device)
 
 
 @on_two_ranks
+def test_replicate_gives_buffers_rank_0s_values(device):
+    def buffers(seed):
+        values = randn(seed, 4, 4, device=device)
+        return {
+            "dense": values.clone(),
+            "strided": values.t(),
+            "mask": values > 0,
+            "expanded": values[0].clone().expand(4, 4),
+            "count": torch.tensor(seed, device=device),
+        }
+
+    holder, layer = nn.Module(), of_classes(device, fo.Recipe("delayed")).up
+    for name, values in buffers(dist.get_rank()).items():
+        holder.register_buffer(name, values)
+    layer.amax_history.fill_(dist.get_rank())
+    fo.replicate(nn.Sequential(holder, layer))
+    assert_identical(dict(holder.named_buffers()), buffers(0))
+    assert layer.amax_history.eq(dist.get_rank()).all()
+
+
+@on_two_ranks
 def test_a_replicated_layers_weight_is_cached_until_it_changes(device):
     layer, casts = fo.replicate(fo.Linear(WIDTH, WIDTH, False, device=device)), []
     x = randn(0, 8, WIDTH, device=device).float()
