@@ -5,8 +5,8 @@ import io
 
 import pytest
 import torch
+from support.blocks import ACTIVATIONS
 from support.experts import (
-    ACTIVATIONS,
     FP8_ERROR,
     NAMES,
     WIDE_ERROR,

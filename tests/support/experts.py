@@ -7,15 +7,9 @@ import torch.nn.functional as F
 
 import fp8overlap as fo
 
+from .blocks import ACTIVATIONS
 from .operations import randn, relative_error
 
-ACTIVATIONS = {
-    "silu": F.silu,
-    "gelu": F.gelu,
-    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
-    "relu": F.relu,
-    "relu2": lambda x: F.relu(x).square(),
-}
 #: Errors against FP64 on normal data: with three E4M3 roundings on the way, and in 16 bits.
 FP8_ERROR, WIDE_ERROR = 0.08, 0.01
 NAMES = ("y", "x", "expert_weights", "gate_up_proj", "down_proj")
