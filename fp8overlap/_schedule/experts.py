@@ -119,62 +119,58 @@ def backward(builder: Builder, mixture: Mixture, grad: View, wanted: Gradients) 
     if not routing.choices.rows:
         grouped.zero(builder, *wanted)
         return
-    # The largest result is written last, so until then its memory serves as scratch.
-    is_spare = wanted.gate_up and not wanted.gate_up.accumulate
-    scratch = Scratch(builder, wanted.gate_up.out if wanted.gate_up and is_spare else None)
-    num_rows, num_hidden = routing.choices.rows, gate_up.given.rows
-    hidden_grad = None
-    if wanted.x or wanted.gate_up:
-        hidden_grad = _hidden_gradient(scratch, mixture)
-    with scratch.scope():
-        tokens, value = Operand(grad), None
-        if wanted.down:
-            value = down.arithmetic.input_rows(scratch, num_rows, mixture.ffn_size)
-            if value.scales:
-                tokens = down.arithmetic.gradient_rows(scratch, grad.rows, grad.cols)
-        with scratch.scope():
-            value_grad = _value_gradient(builder, scratch, mixture, grad, tokens)
+    # Until a weight's gradient is written, its memory serves as scratch. That of down comes last.
+    early, late = (
+        Scratch(builder, each.out if each and not each.accumulate else None)
+        for each in (wanted.gate_up, wanted.down)
+    )
+    num_rows, tokens, value = routing.choices.rows, Operand(grad), None
+    if wanted.down:
+        value = down.arithmetic.input_rows(late, num_rows, mixture.ffn_size)
+        if value.scales:
+            tokens = down.arithmetic.gradient_rows(late, grad.rows, grad.cols)
+    with builder.scope():
+        hidden_grad = _hidden_gradient(early, mixture) if wanted.x or wanted.gate_up else None
+        with early.scope():
+            value_grad = _value_gradient(builder, early, mixture, grad, tokens)
             grouped.zero(builder, wanted.weights)
-            source, end = (
+            step = ActivationGradient(
+                MAIN,
                 mixture.activated()._replace(grad=value_grad),
                 grouped.last_end(routing.ends),
+                routing.choices,
+                mixture.weights,
+                value,
+                _halves(mixture, hidden_grad) if hidden_grad else (),
+                wanted.weights,
             )
-            halves = _halves(mixture, hidden_grad) if hidden_grad else ()
-            builder.add(
-                ActivationGradient(
-                    MAIN,
-                    source,
-                    end,
-                    routing.choices,
-                    mixture.weights,
-                    value,
-                    halves,
-                    wanted.weights,
-                )
-            )
-        if wanted.down and value:
+            builder.add(step)
+        if wanted.x and hidden_grad:
+            with early.scope():
+                _input_gradient(builder, early, mixture, hidden_grad, wanted.x)
+        if wanted.gate_up and hidden_grad:
+            assert mixture.x
             factors = (
-                Rows(tokens, routing.of_tokens(), grad.cols),
-                Rows(value, routing.of_rows(), mixture.ffn_size),
+                Rows(hidden_grad, routing.of_rows(), gate_up.given.rows),
+                Rows(mixture.x, routing.of_tokens(), grad.cols),
             )
-            grouped.weight_gradient(builder, scratch, down.arithmetic, factors, wanted.down)
-    if wanted.x and hidden_grad:
-        with scratch.scope():
-            weight, arithmetic = gate_up.transposed(builder, scratch), gate_up.arithmetic
-            rows = scratch.rows(num_rows, grad.cols, arithmetic.wide_type, None).data
-            grouped.multiply(
-                builder, hidden_grad, weight, routing.ends, rows, arithmetic.fast_accum
-            )
-            builder.add(Combine(MAIN, rows, routing.rows, None, wanted.x))
-    if wanted.gate_up and hidden_grad:
-        assert mixture.x
+            grouped.weight_gradient(builder, late, gate_up.arithmetic, factors, wanted.gate_up)
+    if wanted.down and value:
         factors = (
-            Rows(hidden_grad, routing.of_rows(), num_hidden),
-            Rows(mixture.x, routing.of_tokens(), grad.cols),
+            Rows(tokens, routing.of_tokens(), grad.cols),
+            Rows(value, routing.of_rows(), mixture.ffn_size),
         )
-        grouped.weight_gradient(
-            builder, Scratch(builder), gate_up.arithmetic, factors, wanted.gate_up
-        )
+        grouped.weight_gradient(builder, Scratch(builder), down.arithmetic, factors, wanted.down)
+
+
+def _input_gradient(
+    builder: Builder, scratch: Scratch, mixture: Mixture, hidden_grad: Operand, out: View
+) -> None:
+    routing, arithmetic = mixture.routing, mixture.gate_up.arithmetic
+    rows = scratch.rows(routing.choices.rows, out.cols, arithmetic.wide_type, None).data
+    weight = mixture.gate_up.transposed(builder, scratch)
+    grouped.multiply(builder, hidden_grad, weight, routing.ends, rows, arithmetic.fast_accum)
+    builder.add(Combine(MAIN, rows, routing.rows, None, out))
 
 
 def _hidden_gradient(scratch: Scratch, mixture: Mixture) -> Operand:

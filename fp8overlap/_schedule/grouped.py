@@ -82,7 +82,7 @@ class Scratch(Arena):
         self._builder, self._spare_bytes = builder, spare.num_bytes if spare else 0
 
     def place(self, view: View) -> View:
-        if round_up(self.num_bytes, ALIGNMENT_BYTES) + view.span_bytes < self._spare_bytes:
+        if 0 < round_up(self.num_bytes, ALIGNMENT_BYTES) + view.span_bytes <= self._spare_bytes:
             return super().place(view)
         return view._replace(region=SCRATCH, offset=self._builder.reserve(SCRATCH, view.span_bytes))
 
