@@ -27,6 +27,13 @@ _VALUES = (bool, int, float, str, tuple, list, dict, enum.Enum, torch.dtype, typ
 _HARMLESS = {("gradient_checkpointing",), ("_kernel_funcs",)}
 
 
+def setting_of(owner: Any, path: Path) -> Any:
+    """None if there is no such setting."""
+    for name in path:
+        owner = getattr(owner, name, None)
+    return owner
+
+
 class _Code:
     """A class and its ``forward``, as it was when it was compared or unpickled."""
 
@@ -53,9 +60,7 @@ class Guard(NamedTuple):
             if not is_same or is_observed(child):
                 return False
         for path, expected in self.settings:
-            value: Any = module
-            for name in path:
-                value = getattr(value, name, None)
+            value = setting_of(module, path)
             if value is expected:
                 continue
             if (
@@ -84,8 +89,6 @@ class WrittenOut(nn.Module):
         vars(module).update(_form=form, _guard=guard)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if "_wrappers" not in self.__dict__:
-            return self._written_out(*args, **kwargs)
         return wrapped(self, self._written_out)(*args, **kwargs)
 
     def _written_out(self, *args: Any, **kwargs: Any) -> Any:
@@ -152,9 +155,7 @@ def _agree(found: Trace, expected: Trace) -> bool:
 def _guard(module: nn.Module, paths: set[Path], skipped: Collection[str]) -> Guard | None:
     settings = []
     for path in sorted(paths - _HARMLESS):
-        value: Any = module
-        for name in path:
-            value = getattr(value, name, None)
+        value = setting_of(module, path)
         if isinstance(value, torch.Tensor):
             return None  # A change of its values would go unnoticed.
         settings.append((path, copy.deepcopy(value) if isinstance(value, _VALUES) else value))

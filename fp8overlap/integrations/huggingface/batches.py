@@ -115,9 +115,9 @@ def _enter(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    """It makes the host wait for the device.
+    """Compares the ranks' inputs, for which the host waits, and runs on the first rank's stream.
 
-    Of a module of the user's own it compares only the first input. The others may be each rank's
+    Of a module of the user's own, only the first input is compared. The others may be each rank's
     own, such as the cache of its heads.
     """
     values = [*args, *(kwargs[name] for name in sorted(kwargs))]

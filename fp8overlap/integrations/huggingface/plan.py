@@ -253,10 +253,11 @@ def _try(
     reasons: dict[str, str] = {}
     while True:
         findings = trial.compare({name: each[0] for name, each in choices.items()}, world)
+        # A flaw outside all regions counts only if no flaw inside one can explain it.
         failed = {
             name: f"on one rank's share, {flaw}"
             for place, flaw in findings.flaws.items()
-            if place is not None or len(findings.flaws) == 1  # It may follow from the others.
+            if place is not None or len(findings.flaws) == 1
             for name in _suspects(place, findings, choices, insisted)
         }
         failed |= {name: f"it could not be tried: {why}" for name, why in findings.untried.items()}
@@ -301,13 +302,14 @@ def _suspects(
         return [
             name for name, each in choices.items() if (pattern_of(name), each[0].styles) == like
         ]
-    # Features have left their region: on purpose, or as an attention's heads, or in another way.
-    ranks = {
+    # One rank's features have left some region. The likeliest culprits go first: regions without a
+    # row layer, then attentions, then the rest. Those that the user has planned go last.
+    order = {
         name: (name in insisted, each[0].is_closed, not each[0].attributes)
         for name, each in choices.items()
         if each[0].columns or each[0].rows
     }
-    return [name for name, rank in ranks.items() if rank == min(ranks.values())] or list(choices)
+    return [name for name, turn in order.items() if turn == min(order.values())] or list(choices)
 
 
 def _summed(

@@ -20,6 +20,7 @@ from ..._nn.recipe import DEFAULT_RECIPE
 from . import formats
 from .recipes import Recipes
 from .sharding import Options, mesh_of, shard
+from .trial import Examples
 
 #: transformers' options that say where files are. The config and the weights both need them.
 _HUB_OPTIONS = (
@@ -65,6 +66,7 @@ def from_pretrained(
     method: str = "auto",
     sequence_parallel: bool = False,
     shard_vocab: bool = False,
+    example_inputs: Examples | None = None,
     quantize: bool = False,
     dtype: torch.dtype | str | None = None,
     revision: str | None = None,
@@ -79,8 +81,8 @@ def from_pretrained(
         name_or_folder: a model or a LoRA adapter, on the Hugging Face Hub or in a folder.
         group: as for ``parallelize``. The model is put on the current GPU if there is one, or on
             the device of a mesh.
-        plan, recipe, method, sequence_parallel, shard_vocab: see ``parallelize``. Beside an FP8
-            weight, the checkpoint and not the recipe decides how the input is scaled.
+        plan, recipe, method, sequence_parallel, shard_vocab, example_inputs: see ``parallelize``.
+            Beside an FP8 weight, the checkpoint and not the recipe decides how the input is scaled.
         quantize: stores the sharded layers of a 16-bit checkpoint in FP8, with a scale for each
             output channel, or for each 128x128 block under ``Recipe("block")``. Layers with
             ``Recipe(None)`` stay in 16 bits.
@@ -89,7 +91,7 @@ def from_pretrained(
         options: those of transformers' ``from_pretrained``, such as ``attn_implementation``,
             ``cache_dir``, ``token``, ``trust_remote_code``, and values that override the config's.
     """
-    sharding = Options(plan, recipe, method, sequence_parallel, shard_vocab)
+    sharding = Options(plan, recipe, method, sequence_parallel, shard_vocab, example_inputs)
     sharding.check("from_pretrained")
     for name, remedy in _REFUSED_OPTIONS.items():
         if options.pop(name, None):
@@ -211,7 +213,7 @@ def _damage_explained(folder: Path) -> Iterator[None]:
 
 
 def _flaws_in_json(folder: Path) -> Iterator[tuple[Path, str]]:
-    """Those of the files that loading reads. A name on the Hub is no folder, and has none."""
+    """What is wrong with the JSON files that loading reads. Only a folder's are looked at."""
     for pattern, required in _JSON_FILES.items():
         for path in folder.glob(pattern):
             try:

@@ -23,12 +23,13 @@ from torch.overrides import TorchFunctionMode
 from ... import _torch
 from ..._nn import peers
 from .._linear import features_of
+from .._replacement import Path, setting_of
 from .._wrapping import wrap_recomputation_too
 from .regions import head_size
 
 
 def _generators(device: torch.device) -> list[torch.Generator]:
-    """The device's own comes last."""
+    """The CPU's generator, and then the GPU's if the device is one."""
     on_gpu = [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
     return [torch.default_generator, *on_gpu]
 
@@ -183,7 +184,7 @@ class _MaskPlan(NamedTuple):
     world: int
     dropout: OwnDropout
     #: For each of the module's rates of dropout, the attributes that lead to it.
-    rates: Sequence[Sequence[str]]
+    rates: Sequence[Path]
 
 
 def give_own_masks(
@@ -191,7 +192,7 @@ def give_own_masks(
 ) -> None:
     layers = [name for name, child in module.named_children() if features_of(child)]
     names = [key for key, value in vars(module).items() if "drop" in key and type(value) is float]
-    rates: list[tuple[str, ...]] = [(name,) for name in names]
+    rates: list[Path] = [(name,) for name in names]
     rates += [(name, "p") for name, child in module.named_children() if type(child) is nn.Dropout]
     plan = _MaskPlan(layers, columns, ranks.rank, ranks.world, dropout, rates)
     wrap_recomputation_too(module, functools.partial(_with_own_masks, plan))
@@ -202,7 +203,9 @@ def _with_own_masks(
 ) -> Any:
     """The own stream runs from a column layer's end to the next layer's start."""
     # A rate that was 0 when the module was sharded may have been raised since.
-    if not (module.training and (plan.dropout.rate or any(_read(module, p) for p in plan.rates))):
+    if not (
+        module.training and (plan.dropout.rate or any(setting_of(module, p) for p in plan.rates))
+    ):
         return forward(*args, **kwargs)
     if torch.compiler.is_compiling() or is_capturing(device := next(module.parameters()).device):
         _check_masks_can_differ(module, plan.dropout)
@@ -227,16 +230,10 @@ def _check_masks_can_differ(module: nn.Module, dropout: OwnDropout) -> None:
             "do not tell which of its dropout runs on a rank's own features. Run it eagerly, or "
             "set its dropout to 0."
         )
-    implementation = _read(module, ("config", "_attn_implementation"))
+    implementation = setting_of(module, ("config", "_attn_implementation"))
     if head_size(module) and implementation not in (None, "eager", "sdpa"):
         raise NotImplementedError(
             f"parallelize: in compiled code and CUDA graphs, {implementation} would give all "
             "ranks' heads the same dropout masks. Use attn_implementation='sdpa', or set the "
             "attention's dropout to 0."
         )
-
-
-def _read(value: Any, path: Sequence[str]) -> Any:
-    for name in path:
-        value = getattr(value, name, None)
-    return value

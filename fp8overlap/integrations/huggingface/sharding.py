@@ -79,7 +79,7 @@ class Options(NamedTuple):
     method: str
     sequence_parallel: bool
     shard_vocab: bool
-    example_inputs: Examples | None = None
+    example_inputs: Examples | None
 
     def check(self, name: str) -> None:
         check_recipes(name, self.recipe)
