@@ -106,12 +106,16 @@ NO_NORM = NormForm("", 0, 0, False)
 
 def must_be_called(module: nn.Module) -> bool:
     """Whether it has a hook or a replaced ``forward``, which only a call would run."""
+    return "forward" in module.__dict__ or has_hooks(module)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether a call of it would run a hook: one of its own, or a user's global one."""
     return bool(
         module._forward_pre_hooks
         or module._forward_hooks
         or module._backward_pre_hooks
         or module._backward_hooks
-        or "forward" in module.__dict__
         or (any(GLOBAL_HOOKS) and _has_users_global_hook())
     )
 

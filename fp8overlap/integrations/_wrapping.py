@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._nn.norms import has_hooks
 from .._nn.replicas import run_as_model
 
 #: Called as ``wrapper(module, forward, *args, **kwargs)``. It goes on by calling ``forward``.
@@ -99,10 +100,4 @@ def is_patched(module: nn.Module) -> bool:
 
 def is_observed(module: nn.Module) -> bool:
     """Whether someone would notice if the module were not called. ``fully_shard`` adds hooks."""
-    return bool(
-        module._forward_pre_hooks
-        or module._forward_hooks
-        or module._backward_pre_hooks
-        or module._backward_hooks
-        or ("forward" in module.__dict__ and is_patched(module))
-    )
+    return has_hooks(module) or ("forward" in module.__dict__ and is_patched(module))

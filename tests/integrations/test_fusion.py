@@ -168,6 +168,19 @@ def test_a_module_with_a_hook_is_called(device, hooked, kinds):
 
 
 @pytest.mark.ranks(2)
+def test_a_global_hook_reaches_the_parts_of_a_block(device):
+    plain = varied(tiny(num_hidden_layers=1))
+    model, _ = converted(plain, device, recipe=BF16, **BOTH)
+    hooked = [each.model.layers[0].mlp.up_proj for each in (model, plain)]
+
+    def triple(module, _, output):
+        return 3 * output if module in hooked else None
+
+    with nn.modules.module.register_module_forward_hook(triple):
+        assert_trains_alike(model, plain, device, IDS)
+
+
+@pytest.mark.ranks(2)
 def test_a_decoding_step_calls_this_library_only_for_its_sums(device):
     plain, calls = varied(tiny(num_hidden_layers=1)), []
     model, _ = converted(plain.eval(), device, **BOTH)
