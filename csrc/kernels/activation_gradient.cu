@@ -118,9 +118,7 @@ void steps::ActivationGradient::queue(const Context& context) const {
                        end, kOctets, kMaxThreads);
   params.walk = rows.walk;
   const int rows_an_sm = kMaxThreads / rows.grid.threads.x;
-  if (rows.is_regular)
-    params.rows_ahead =
-        rows_an_sm * current_device_info().num_sms / 2;
+  if (rows.is_regular) params.rows_ahead = rows_an_sm * current_device_info().num_sms / 2;
   const bool is_bf16 = source.x.type == Type::kBF16;
   const auto kernel = rows.is_regular ? (is_bf16 ? activation_gradient<Type::kBF16, true>
                                                  : activation_gradient<Type::kFP16, true>)

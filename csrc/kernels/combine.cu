@@ -47,8 +47,8 @@ __global__ void __launch_bounds__(kThreads) combine(const __grid_constant__ step
 
 void steps::Combine::queue(const Context& context) const {
   launch(source.type == Type::kBF16 ? combine<Type::kBF16> : combine<Type::kFP16>,
-         "combining the experts' rows", {dim3(out.rows, ceil_div(out.cols, 8 * kThreads)), kThreads},
-         context.stream, *this);
+         "combining the experts' rows",
+         {dim3(out.rows, ceil_div(out.cols, 8 * kThreads)), kThreads}, context.stream, *this);
 }
 
 }  // namespace fp8overlap

@@ -91,7 +91,8 @@ __device__ __forceinline__ void load(const FewRowsParams& params, Shared<kRows>&
         if constexpr (kOfWeight) {
           stream_box(weight, params.weight_map, col, row, loaded);
         } else {
-          ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, x, &params.x_map, {col, row}, &loaded);
+          ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, x, &params.x_map,
+                                    {col, row}, &loaded);
         }
       }
       auto& [of_weight, of_x] = shared.scales[stage.index];
