@@ -186,13 +186,13 @@ def unwrap(
             dim = dims[key]
             wanted = _WHOLE if dim is None or ranks.world == 1 else (dim, ranks.rank, ranks.world)
             if part != wanted and (compiles or _remember(owner) != wanted):
-                placement = "Replicate()" if wanted is _WHOLE else f"Shard({dim})"
+                placement = "Replicate()" if wanted == _WHOLE else f"Shard({dim})"
                 raise ValueError(
                     f"{name}: {key} is a DTensor with {owner.placements} on {owner.device_mesh}; "
                     f"it must be {placement} on the layer's {ranks.world} ranks. Pass its mesh as "
                     "`group`. Under FSDP, call the module that fully_shard has wrapped."
                 )
-            if wanted is _WHOLE and ranks.world == 1 and name in _FUNCTIONS:
+            if ranks.world == 1 and name in _FUNCTIONS:
                 _refuse_trained_replica(name, key, owner)
         tensors[key] = owner.to_local() if compiles and owner.requires_grad else local_of(owner)
     return owners

@@ -91,6 +91,10 @@ def _fit_assigned_data() -> None:
 
     def assign(tensor: torch.Tensor, values: Any) -> None:
         is_parameter = isinstance(tensor, nn.Parameter)
+        if is_parameter and isinstance(values, DTensor) and isinstance(tensor, DTensor):
+            # An operator may have returned them laid out otherwise, and the layer needs its own.
+            is_alike = (values.shape, values.device_mesh) == (tensor.shape, tensor.device_mesh)
+            values = values.redistribute(placements=tensor.placements) if is_alike else values
         if is_parameter and isinstance(values, torch.Tensor):
             values = dtensors.fit(values, tensor, peers.ALONE, assigns=True)
         data.__set__(tensor, values)

@@ -327,10 +327,15 @@ def test_a_checkpoint_has_the_largest_amaxes_of_all_ranks(device):
 
 
 @on_two_ranks
-@pytest.mark.parametrize("form", ["slices", "whole", "dtensors"])
+@pytest.mark.parametrize("form", ["slices", "whole", "dtensors", "replicas"])
 def test_values_can_be_assigned_through_data(device, form):
     model, expected = sharded_model(device, seed=1), sharded_model(device).bfloat16()
-    convert = {"slices": local, "whole": DTensor.full_tensor, "dtensors": torch.clone}[form]
+    convert = {
+        "slices": local,
+        "whole": DTensor.full_tensor,
+        "dtensors": torch.clone,
+        "replicas": lambda values: values.redistribute(placements=[Replicate()]),
+    }[form]
     for parameter, values in zip(model.parameters(), expected.parameters(), strict=True):
         parameter.data = convert(values.detach())
     assert_identical(*(loss_of(each, 0, *place_in(2)) for each in (model, expected)))
