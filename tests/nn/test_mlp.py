@@ -27,6 +27,7 @@ from support.layers import (
 )
 from support.operations import exact, relative_error, transports
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 import fp8overlap as fo
 from fp8overlap import _settings
@@ -131,7 +132,14 @@ def test_any_strides_give_the_same_bits(device, scaling):
     block = problem.fused(fo.Recipe(scaling))
     expected = problem.run(copy.deepcopy(block))
     for parameter in block.parameters():
-        parameter.data = torch.stack([parameter.data] * 3, -1)[..., 1]
+        values = torch.stack([local_of(parameter.data)] * 3, -1)[..., 1]
+        if isinstance(parameter, DTensor):  # torch 2.11 loses the placement in a stack of DTensors.
+            layout = {"shape": parameter.shape, "stride": tuple(3 * s for s in parameter.stride())}
+            values = DTensor.from_local(
+                values, parameter.device_mesh, parameter.placements, **layout
+            )
+        parameter.data = values
+        assert not local_of(parameter.data).is_contiguous()
     x = problem.local(problem.full_x).t().contiguous().t().requires_grad_()
     assert_identical(problem.run(block, x=x), expected)
 
