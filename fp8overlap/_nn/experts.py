@@ -97,7 +97,8 @@ def _run(
 ) -> torch.Tensor:
     _check_recipe(name, recipe)
     scaling = _scaling_of(name, weights)
-    for key, (data, *_, scale, _, _) in weights.items():
+    for key, weight in weights.items():
+        data, scale = weight.data, weight.scale
         tensors[key] = data
         main_grad = getattr(data, "main_grad", None)
         if scale is not None:
@@ -232,7 +233,8 @@ class Experts(ShardedState):
                 f"{given[GATE_UP].data.shape[1]} rows for an FFN size of {shape[2]}. Leave it out."
             )
         layer = cls(*shape, gated=gated, device="meta", **options)
-        for key, (data, *_, scale, _, _) in given.items():
+        for key, each in given.items():
+            data, scale = each.data, each.scale
             if scale is None:
                 is_frozen = isinstance(data, nn.Parameter) and not data.requires_grad
                 layer._hold(key, layer._slice(key, data), None, requires_grad=not is_frozen)
@@ -274,13 +276,9 @@ class Experts(ShardedState):
         name, weights = type(self).__name__, {}
         check_activation(name, self.activation)
         for key in (GATE_UP, DOWN):
-            weights[key] = weight = Weight(
-                dtensors.read(self, key, self.ranks, True), None, self.recipe
-            )
-            if form := self.fp8_weights.get(key):
-                weights[key] = weight._replace(
-                    scaling=form.scaling, scale=self._buffers[form.scale]
-                )
+            data, form = dtensors.read(self, key, self.ranks, True), self.fp8_weights.get(key)
+            scaling, scale = (form.scaling, self._buffers[form.scale]) if form else ("", None)
+            weights[key] = Weight(data, None, self.recipe, scaling=scaling, scale=scale)
         tensors = {"x": x, "expert_ids": expert_ids, ROUTING_WEIGHTS: expert_weights}
         return _run(name, tensors, weights, self.recipe, self.activation)
 

@@ -13,7 +13,7 @@ from .._executor.types import FP8_DTYPES, TYPES, WIDE_DTYPES
 from .._ops.arguments import Arguments, Result
 from .._schedule.expert_steps import MAX_EXPERTS, Stack
 from .._schedule.grouped import Arena, Arithmetic, GroupedWeight
-from .._schedule.memory import BLOCK, Operand, Scales, Type, ceil_div
+from .._schedule.memory import BLOCK, Operand, Scales, Type, scale_shape
 from .._schedule.steps import Schedule
 from .autograd import Input, Roles
 from .recipe import Precision
@@ -21,6 +21,7 @@ from .recipe import Precision
 GATE_UP, DOWN, ROUTING_WEIGHTS = "gate_up_proj", "down_proj", "expert_weights"
 #: The bytes that forward saves, the output of gate and up, and the weights of ``cache_weights``.
 SAVED, HIDDEN, CACHED = "saved", "saved_hidden", "cached"
+_WEIGHT_SCALINGS = ("tensor", "row", "128x128")
 
 
 class GroupedBlock(NamedTuple):
@@ -107,17 +108,12 @@ def stack_scales(
 ) -> tuple[int, int, int]:
     """The shape of the scales of [experts, N, K], with each expert's apart. It checks ``scale``."""
     count, rows, cols = data.shape
-    shapes = {
-        "tensor": (count, 1, 1),
-        "row": (count, rows, 1),
-        "128x128": (count, ceil_div(rows, BLOCK), ceil_div(cols, BLOCK)),
-    }
-    if scaling not in shapes:
+    if scaling not in _WEIGHT_SCALINGS:
         raise ValueError(
-            f"{name}: {key} has {scaling!r} scales; experts take {tuple(shapes)}. "
+            f"{name}: {key} has {scaling!r} scales; experts take {_WEIGHT_SCALINGS}. "
             "Quantise it again."
         )
-    shape = shapes[scaling]
+    shape = (count, *scale_shape(scaling, rows, cols))
     is_shared = scaling == "tensor" and scale.numel() == 1
     crosses = scaling == "128x128" and scale.dim() < 3 and count > 1 and rows % BLOCK
     if crosses or not (is_shared or scale.numel() == shape[0] * shape[1] * shape[2]):

@@ -65,9 +65,13 @@ class Mixture(NamedTuple):
     def ffn_size(self) -> int:
         return self.down.in_features
 
+    @property
+    def is_gated(self) -> bool:
+        return self.gate_up.given.rows > self.ffn_size
+
     def activated(self) -> Activated:
-        ffn, is_gated = self.ffn_size, self.gate_up.given.rows > self.ffn_size
-        up = self.hidden.take_cols(ffn, ffn) if is_gated else None
+        ffn = self.ffn_size
+        up = self.hidden.take_cols(ffn, ffn) if self.is_gated else None
         return Activated(self.activation, self.hidden.take_cols(0, ffn), up)
 
 
@@ -102,7 +106,7 @@ def forward(builder: Builder, mixture: Mixture, x: View, ids: View, out: View) -
     weight = down.forward(builder, scratch)
     rows = down.arithmetic.input_rows(scratch, num_rows, mixture.ffn_size)
     builder.add(RowCast(MAIN, mixture.activated(), rows, True, grouped.last_end(ends)))
-    outputs = scratch.rows(num_rows, x.cols, down.arithmetic.wide_type, None).data
+    outputs = down.arithmetic.output_rows(scratch, num_rows, x.cols)
     grouped.multiply(builder, rows, weight, ends, outputs, down.arithmetic.fast_accum)
     builder.add(Combine(MAIN, outputs, routing.rows, mixture.weights, out))
 
@@ -167,7 +171,7 @@ def _input_gradient(
     builder: Builder, scratch: Scratch, mixture: Mixture, hidden_grad: Operand, out: View
 ) -> None:
     routing, arithmetic = mixture.routing, mixture.gate_up.arithmetic
-    rows = scratch.rows(routing.choices.rows, out.cols, arithmetic.wide_type, None).data
+    rows = arithmetic.output_rows(scratch, routing.choices.rows, out.cols)
     weight = mixture.gate_up.transposed(builder, scratch)
     grouped.multiply(builder, hidden_grad, weight, routing.ends, rows, arithmetic.fast_accum)
     builder.add(Combine(MAIN, rows, routing.rows, None, out))
@@ -176,7 +180,7 @@ def _input_gradient(
 def _hidden_gradient(scratch: Scratch, mixture: Mixture) -> Operand:
     """Room for the gradient of gate and up's output."""
     arithmetic, cols = mixture.gate_up.arithmetic, mixture.gate_up.given.rows
-    if arithmetic.scaling == "block" and cols > mixture.ffn_size and mixture.ffn_size % BLOCK:
+    if arithmetic.scaling == "block" and mixture.is_gated and mixture.ffn_size % BLOCK:
         arithmetic = arithmetic._replace(scaling="row")  # A block would hold parts of both.
     return arithmetic.gradient_rows(scratch, mixture.hidden.rows, cols)
 
@@ -184,7 +188,7 @@ def _hidden_gradient(scratch: Scratch, mixture: Mixture) -> Operand:
 def _halves(mixture: Mixture, whole: Operand) -> tuple[Operand, ...]:
     """The gate's columns and those of up. The last ones include the padding."""
     ffn = mixture.ffn_size
-    if mixture.gate_up.given.rows == ffn:
+    if not mixture.is_gated:
         return (whole,)
     return whole.take_cols(0, ffn), whole.take_cols(ffn, whole.data.cols - ffn)
 
@@ -194,7 +198,7 @@ def _value_gradient(
 ) -> View:
     """The gradient of down's input, without the routing weights. FP8 ``tokens`` get ``grad``."""
     routing, arithmetic = mixture.routing, mixture.down.arithmetic
-    result = scratch.rows(routing.choices.rows, mixture.ffn_size, arithmetic.wide_type, None).data
+    result = arithmetic.output_rows(scratch, routing.choices.rows, mixture.ffn_size)
     weight = mixture.down.transposed(builder, scratch)
     rows = arithmetic.gradient_rows(scratch, routing.choices.rows, grad.cols)
     kept = tokens if tokens.scales else None

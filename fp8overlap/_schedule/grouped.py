@@ -119,6 +119,9 @@ class Arithmetic(NamedTuple):
         type = self.grad_type if self.scaling else self.wide_type
         return arena.rows(rows, cols, type, self.row_scaling)
 
+    def output_rows(self, arena: Arena, rows: int, cols: int) -> View:
+        return arena.rows(rows, cols, self.wide_type, None).data
+
 
 class CastWeight(NamedTuple):
     """A weight as the forward GEMM takes it, and as the GEMM of the input's gradient does."""
