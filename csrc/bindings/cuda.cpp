@@ -1,5 +1,6 @@
 #include "bindings/bindings.h"
 #include "cuda/clusters.h"
+#include "cuda/driver.h"
 #include "cuda/link.h"
 #include "cuda/memory.h"
 #include "cuda/tuning.h"

@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "cuda/driver.h"
+
 namespace fp8overlap {
 namespace {
 

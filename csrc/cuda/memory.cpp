@@ -4,6 +4,7 @@
 
 #include <stdexcept>
 
+#include "cuda/driver.h"
 #include "cuda/runtime.h"
 #include "host/matrix.h"
 

@@ -5,8 +5,10 @@
 
 #include <array>
 #include <mutex>
+#include <set>
 #include <stdexcept>
 
+#include "cuda/driver.h"
 #include "host/text.h"
 
 namespace fp8overlap {
@@ -130,6 +132,31 @@ unsigned long long capture_id(cudaStream_t stream) {
   unsigned long long id = 0;
   check(cudaStreamGetCaptureInfo(stream, &status, &id), "querying a stream");
   return status == cudaStreamCaptureStatusNone ? 0 : id;
+}
+
+void launch_kernel(const void* kernel, const char* action, const Grid& grid, cudaStream_t stream,
+                   const void* params) {
+  constexpr int kDefaultSharedBytes = 48 << 10;
+  const DeviceInfo& device = current_device_info();
+  // The kernels that may use all shared memory, with their devices. Each thread has its own set,
+  // which needs no lock.
+  thread_local std::set<std::pair<const void*, int>> allowed;
+  if (grid.shared_bytes > kDefaultSharedBytes && !allowed.count({kernel, device.index})) {
+    const auto limit = cudaFuncAttributeMaxDynamicSharedMemorySize;
+    check(cudaFuncSetAttribute(kernel, limit, device.shared_bytes), action);
+    allowed.emplace(kernel, device.index);
+  }
+  cudaLaunchAttribute attributes[2] = {};
+  auto& [early, cluster] = attributes;
+  early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  early.val.programmaticStreamSerializationAllowed = 1;
+  cluster.id = cudaLaunchAttributeClusterDimension;
+  cluster.val.clusterDim = {static_cast<unsigned>(grid.cluster_blocks), 1, 1};
+  const unsigned num_attributes = grid.cluster_blocks > 1 ? 2 : device.capability >= 90;
+  const cudaLaunchConfig_t config{grid.blocks, grid.threads, static_cast<size_t>(grid.shared_bytes),
+                                  stream,      attributes,   num_attributes};
+  void* arguments[] = {const_cast<void*>(params)};
+  check(cudaLaunchKernelExC(&config, kernel, arguments), action);
 }
 
 }  // namespace fp8overlap

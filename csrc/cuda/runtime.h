@@ -1,4 +1,4 @@
-// The driver, opened at run time, and small helpers over the CUDA runtime.
+// Small helpers over the CUDA runtime.
 #pragma once
 
 #include <cuda.h>
@@ -16,24 +16,6 @@ void check(CUresult status, std::string_view action);
 
 // The file behind a handle from dlopen.
 std::string path_of(void* library);
-
-// clang-format off
-#define FO_DRIVER_SYMBOLS(X)                                                                       \
-  X(cuGetErrorString) X(cuStreamBatchMemOp) X(cuTensorMapEncodeTiled) X(cuMemAddressReserve)       \
-  X(cuMemAddressFree) X(cuMemCreate) X(cuMemRelease) X(cuMemMap) X(cuMemUnmap) X(cuMemSetAccess)   \
-  X(cuMemGetAllocationGranularity) X(cuMemExportToShareableHandle)                                 \
-  X(cuMemImportFromShareableHandle) X(cuDevicePrimaryCtxGetState)
-// clang-format on
-
-struct Driver {
-  int version;
-#define FO_MEMBER(name) decltype(&::name) name;
-  FO_DRIVER_SYMBOLS(FO_MEMBER)
-#undef FO_MEMBER
-};
-
-// Throws an error with a remedy if the driver is absent, too old or incomplete.
-const Driver& driver();
 
 struct DeviceInfo {
   int index;
@@ -87,6 +69,17 @@ Owned<cudaStream_t> new_stream();
 
 // Zero unless the stream is being captured.
 unsigned long long capture_id(cudaStream_t stream);
+
+struct Grid {
+  dim3 blocks;
+  dim3 threads;
+  int shared_bytes = 0;
+  int cluster_blocks = 1;  // More need Hopper or a later GPU.
+};
+
+// Kernels call the typed `launch` of kernels/launch.cuh instead.
+void launch_kernel(const void* kernel, const char* action, const Grid& grid, cudaStream_t stream,
+                   const void* params);
 
 class Event {
  public:

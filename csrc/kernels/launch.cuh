@@ -43,34 +43,10 @@ void in_batches(const std::vector<Job>& jobs, Alike alike, Action action) {
   }
 }
 
-struct Grid {
-  dim3 blocks;
-  dim3 threads;
-  int shared_bytes = 0;
-  int cluster_blocks = 1;  // More need Hopper or a later GPU.
-};
-
 template <typename Params>
 void launch(void (*kernel)(Params), const char* action, Grid grid, cudaStream_t stream,
             const Params& params) {
-  constexpr int kDefaultSharedBytes = 48 << 10;
-  if (grid.shared_bytes > kDefaultSharedBytes) {
-    // Always the most there is: another thread may be launching the same kernel.
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               current_device_info().shared_bytes),
-          action);
-  }
-  cudaLaunchAttribute attributes[2] = {};
-  auto& [early, cluster] = attributes;
-  early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  early.val.programmaticStreamSerializationAllowed = 1;
-  cluster.id = cudaLaunchAttributeClusterDimension;
-  cluster.val.clusterDim = {static_cast<unsigned>(grid.cluster_blocks), 1, 1};
-  const unsigned num_attributes =
-      grid.cluster_blocks > 1 ? 2 : current_device_info().capability >= 90;
-  const cudaLaunchConfig_t config{grid.blocks, grid.threads, static_cast<size_t>(grid.shared_bytes),
-                                  stream,      attributes,   num_attributes};
-  check(cudaLaunchKernelEx(&config, kernel, params), action);
+  launch_kernel(reinterpret_cast<const void*>(kernel), action, grid, stream, &params);
 }
 
 }  // namespace fp8overlap
