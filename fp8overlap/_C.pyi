@@ -69,6 +69,10 @@ def cublas_version() -> int:
 def tuning_count() -> int:
     """How many times cuBLASLt's candidates have been timed."""
 
+def forget_replays() -> None: ...
+def replay_counts() -> dict[str, int]:
+    """Calls "replayed"; graphs "recorded" and "failed"; "kept_steps" and "max_kept_steps"."""
+
 def cached_gemm_count() -> int: ...
 
 class HostMapping:
@@ -184,7 +188,10 @@ class Program:
         /,
     ) -> int: ...
     def tune(self, addresses: Sequence[int], stream: int, trial: int, /) -> None: ...
-    def run(self, addresses: Sequence[int], stream: int, link: Link | None, /) -> None: ...
+    def run(
+        self, addresses: Sequence[int], stream: int, link: Link | None, may_replay: bool, /
+    ) -> None:
+        """Queues the steps, or replays them. The addresses must have passed ``check``."""
     def run_captured(self, addresses: Sequence[int], stream: int, link: Link, /) -> None: ...
     def run_step(
         self, index: int, addresses: Sequence[int], stream: int, link: Link | None, /

@@ -1,4 +1,4 @@
-"""Process-wide switches: the debugging flag and autotuning."""
+"""Process-wide switches: the debugging flag, autotuning and replays."""
 
 from __future__ import annotations
 
@@ -45,6 +45,8 @@ class Settings:
     debug: bool
     autotune: bool
     excluded_algorithms: tuple[int, ...]
+    #: Whether calls that repeat are replayed as CUDA graphs.
+    replay: bool
     #: Goes up with each change that makes prepared plans pick their algorithms again.
     generation: int = 0
     #: See ``withholding``.
@@ -57,6 +59,7 @@ def _read(variables: Mapping[str, str]) -> Settings:
         debug=_switch("FP8OVERLAP_DEBUG_ALIGNMENT", False, variables),
         autotune=_switch("FP8OVERLAP_AUTOTUNE", True, variables),
         excluded_algorithms=_algorithm_ids("FP8OVERLAP_EXCLUDE_ALGORITHMS", variables),
+        replay=_switch("FP8OVERLAP_REPLAY", True, variables),
     )
 
 

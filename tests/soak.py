@@ -3,8 +3,8 @@
     torchrun --nproc-per-node 4 tests/soak.py --calls 20000
     python tests/soak.py --concurrent 4 --calls 100000        # starts its ranks under MPS
 
-Two buffers work on a stream each. On GPUs about half of the calls are replays of CUDA graphs, and
-NCCL all-reduces run on a third stream.
+Two buffers work on a stream each. On GPUs about half of the calls are replays of captured CUDA
+graphs, the library replays many of the others itself, and NCCL all-reduces run on a third stream.
 """
 
 import argparse
@@ -29,6 +29,7 @@ from support.workload import (
 )
 
 import fp8overlap as fo
+from fp8overlap._native import core
 from fp8overlap.testing import init_ranks, launch
 
 ROWS = (1, 48, 128, 272)
@@ -149,6 +150,8 @@ def soak(buffers, num_calls, seed, nccl=None, large_share=LARGE_SHARE):
             f"{done} calls on {first.world_size} ranks ({first.device.type}, "
             f"{first.transport}): {int(num_wrong)} wrong, largest relative error {worst:.2e}"
         )
+        if first.device.type == "cuda":
+            print(f"rank 0's own graphs: {core.replay_counts()}")
     return int(num_wrong)
 
 

@@ -3,6 +3,7 @@
 #include "cuda/driver.h"
 #include "cuda/link.h"
 #include "cuda/memory.h"
+#include "cuda/replays.h"
 #include "cuda/tuning.h"
 #include "host/text.h"
 
@@ -67,6 +68,12 @@ void bind_cuda(py::module_& module) {
   module.def("has_broken_clusters", &has_broken_clusters);
   module.def("tuning_count", &Tuning::num_measured);
   module.def("cached_gemm_count", &Matmul::num_cached);
+  module.def("forget_replays", &replays::clear, WithoutGil());
+  module.def("replay_counts", [] {
+    const auto [replayed, recorded, failed, kept_steps, max_kept_steps] = replays::counts();
+    return py::dict("replayed"_a = replayed, "recorded"_a = recorded, "failed"_a = failed,
+                    "kept_steps"_a = kept_steps, "max_kept_steps"_a = max_kept_steps);
+  });
 
   py::class_<DeviceMemory>(module, "DeviceMemory")
       .def(py::init<int, int, int64_t>())

@@ -1,3 +1,6 @@
+#include <chrono>
+#include <thread>
+
 #include "bindings/bindings.h"
 #include "host/alignment.h"
 
@@ -20,6 +23,24 @@ struct Program {
 #ifdef FO_WITH_CUDA
 cudaStream_t as_stream(uintptr_t handle) { return reinterpret_cast<cudaStream_t>(handle); }
 
+// CUDA fails a thread's cudaDeviceSynchronize while any stream is being captured. Users know
+// nothing of these captures, so their other threads must not meet one. Python's lock is therefore
+// held during a capture. A thread that has just released the lock gets this long to enter CUDA
+// first.
+constexpr std::chrono::microseconds kHeadStart{100};
+
+void run(Program& self, const Addresses& addresses, uintptr_t stream, Link* link, bool may_replay) {
+  const Executor& executor = *self.executor;
+  {
+    const py::gil_scoped_release released;
+    if (!executor.run(addresses, as_stream(stream), link, may_replay)) return;
+  }
+  std::this_thread::sleep_for(kHeadStart);
+  Executor::Recording recording = executor.record(addresses, link);
+  const py::gil_scoped_release released;
+  executor.keep(std::move(recording), as_stream(stream), link);
+}
+
 void bind_executor(py::class_<Program>& program) {
   program
       .def(
@@ -36,13 +57,7 @@ void bind_executor(py::class_<Program>& program) {
             self.executor->tune(addresses, as_stream(stream), reinterpret_cast<char*>(trial));
           },
           WithoutGil())
-      .def(
-          "run",
-          [](Program& self, const Addresses& addresses, uintptr_t stream, Link* link) {
-            check_schedule(self.schedule, addresses);
-            self.executor->run(addresses, as_stream(stream), link);
-          },
-          WithoutGil())
+      .def("run", &run)
       .def(
           "run_captured",
           [](Program& self, const Addresses& addresses, uintptr_t stream, Link& link) {

@@ -1,6 +1,7 @@
 #include "cuda/executor.h"
 
 #include <algorithm>
+#include <atomic>
 
 #if __has_include(<nvtx3/nvToolsExt.h>)
 #include <nvtx3/nvToolsExt.h>
@@ -10,9 +11,26 @@
 #endif
 
 #include "cuda/context.h"
+#include "cuda/driver.h"
 
 namespace fp8overlap {
 namespace {
+
+constexpr const char* kRecording = "recording a CUDA graph";
+// Fewer steps are queued as quickly as a graph is launched.
+constexpr size_t kLeastReplayedSteps = 3;
+
+std::atomic<uint64_t> last_version;
+
+// A number that no other allocation of this process has, even at the same address. A graph's copies
+// refer to allocations, and torch may free one and get its address again.
+uint64_t allocation_at(uintptr_t address) {
+  unsigned long long id = 0;
+  void* target = &id;
+  CUpointer_attribute attribute = CU_POINTER_ATTRIBUTE_BUFFER_ID;
+  if (address) driver().cuPointerGetAttributes(1, &attribute, &target, address);
+  return id;
+}
 
 struct NvtxRange {
   explicit NvtxRange(const char* name) { nvtxRangePushA(name); }
@@ -38,6 +56,7 @@ Executor::Executor(const steps::Schedule& schedule, int device)
 int64_t Executor::prepare(cudaStream_t stream, const GemmPolicy& policy) {
   const std::unique_lock lock(mutex_);
   DeviceGuard guard(device_);
+  version_ = ++last_version;
   const bool capturing = capture_id(stream);
   int64_t trial_bytes = 0;
   for (size_t i = 0; i < gemms_.size(); ++i) {
@@ -52,23 +71,36 @@ int64_t Executor::prepare(cudaStream_t stream, const GemmPolicy& policy) {
 void Executor::tune(const Addresses& addresses, cudaStream_t stream, char* trial) {
   const std::unique_lock lock(mutex_);
   DeviceGuard guard(device_);
+  version_ = ++last_version;
   for (auto& gemm : gemms_) {
     if (gemm) gemm->tune(addresses, stream, trial);
   }
 }
 
-void Executor::run(const Addresses& addresses, cudaStream_t stream, Link* link) const {
+bool Executor::run(const Addresses& addresses, cudaStream_t stream, Link* link,
+                   bool may_replay) const {
   const std::shared_lock lock(mutex_);
   DeviceGuard guard(device_);
   const NvtxRange range(schedule_.name.c_str());
+  // The safe mode is for machines on which graphs, among other things, failed the link test.
+  may_replay &= gemms_.size() >= kLeastReplayedSteps && !(link && link->options.one_stream);
+  replays::Found found;
+  if (may_replay && !capture_id(stream)) {
+    found = replays::find(key_of(addresses, link), gemms_.size());
+  }
   if (link) link->enter(stream);
   try {
-    queue(0, gemms_.size(), addresses, stream, link);
+    if (found.graph) {
+      check(cudaGraphLaunch(found.graph.get(), stream), "replaying a call");
+    } else {
+      queue(0, gemms_.size(), addresses, stream, link);
+    }
   } catch (...) {
     if (link) link->abandon(stream);
     throw;
   }
   if (link) link->leave(stream);
+  return found.wants_graph;
 }
 
 void Executor::run_step(size_t index, const Addresses& addresses, cudaStream_t stream,
@@ -79,28 +111,79 @@ void Executor::run_step(size_t index, const Addresses& addresses, cudaStream_t s
 }
 
 void Executor::run_captured(const Addresses& addresses, cudaStream_t stream, Link& link) const {
-  constexpr const char* kAction = "trying a CUDA graph";
   const std::shared_lock lock(mutex_);
   DeviceGuard guard(device_);
+  const replays::Graph graph = instantiate(capture(addresses, &link).get());
+  link.enter(stream);
+  check(cudaGraphLaunch(graph.get(), stream), "trying a CUDA graph");
+  link.leave(stream);
+}
+
+Executor::Recording Executor::record(const Addresses& addresses, Link* link) const {
+  const std::shared_lock lock(mutex_);
+  DeviceGuard guard(device_);
+  RelaxedCapture relaxed;
+  Recording recording{key_of(addresses, link)};
+  try {
+    recording.graph = capture(addresses, link);
+  } catch (const std::runtime_error&) {
+    cudaGetLastError();
+  }
+  return recording;
+}
+
+void Executor::keep(Recording recording, cudaStream_t stream, const Link* link) const {
+  DeviceGuard guard(device_);
+  RelaxedCapture relaxed;
+  replays::Graph graph;
+  try {
+    if (recording.graph) {
+      graph = instantiate(recording.graph.get());
+      // A lack of memory shows here, where it does no harm, and not in the first replay.
+      check(cudaGraphUpload(graph.get(), stream), kRecording);
+    }
+  } catch (const std::runtime_error&) {
+    graph.reset();
+  }
+  recording.graph.reset();
+  replays::keep(std::move(recording.key), std::move(graph), gemms_.size(), link);
+}
+
+replays::Key Executor::key_of(const Addresses& addresses, const Link* link) const {
+  replays::Key key;
+  key.reserve(2 * addresses.size() + 8);
+  key.push_back(version_);
+  for (const uintptr_t address : addresses)
+    key.insert(key.end(), {address, allocation_at(address)});
+  if (link) {  // The Link drops its graphs when its heaps change.
+    key.insert(key.end(), {reinterpret_cast<uintptr_t>(link), link->signature(), link->identity(),
+                           link->timeout_ns()});
+  }
+  return key;
+}
+
+Owned<cudaGraph_t> Executor::capture(const Addresses& addresses, Link* link) const {
   // The caller's stream may be the default one, which cannot be captured.
   const Owned<cudaStream_t> own_stream = new_stream();
   const cudaStream_t origin = own_stream.get();
-  check(cudaStreamBeginCapture(origin, cudaStreamCaptureModeRelaxed), kAction);
+  check(cudaStreamBeginCapture(origin, cudaStreamCaptureModeRelaxed), kRecording);
   cudaGraph_t graph = nullptr;
   try {
-    queue(0, gemms_.size(), addresses, origin, &link);
+    queue(0, gemms_.size(), addresses, origin, link);
   } catch (...) {
     if (cudaStreamEndCapture(origin, &graph) == cudaSuccess) cudaGraphDestroy(graph);
     throw;
   }
-  check(cudaStreamEndCapture(origin, &graph), kAction);
-  const Owned<cudaGraph_t> own_graph(graph, cudaGraphDestroy);
-  cudaGraphExec_t replay;
-  check(cudaGraphInstantiate(&replay, graph), kAction);
-  const Owned<cudaGraphExec_t> own_replay(replay, cudaGraphExecDestroy);
-  link.enter(stream);
-  check(cudaGraphLaunch(replay, stream), kAction);
-  link.leave(stream);
+  check(cudaStreamEndCapture(origin, &graph), kRecording);
+  return {graph, cudaGraphDestroy};
+}
+
+replays::Graph Executor::instantiate(cudaGraph_t graph) const {
+  cudaGraphExec_t runnable;
+  check(cudaGraphInstantiate(&runnable, graph), kRecording);
+  return {runnable, [device = device_](cudaGraphExec_t each) {
+            clean_up(device, [each] { cudaGraphExecDestroy(each); });
+          }};
 }
 
 void Executor::queue(size_t first, size_t end, const Addresses& addresses, cudaStream_t stream,
@@ -118,7 +201,10 @@ void Executor::queue(size_t first, size_t end, const Addresses& addresses, cudaS
         const steps::Edge& edge = schedule_.graph_edges[i];
         if (edge.target == index) link->event(edge.event).hold(context.stream);
       }
-      Binding(addresses, context.heap_distances())(step).queue(context);
+      // Assigning to the same copy each time reuses the memory of its lists.
+      thread_local std::decay_t<decltype(step)> bound;
+      Binding(addresses, context.heap_distances()).bind_into(bound, step);
+      bound.queue(context);
       for (size_t i = 0; i < num_edges; ++i) {
         const steps::Edge& edge = schedule_.graph_edges[i];
         if (edge.source == index) link->event(edge.event).record(context.stream);

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "cuda/driver.h"
+#include "cuda/replays.h"
 
 namespace fp8overlap {
 namespace {
@@ -69,6 +70,7 @@ void Link::close() {
     static_cast<void>(new std::deque<Event>(std::move(events_)));
     return;
   }
+  replays::forget(this);
   clean_up(device_, [this] {
     cudaFree(peers_.state);
     for (cudaStream_t stream : streams_) {
@@ -78,6 +80,13 @@ void Link::close() {
   events_.clear();
   marks_.reset();
   cudaGetLastError();
+}
+
+void Link::set_heaps(const std::vector<uintptr_t>& heaps) {
+  replays::forget(this);
+  for (size_t rank = 0; rank < heaps.size(); ++rank) {
+    heap_distances_.at(rank) = heaps[rank] - heaps[peers_.rank];
+  }
 }
 
 void Link::open_mailbox(uintptr_t address) {
@@ -150,9 +159,11 @@ Event& Link::event(size_t index) {
   return events_[index];
 }
 
+uint64_t Link::timeout_ns() const { return std::min(control_.timeout_s + kSpinGraceS, 1e9) * 1e9; }
+
 Peers Link::peers(bool has_streamed_flags) const {
   Peers peers = peers_;
-  peers.timeout_ns = std::min(control_.timeout_s + kSpinGraceS, 1e9) * 1e9;
+  peers.timeout_ns = timeout_ns();
   peers.waits_on_page |= has_streamed_flags;
   return peers;
 }

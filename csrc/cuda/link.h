@@ -38,11 +38,7 @@ class Link {
   ~Link() { close(); }
   void close();
 
-  void set_heaps(const std::vector<uintptr_t>& heaps) {
-    for (size_t rank = 0; rank < heaps.size(); ++rank) {
-      heap_distances_.at(rank) = heaps[rank] - heaps[peers_.rank];
-    }
-  }
+  void set_heaps(const std::vector<uintptr_t>& heaps);
   // The bytes from this rank's heap to each rank's.
   const int64_t* heap_distances() const { return heap_distances_.data(); }
 
@@ -64,6 +60,8 @@ class Link {
   Event& event(size_t index);
 
   Peers peers(bool has_streamed_flags) const;
+  // How long a kernel polls for a flag before it gives up.
+  uint64_t timeout_ns() const;
   uint64_t signature() const { return control_.signature(); }
   uint32_t identity() const { return control_.identity(); }
   uint32_t* own_flag(const steps::Flag& flag) const;

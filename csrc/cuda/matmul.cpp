@@ -232,12 +232,6 @@ size_t Matmul::num_cached() {
 
 void Matmul::run(std::string_view call, const Algorithm& algorithm, const MatmulPointers& pointers,
                  cudaStream_t stream) {
-  const auto at = [](Matrix matrix, char* data) { return matrix.data = data, matrix; };
-  check_matrix(call, "x", "in_features", at(problem.x, pointers.x));
-  check_matrix(call, "weight", "in_features", at(problem.weight, pointers.weight));
-  check_matrix(call, "out", "out_features", at(problem.out, pointers.out));
-  check_workspace(call, pointers.workspace);
-
   const std::lock_guard lock(mutex_);
   set_pointers(pointers);
   const float alpha = 1, beta = problem.accumulate;

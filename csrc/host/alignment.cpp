@@ -20,8 +20,7 @@ bool overlap(const Matrix& a, const Matrix& b) {
   return start < a.line_bytes() || start + b.line_bytes() > a.leading_bytes();
 }
 
-}  // namespace
-
+// `features` is what a user would call the matrix's contiguous dimension.
 void check_matrix(std::string_view call, std::string_view name, std::string_view features,
                   const Matrix& matrix) {
   if (matrix.empty()) return;
@@ -60,6 +59,8 @@ void check_workspace(std::string_view call, const void* workspace) {
                             " bytes past a multiple of 256, which cuBLASLt needs. fp8overlap cuts "
                             "the workspace itself, so please report this."));
 }
+
+}  // namespace
 
 void check_schedule(const steps::Schedule& schedule, const Addresses& addresses) {
   const std::string& call = schedule.name;

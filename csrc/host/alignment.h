@@ -2,7 +2,6 @@
 #pragma once
 
 #include <stdexcept>
-#include <string_view>
 
 #include "host/binding.h"
 #include "host/steps.h"
@@ -19,11 +18,6 @@ struct AlignmentError : std::invalid_argument {
 inline bool is_aligned(const void* pointer, int bytes = kMatrixAlignment) {
   return reinterpret_cast<uintptr_t>(pointer) % bytes == 0;
 }
-
-// `features` is what a user would call the matrix's contiguous dimension.
-void check_matrix(std::string_view call, std::string_view name, std::string_view features,
-                  const Matrix& matrix);
-void check_workspace(std::string_view call, const void* workspace);
 
 // Checks the caller's matrices and every GEMM of a schedule, and that no output overlaps an input.
 void check_schedule(const steps::Schedule& schedule, const Addresses& addresses);

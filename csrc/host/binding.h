@@ -26,6 +26,11 @@ class Binding {
     return value;
   }
 
+  template <typename T>
+  void bind_into(T& target, const T& value) const {
+    bind(target = value);
+  }
+
  private:
   template <typename T>
   void shift(T*& pointer, int region, int64_t further = 0) const {

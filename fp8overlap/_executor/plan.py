@@ -44,7 +44,8 @@ class Plan:
         call: the arguments that all ranks must agree on, in words.
         copies: the tensors that each call replaces by dense copies, with their types.
         results: the tensors that each call allocates.
-        quiet: the debugging flag leaves it alone, since its steps have to run side by side.
+        quiet: it is a probe or a timing. The debugging flag leaves it alone, since its steps have
+            to run side by side, and it is never replayed.
     """
 
     _has_warned = False
@@ -85,6 +86,7 @@ class Plan:
         self._copies, self._allocations = tuple(copies), (*results, scratch)
         self._generation = -1
         self._is_cut_for_graphs = any(map(raises_flags_midway, schedule.steps))
+        self._may_replay = not (quiet or self._is_cut_for_graphs)
 
     @property
     def schedule(self) -> steps.Schedule:
@@ -118,11 +120,13 @@ class Plan:
         )
 
     def prepare(self, addresses: list[int], stream: int) -> None:
-        """Picks the algorithms, unless that is done. Queues none of the call's own steps."""
+        """Picks the algorithms, unless that is done. Queues none of the call's own steps.
+
+        The addresses must have passed the alignment check.
+        """
         settings = _settings.current
         if self._generation == settings.generation:
             return
-        self.program.check(addresses)
         # Candidates write into memory of their own, never into the caller's output.
         num_bytes = self.program.prepare(
             stream, _settings.autotunes(), settings.excluded_algorithms,
@@ -158,17 +162,16 @@ class Plan:
     def run(self, tensors: Tensors) -> None:
         """Runs a schedule that needs no buffer."""
         addresses = self.bind(tensors)
+        self.program.check(addresses)
         if self.gpu is None:
-            self.program.check(addresses)
             self.run_on_cpu(cpu.Machine(self.named(addresses)), addresses, rank=None)
         else:
             stream, settings = _torch.current_stream(self.gpu), _settings.current
             if self._generation != settings.generation:
                 self.prepare(addresses, stream)
             if not settings.debug:
-                self.program.run(addresses, stream, None)
+                self.program.run(addresses, stream, None, settings.replay)
             else:
-                self.program.check(addresses)
                 for index in self.walk(addresses, rank=None):
                     self.program.run_step(index, addresses, stream, None)
         del tensors[SCRATCH]
@@ -178,7 +181,7 @@ class Plan:
         if self._is_cut_for_graphs and torch.cuda.is_current_stream_capturing():
             self._queue_cut(addresses, stream, link)
         else:
-            self.program.run(addresses, stream, link)
+            self.program.run(addresses, stream, link, self._may_replay and _settings.current.replay)
 
     def _queue_cut(self, addresses: list[int], stream: int, link: core.Link) -> None:
         """The graph copies all that it needs, so the plan that is made here is not kept."""
@@ -186,7 +189,7 @@ class Plan:
         cut = Plan(self.name, schedule._replace(steps=cut_for_graph(schedule.steps)), self.device)
         addresses = [named[region] for region in cut.regions]
         cut.prepare(addresses, stream)
-        cut.program.run(addresses, stream, link)
+        cut.program.run(addresses, stream, link, False)
 
     def named(self, addresses: Sequence[int]) -> dict[str, int]:
         return dict(zip(self.regions, addresses, strict=True))

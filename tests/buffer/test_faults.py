@@ -34,6 +34,7 @@ from fp8overlap._buffer.collective import CollectiveTransport
 from fp8overlap._buffer.shared import SharedTransport
 from fp8overlap._executor.cpu import Machine
 from fp8overlap._executor.plan import Plan
+from fp8overlap._native import core
 from fp8overlap._schedule import steps
 
 VICTIM, SURVIVORS = 1, (0, 2)
@@ -136,6 +137,18 @@ def doomed_call(me, buffer, call, case=None, **options):
 
 
 @contextlib.contextmanager
+def ending_in_a_replay(me, buffer, call, case):
+    """Repeats a call until it has a graph. The survivors' next call must launch that."""
+    me.meet("warm")
+    for _ in range(5):
+        invoke(buffer, call, case)
+    buffer.synchronize()
+    before = core.replay_counts()["replayed"]
+    yield
+    assert me.rank == VICTIM or core.replay_counts()["replayed"] == before + 1
+
+
+@contextlib.contextmanager
 def told(me, pattern, limit_s=LIMIT_S):
     """Expects a PeerError that long after the note "struck" at the latest."""
     with pytest.raises(fo.PeerError, match=pattern):
@@ -158,10 +171,11 @@ class Trial(NamedTuple):
     call: Call = SMALL
     #: False runs what ranks with a GPU each run: flags in GPU memory, and kernels that spin.
     yielding: bool = True
+    replayed: bool = False
 
 
 def suffer(me, trial):
-    transport, phase, fault, call, yielding = trial
+    transport, phase, fault, call, yielding, replayed = trial
     survivors = dist.new_group(list(SURVIVORS)) if fault == "kill" else None
     in_set_up, stalls = phase in SET_UP_PHASES, fault in STALLS
     timeout = 2 * STALL_TIMEOUT_S if stalls and in_set_up else AMPLE_S
@@ -177,15 +191,17 @@ def suffer(me, trial):
         with mock.patch.object(SharedTransport, "yield_shared_gpu", yielding):
             return fo.UserBuffer(device=me.device, transport=transport, timeout=timeout)
 
-    buffer = None
+    buffer, replaying = None, contextlib.ExitStack()
     if not in_set_up:
         buffer = create()
         check_call(buffer, SMALL if phase == "growth" else call)
         case = case_for(buffer, call, variant=1)
         if stalls:
             shorten_timeout(buffer)
+        if replayed:
+            replaying.enter_context(ending_in_a_replay(me, buffer, call, case))
     me.meet("ready")
-    with expectation, planted(me, phase, fault):
+    with replaying, expectation, planted(me, phase, fault):
         if in_set_up:
             create()
         elif me.rank == VICTIM:
@@ -249,6 +265,9 @@ def trials():
     yield entry("ipc", "call", "kill", polled, False, label="polled-spinning")
     for label, call in {"polled": polled, "fused": fused, "scatter": scatter}.items():
         yield entry("ipc", "call", "sleep", call, False, label=f"{label}-spinning")
+    for transport, fault in [("ipc", "sleep"), ("host", "raise")]:
+        details = SMALL, True, True
+        yield entry(transport, "between calls", fault, *details, only_gpu=True, label="replayed")
     for call in STORED[::2]:
         yield entry("host", "between calls", "raise", call, on_gpu=False, label=call.operation)
         yield entry("ipc", "between calls", "raise", call, label=call.operation)
@@ -286,14 +305,19 @@ def concurrent_trials():
     yield Trial("ipc", "between calls", "freeze", STORED[-2])
     yield Trial("ipc", "growth", "memory", Call(rows=30000))
     yield Trial("host", "call", "raise", ATTEMPTS[0])
+    for fault, call in [("raise", SMALL), ("sleep", ATTEMPTS[0]), ("freeze", SMALL)]:
+        yield Trial("ipc", "between calls", fault, call, replayed=True)
     # MPS allows a client to be killed only while it has no work on the GPU, as here.
     yield Trial("ipc", "between calls", "kill", STORED[-1])
     yield Trial("ipc", "call", "kill", ATTEMPTS[0])
+    yield Trial("ipc", "between calls", "kill", ATTEMPTS[0], replayed=True)
 
 
 @pytest.mark.mps
 @pytest.mark.xdist_group("faults under MPS")
-@pytest.mark.parametrize("trial", list(concurrent_trials()), ids=lambda each: str(each[:4]))
+@pytest.mark.parametrize(
+    "trial", list(concurrent_trials()), ids=lambda each: str(each[:4]) + "-replayed" * each.replayed
+)
 def test_fault_under_mps(side_by_side, trial):
     side_by_side.run(suffer, trial, dying=[VICTIM] * (trial.fault == "kill"))
 
@@ -309,6 +333,27 @@ def test_disagreements_refusals_and_replays_under_mps(side_by_side):
     side_by_side.run(interrupt, "ipc", "call")
     for method in ("auto", "fused"):
         side_by_side.run(replay, "ipc", method, "sleep")
+
+
+def disagree_in_replays(me):
+    """Every rank replays a graph, but one rank replays another call's."""
+    with fo.UserBuffer(device=me.device, timeout=AMPLE_S) as buffer:
+        calls = [(call, case_for(buffer, call)) for call in (SMALL, SMALL._replace(rows=48))]
+        for call, case in calls * 5:
+            invoke(buffer, call, case)
+        buffer.synchronize()
+        me.meet("ready")
+        me.note("struck", time.monotonic())
+        before = core.replay_counts()["replayed"]
+        with told(me, r"^the ranks disagree: .*rank 1 called [^;]*x \[48, "):
+            doomed_call(me, buffer, *calls[me.rank == VICTIM])
+        assert core.replay_counts()["replayed"] == before + 1
+
+
+@pytest.mark.mps
+@pytest.mark.xdist_group("faults under MPS")
+def test_replayed_calls_disagree_under_mps(side_by_side):
+    side_by_side.run(disagree_in_replays)
 
 
 def disagree_on_a_small_call(me, call):

@@ -20,7 +20,7 @@ from .machine import Machine
 OWN_VARIABLES = tuple(
     f"FP8OVERLAP_{name}"
     for name in (
-        "DEBUG_ALIGNMENT", "AUTOTUNE", "EXCLUDE_ALGORITHMS", "HOST_ID",
+        "DEBUG_ALIGNMENT", "AUTOTUNE", "REPLAY", "EXCLUDE_ALGORITHMS", "HOST_ID",
         "ARCHS", "PYTHON", "RANKS", "TORCHES",
     )
 )  # fmt: skip
@@ -305,6 +305,8 @@ def _environment(variables: dict[str, str]) -> Iterator[Finding]:
             remedy = "Unset it when you have finished debugging."
         elif name == "FP8OVERLAP_AUTOTUNE" and off:
             effect = "results repeat between runs, but GEMMs may be slower"
+        elif name == "FP8OVERLAP_REPLAY" and off:
+            effect = "every call queues its steps one by one, which takes the host longer"
         elif name == "FP8OVERLAP_EXCLUDE_ALGORITHMS" and word:
             effect = "cuBLASLt's fastest algorithms may be left out"
         elif name == "FP8OVERLAP_HOST_ID" and word:
