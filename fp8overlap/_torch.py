@@ -13,6 +13,7 @@ import datetime
 import functools
 import operator
 import pkgutil
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -195,7 +196,6 @@ _forward_mode_allowed = _find("torch:_C._is_fwd_grad_enabled", _maybe)
 _computes_all_gradients = _find("torch:autograd._is_checkpoint_valid", bool)
 _set_grad_enabled = _find("torch:_C._set_grad_enabled", torch.set_grad_enabled)
 _will_execute = _find("torch:_C._will_engine_execute_node")
-_replays_views = _find("torch:_C._is_view_replay_enabled", bool)
 _backward_pass = _find("torch:_C._current_graph_task_id", lambda: -1)
 _running_node = _find("torch:_C._current_autograd_node")
 
@@ -214,13 +214,30 @@ def in_forward_mode() -> bool:
     return getattr(forward_ad, "_current_level", 0) >= 0
 
 
-def in_autograd_function() -> bool:
-    """Whether this runs inside a Function's forward, as a reentrant checkpoint's first pass does.
+#: Has a weak reference to the context of the outermost autograd Function that a thread last began.
+_outermost = threading.local()
 
-    torch switches forward-mode autograd off there. A compiled graph is a Function too, but one that
-    recomputes nothing, and torch switches view replay on for it.
+
+def watch_functions() -> None:
+    """Lets ``will_be_recomputed`` answer. torch does not say which Function is running."""
+    torch.autograd.function.BackwardCFunction.__init__ = _note_context  # type: ignore[assignment]
+
+
+def _note_context(ctx: Any) -> None:
+    if _forward_mode_allowed():  # torch switches forward-mode autograd off inside a Function.
+        _outermost.context = weakref.ref(ctx)
+
+
+def will_be_recomputed() -> bool:
+    """Whether this runs in the first pass of a reentrant checkpoint, and backward can follow.
+
+    That is the forward of a Function that autograd records. A compiled graph is such a Function
+    too, but it recomputes nothing.
     """
-    return not (_forward_mode_allowed() or torch.is_inference_mode_enabled() or _replays_views())
+    if _forward_mode_allowed() or torch.is_inference_mode_enabled():
+        return False
+    ctx = _outermost.context() if hasattr(_outermost, "context") else None
+    return bool(ctx and ctx.next_functions) and type(ctx).__name__ != "CompiledFunctionBackward"
 
 
 def is_recomputing() -> bool:

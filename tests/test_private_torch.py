@@ -26,7 +26,7 @@ def test_the_answers_mean_what_they_are_taken_for():
     class Spy(torch.autograd.Function):
         @staticmethod
         def forward(ctx, state, first, second):
-            seen.append(_torch.in_autograd_function())
+            seen.append(_torch.will_be_recomputed())
             return first + second
 
         @staticmethod
@@ -34,6 +34,7 @@ def test_the_answers_mean_what_they_are_taken_for():
             seen.append(list(_torch.asked_for(ctx)))
             return None, grad, grad
 
+    _torch.watch_functions()
     a, b = (torch.ones((), requires_grad=True) for _ in range(2))
     y = _torch.direct_apply(Spy)(None, a, b)
     y.backward(retain_graph=True)
@@ -45,7 +46,8 @@ def test_the_answers_mean_what_they_are_taken_for():
     assert not (_torch.is_observed() or _torch.in_forward_mode() or _torch.functorch_is_active())
     for mode in (torch.no_grad(), torch.inference_mode()):
         with mode:
-            assert not _torch.in_autograd_function()
+            Spy.apply(None, a, b)
+            assert not (seen[-1] or _torch.will_be_recomputed())
     for watcher in (torch.device("cpu"), torch.autograd.profiler.profile()):
         with watcher:
             assert _torch.is_observed()

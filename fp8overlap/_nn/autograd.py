@@ -154,7 +154,7 @@ class Passes:
         if not (torch.is_grad_enabled() or _torch.in_forward_mode()):
             # A reentrant checkpoint's first pass must use the scales that its second will.
             # A traced graph may run elsewhere, so it decides when it runs.
-            if _torch.in_autograd_function() and type(tensors["x"]) in PLAIN_TYPES:
+            if _torch.will_be_recomputed() and type(tensors["x"]) in PLAIN_TYPES:
                 saves = saves or bool(description.roles(tensors).histories)
             call = self.forward_call(description, saves, saves_x)
             if _needs_operator(tensors):

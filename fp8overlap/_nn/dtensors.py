@@ -126,6 +126,14 @@ def shard_index(tensor: Any, if_plain: int = 0) -> int:
     return index
 
 
+def slice_generator(
+    device: torch.device, index: int, source: torch.Generator | None = None
+) -> torch.Generator:
+    """Draws the slice with that index. Ranks with one seed get the same only for the same slice."""
+    seed = int(torch.randint(2**62, (), device="cpu", generator=source))
+    return torch.Generator(device).manual_seed(seed + index)
+
+
 def fit(value: Any, own: Any, ranks: Peers, assigns: bool) -> Any:
     """A state dict's entry in the form of the module's own tensor, plain or a DTensor.
 
@@ -137,7 +145,9 @@ def fit(value: Any, own: Any, ranks: Peers, assigns: bool) -> Any:
         if is_dtensor(own) and (own.placements, own.shape) == (value.placements, value.shape):
             here = shard_index(own), own.device_mesh.size()
         elif is_dtensor(own):
-            return value  # torch redistributes it, or says that its shape is wrong.
+            # An operator may have laid it out otherwise. A copy would redistribute it too.
+            is_alike = (value.shape, saved) == (own.shape, own.device_mesh)
+            return value.redistribute(placements=own.placements) if is_alike and assigns else value
         else:
             here = ranks.rank, ranks.world
         if not is_whole:

@@ -28,6 +28,7 @@ def expect_dtensors() -> None:
     _share_overflows()
     _fit_optimizer_states()
     _fit_assigned_data()
+    _draw_slices_apart()
     _torch.before_meshes_join(_within_fsdps_mesh)
     torch.compiler.allow_in_graph([dtensors.traced_sum, dtensors.unsummed])
 
@@ -91,10 +92,6 @@ def _fit_assigned_data() -> None:
 
     def assign(tensor: torch.Tensor, values: Any) -> None:
         is_parameter = isinstance(tensor, nn.Parameter)
-        if is_parameter and isinstance(values, DTensor) and isinstance(tensor, DTensor):
-            # An operator may have returned them laid out otherwise, and the layer needs its own.
-            is_alike = (values.shape, values.device_mesh) == (tensor.shape, tensor.device_mesh)
-            values = values.redistribute(placements=tensor.placements) if is_alike else values
         if is_parameter and isinstance(values, torch.Tensor):
             values = dtensors.fit(values, tensor, peers.ALONE, assigns=True)
         data.__set__(tensor, values)
@@ -102,6 +99,28 @@ def _fit_assigned_data() -> None:
             _torch.share_values(tensor, values)
 
     DTensor.data = property(data.__get__, assign)  # type: ignore[assignment]
+
+
+def _draw_slices_apart() -> None:
+    """Makes ``nn.init`` draw other values for each slice of a DTensor on the CPU.
+
+    DTensor does that only on GPUs. On the CPU, ranks with one seed would draw the same slice.
+    """
+    from torch.distributed.tensor import DTensor
+
+    def apart(draw: Any) -> Any:
+        def method(tensor: Any, *arguments: Any, generator: Any = None, **options: Any) -> Any:
+            if not (tensor.is_cpu and any(each.is_shard() for each in tensor.placements)):
+                return draw(tensor, *arguments, generator=generator, **options)
+            values = torch.empty_like(_torch.local_of(tensor))
+            own = dtensors.slice_generator(values.device, dtensors.shard_index(tensor), generator)
+            draw(values, *arguments, generator=own, **options)
+            return tensor.copy_(dtensors.with_local(tensor, values))
+
+        return method
+
+    for name in ("normal_", "uniform_"):
+        setattr(DTensor, name, apart(getattr(DTensor, name)))
 
 
 def _within_fsdps_mesh(outer: DeviceMesh, own: DeviceMesh) -> DeviceMesh:

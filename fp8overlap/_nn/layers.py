@@ -157,8 +157,7 @@ class Layer(LayerState):
         generator, is_split = None, self.ranks.world > 1 or is_dtensor(self.weight)
         if is_split:
             index = dtensors.shard_index(self.weight, self.ranks.rank)
-            seed = int(torch.randint(2**62, (), device="cpu")) + index
-            generator = torch.Generator(self.weight.device).manual_seed(seed)
+            generator = dtensors.slice_generator(self.weight.device, index)
         local_of(self.weight).uniform_(-bound, bound, generator=generator)
         if self.bias is not None:
             if generator and self._kind == "row":

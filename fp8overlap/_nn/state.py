@@ -9,6 +9,7 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import nn
 
+from .. import _torch
 from .._ops.quantized import quantize
 from .._schedule.memory import scale_shape
 from .._torch import is_dtensor, local_of
@@ -63,6 +64,13 @@ class LayerState(ShardedState):
         elif history is None or history.shape != (3, recipe.amax_history):
             history = new_history(recipe, "cpu" if self.weight is None else self.weight.device)
         self.register_buffer("amax_history", history, persistent=False)
+        if history is not None:
+            _torch.watch_functions()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self._buffers.get("amax_history") is not None:
+            _torch.watch_functions()
 
     def _operand(self) -> Weight:
         """The layer's part in a call."""

@@ -11,7 +11,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
 from support.layers import assert_identical, buffer_on, local, recorded_plans
-from support.operations import randn, relative_error, shared_folder
+from support.operations import of_all_ranks, randn, relative_error, shared_folder
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
@@ -426,6 +426,21 @@ def test_replicate_gives_buffers_rank_0s_values(device):
     fo.replicate(nn.Sequential(holder, layer))
     assert_identical(dict(holder.named_buffers()), buffers(0))
     assert layer.amax_history.eq(dist.get_rank()).all()
+
+
+@on_two_ranks
+@pytest.mark.parametrize("name", ["normal_", "xavier_uniform_", "kaiming_normal_", "trunc_normal_"])
+def test_nn_init_draws_each_slice_apart_and_replicas_alike(device, name):
+    torch.manual_seed(0)
+    for kind, dim in [(fo.ColumnParallelLinear, 0), (fo.RowParallelLinear, 1)]:
+        layer, plain = kind(128, 128, device=device), torch.empty(128, 128)
+        for weight in (layer.weight, plain):
+            getattr(nn.init, name)(weight)
+        nn.init.normal_(layer.bias)
+        drawn = layer.weight.full_tensor().detach()
+        assert torch.corrcoef(torch.stack(drawn.chunk(2, dim)).flatten(1))[0, 1].abs() < 0.1
+        assert abs(drawn.std().item() / plain.std().item() - 1) < 0.05
+    assert torch.equal(*of_all_ranks(layer.bias.to_local().detach()))
 
 
 @on_two_ranks

@@ -120,10 +120,26 @@ def test_beside_an_fp8_weight_a_token_does_not_depend_on_the_others(
         assert_matches({"y": y[:1]}, expected)
 
 
-def test_a_reentrant_checkpoint_measures_in_evaluation_mode(device):
+class OwnCheckpoint(torch.autograd.Function):
+    """The first pass of one such as Megatron's, which does not go through torch's."""
+
+    @staticmethod
+    def forward(ctx, function, x):
+        return function(x)
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+@pytest.mark.parametrize("way", ["no_grad", "eval", "no input needs a gradient"])
+def test_a_reentrant_checkpoint_that_nothing_records_measures(device, way):
     layer, x, expected = trained(Problem(device, "column"))
-    with torch.no_grad(), evaluating(layer):
-        assert_matches({"y": checkpoint(layer, x.requires_grad_(), use_reentrant=True)}, expected)
+    torchs = functools.partial(checkpoint, use_reentrant=True)
+    recorded = torchs(layer, x.detach().requires_grad_())
+    with pytest.raises(AssertionError):  # The history would saturate these inputs.
+        assert_matches({"y": recorded}, expected)
+    with WAYS[way](layer) if way in WAYS else contextlib.nullcontext():
+        for outer in (torchs, OwnCheckpoint.apply):
+            for inner in (layer, functools.partial(torchs, layer)):
+                assert_matches({"y": outer(inner, x.requires_grad_(way in WAYS))}, expected)
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
