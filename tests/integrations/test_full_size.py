@@ -288,12 +288,12 @@ def test_a_packed_attention_that_counts_its_heads_in_another_way_stays_whole(dev
 
 
 @pytest.mark.ranks(2)
-def test_the_report_names_the_experts_and_their_share(device):
-    plain = tiny("mixtral", num_local_experts=4, num_hidden_layers=1)
+def test_the_report_names_experts_that_stay_whole_and_their_share(device):
+    plain = tiny("mixtral", num_local_experts=3, num_hidden_layers=1)
     model, report = converted(plain, device, recipe=BF16, sequence_parallel=True)
     experts = plain.model.layers[0].mlp.experts
     share = sum(each.numel() for each in experts.parameters()) / plain.num_parameters()
-    assert report.left_alone["model.layers.0.mlp.experts"] == "not sharded by the plan"
+    assert report.left_alone["model.layers.0.mlp.experts"].endswith("do not divide among 2 ranks")
     assert f"  model.layers.*.mlp.experts: {share:.2%}" in str(report).splitlines()
     assert_trains_alike(model, plain, device, tokens(1))
 

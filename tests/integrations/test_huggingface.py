@@ -79,7 +79,8 @@ def test_importing_the_package_imports_neither_transformers_nor_dtensor():
     code = (
         "import sys, fp8overlap\n"
         "assert not {'transformers', 'fp8overlap.integrations'} & set(sys.modules)\n"
-        "assert callable(fp8overlap.parallelize) and 'transformers' not in sys.modules"
+        "sys.modules['transformers'] = None\n"  # As if it were not installed.
+        "assert callable(fp8overlap.parallelize)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
 

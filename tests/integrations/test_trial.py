@@ -14,7 +14,7 @@ import fp8overlap as fo
 
 from .test_dtensor import gradient_errors, whole
 from .test_full_size import assert_trains_alike
-from .test_huggingface import ATTENTION, BF16, BF16_ERROR, converted, tiny, tokens
+from .test_huggingface import BF16, BF16_ERROR, converted, tiny, tokens
 
 PLAN = {"up": "colwise", "down": "rowwise"}
 
@@ -139,11 +139,9 @@ def test_the_report_says_why_a_planned_module_stays_whole(device):
 @pytest.mark.ranks(2)
 def test_plans_that_miss_a_use_of_the_heads_are_refused():
     latent = {"*.q_b_proj": "colwise", "*.kv_b_proj": "colwise", "*.o_proj": "rowwise"}
-    deepseek = families.build("deepseek_v3")
-    for style in ("replicate", "replicated_with_grad_allreduce"):
-        plan = latent | {"*.kv_a_proj_with_mqa": style}
-        assert_refused(deepseek, "self_attn would compute something else: .*gradient", plan=plan)
-    assert_refused(families.build("gpt_oss"), "self_attn would compute something", plan=ATTENTION)
+    plan = latent | {"*.kv_a_proj_with_mqa": "replicated_with_grad_allreduce"}
+    flaw = "self_attn would compute something else: .*gradient"
+    assert_refused(families.build("deepseek_v3"), flaw, plan=plan)
 
 
 @pytest.mark.ranks(2)

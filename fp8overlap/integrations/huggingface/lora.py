@@ -31,6 +31,7 @@ from .._replicated import replicate_the_rest
 from .._sharding import WIDE
 from .._wrapping import wrap_forward, wrap_method
 from .randomness import drop_own_features
+from .regions import share_features
 from .saving import mesh_of_model, wrap_saving
 from .sequence import run_on_own_tokens
 
@@ -213,6 +214,8 @@ def _shard_adapters(wrapper: Any, adapters: list[str]) -> None:
         half.weight = weight
     for half in whole:
         run_on_own_tokens(half)
+    for name in adapters if "_shared_from" in vars(base) else ():
+        share_features(wrapper.lora_B[name], base._shared_from, mesh)
     for dropout in (wrapper.lora_dropout[name] for name in adapters):
         if not isinstance(dropout, nn.Dropout):
             continue

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import re
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
@@ -15,7 +16,8 @@ from ..._nn.recipe import Recipe
 from .._linear import check_layer, features_of
 from .._sharding import Sharding
 from . import regions
-from .regions import PACKED, Region, child_name, head_size, parent_of
+from .experts import EXPERTS, is_experts, why_not_converted
+from .regions import LATENT, PACKED, Region, child_name, head_size, parent_of
 from .trial import Examples, Findings, Trial
 
 WHOLE = "replicate"
@@ -30,7 +32,9 @@ _LINEAR_STYLES: dict[str, tuple[str, Placement, Placement]] = {
     "rowwise_split_input": ("row", Replicate(), Replicate()),
     "rowwise_rep": ("row", Replicate(), Replicate()),
 }
-_SERVED = (*_LINEAR_STYLES, SUMMED, WHOLE)
+_SERVED = (*_LINEAR_STYLES, EXPERTS, SUMMED, WHOLE)
+#: For the attention of a mixture whose plan leaves it out: the column layers that it may have.
+_ATTENTIONS = (("q_proj", "k_proj", "v_proj"), ("q_b_proj", "kv_b_proj"), ("q_proj", "kv_b_proj"))
 _GATHERING, _SPLITTING = (
     ("colwise_gather_output", "colwise_rep"),
     ("rowwise_split_input", "rowwise_rep"),
@@ -44,6 +48,8 @@ class Resolved(NamedTuple):
     regions: dict[str, Region]
     #: The style of each of those layers, in the model's order.
     layers: dict[str, str]
+    #: The modules whose experts are divided among the ranks.
+    experts: list[str]
     #: The modules whose own parameters' gradients the ranks add up.
     summed: list[str]
     #: Why a module stays as it is.
@@ -85,24 +91,43 @@ def resolve(
         _check_layers(modules[name], name, each[-1], tied, world)
     if not plan and not styles and hasattr(model, "config"):
         choices = _pairs_of_layers(modules, left_alone, tied, world)
-    if plan == {} or not (plan or choices):
+    # transformers' plans name no experts, and leave out the attention of some mixtures.
+    mixtures = [name for name, module in modules.items() if is_experts(module)]
+    if mixtures and _has_own_plan(model, plan):
+        styles = dict.fromkeys(mixtures, EXPERTS) | styles
+        planned = {parent_of(name) for name in given}
+        unplanned = {name: module for name, module in modules.items() if name not in planned}
+        choices = _attentions(unplanned, tied, world) | choices
+    experts = _experts(modules, styles, given, left_alone, world)
+    if plan == {} or not (plan or choices or experts):
         raise _no_plan(model, plan, "")
 
     untapped = [name for name, style in styles.items() if style == SUMMED]
     trial = Trial(model, list(choices), examples, untapped)
     insisted = {parent_of(name) for name in given if styles[name] in _LINEAR_STYLES}
     findings, reasons = _try(trial, choices, insisted, world)
-    if not choices and reasons:
+    if not choices and not experts and reasons:
         name, reason = next(iter(reasons.items()))
         raise _no_plan(model, plan, f", and {name} cannot be sharded: {reason}")
     chosen = {name: each[0] for name, each in choices.items()}
+    inside_experts = tuple(f"{name}." for name in experts)
     summed = _summed(modules, styles, given, chosen, findings)
+    # A norm or an activation inside the experts sees only the rows of this rank's experts.
+    summed += [n for n, m in modules.items() if n.startswith(inside_experts) and m._parameters]
     kept = {child_name(n, last): s for n, each in chosen.items() for last, s in each.styles.items()}
     layers = {name: kept[name] for name in modules if name in kept}
     for name, module in modules.items():
-        if name not in layers and any(p.dim() > 1 for p in module.parameters(recurse=False)):
+        is_sharded = name in layers or name in experts
+        if not is_sharded and any(p.dim() > 1 for p in module.parameters(recurse=False)):
             left_alone.setdefault(name, reasons.get(parent_of(name), "not sharded by the plan"))
-    return Resolved(chosen, layers, summed, left_alone, findings, trial)
+    return Resolved(chosen, layers, experts, summed, left_alone, findings, trial)
+
+
+def _has_own_plan(model: nn.Module, plan: Mapping[str, str] | None) -> bool:
+    """Whether the plan is the model's own, or has all of that one's patterns for the base model."""
+    prefix = f"{getattr(model, 'base_model_prefix', '')}."
+    own = getattr(getattr(model, "config", None), "base_model_tp_plan", None) or ()
+    return plan is None or (bool(own) and all({each, prefix + each} & {*plan} for each in own))
 
 
 def _no_plan(model: nn.Module, plan: Mapping[str, str] | None, reason: str) -> ValueError:
@@ -213,6 +238,45 @@ def _pairs_of_layers(
     return {name: each for name, each in found.items() if each}
 
 
+def _experts(
+    modules: Mapping[str, nn.Module],
+    styles: Mapping[str, str],
+    given: set[str],
+    left_alone: dict[str, str],
+    world: int,
+) -> list[str]:
+    """The planned experts that can be sharded. It adds the others to ``left_alone``."""
+    found = []
+    for name in (name for name, style in styles.items() if style == EXPERTS):
+        if not (flaw := why_not_converted(modules[name], world)):
+            found.append(name)
+        elif name not in given:
+            left_alone[name] = flaw
+        else:
+            raise ValueError(
+                f"parallelize: the plan gives {name} the style {EXPERTS!r}, but {flaw}. Leave it "
+                "out of the plan, and it stays whole on every rank."
+            )
+    return found
+
+
+def _attentions(
+    modules: Mapping[str, nn.Module], tied: set[nn.Parameter], world: int
+) -> dict[str, list[Region]]:
+    """Each attention with the usual layers, if its heads divide among the ranks."""
+    found = {}
+    for name, module in modules.items():
+        layers = {last for last, child in module.named_children() if features_of(child)}
+        columns = next((each for each in _ATTENTIONS if layers >= {*each, "o_proj"}), None)
+        if columns is not None:
+            styles = dict.fromkeys(columns, "colwise") | {"o_proj": "rowwise"}
+            region = regions.separate(module, styles, world)
+            with contextlib.suppress(ValueError, TypeError):
+                _check_layers(module, name, region, tied, world)
+                found[name] = [region]
+    return found
+
+
 def _tied_parameters(model: nn.Module) -> set[nn.Parameter]:
     uses = collections.Counter(each for _, each in model.named_parameters(remove_duplicate=False))
     return {parameter for parameter, count in uses.items() if count > 1}
@@ -222,7 +286,7 @@ def _check_layers(
     module: nn.Module, parent: str, region: Region, tied: set[nn.Parameter], world: int
 ) -> None:
     """Refuses what another number of ranks or another plan would mend."""
-    size = head_size(module)
+    size = None if LATENT in region.shared else head_size(module)  # Its heads have several sizes.
     for last, style in region.styles.items():
         name = child_name(parent, last)
         layer = module.get_submodule(last)

@@ -9,19 +9,27 @@ features.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 
+from .._collectives import sum_gradients
 from .._linear import features_of
+from .._wrapping import wrap_forward
 
 PACKED = "packed_colwise"
 #: For each rank, the output features of a layer that it needs.
 Needs = list[list[range]]
 
-_HEAD_SIZES = ("head_dim", "head_size", "attention_head_size")
+#: The layer of a latent attention that makes the compressed keys and values, and the rotary key.
+LATENT = "kv_a_proj_with_mqa"
+
+_HEAD_SIZES = ("head_dim", "head_size", "attention_head_size", "qk_head_dim")
 #: Attributes by which attention modules, or their configs, reshape their projections.
 _QUERY_COUNTS = ("num_heads", "num_attention_heads", "all_head_size")
 _KEY_COUNT, _GROUP_SIZE = "num_key_value_heads", "num_key_value_groups"
@@ -37,6 +45,11 @@ class Region:
     #: The values of its attributes, and of its config's, for one rank's share of the heads.
     attributes: dict[str, Any] = dataclasses.field(default_factory=dict)
     config: dict[str, Any] = dataclasses.field(default_factory=dict)
+    #: Its own parameters that have a value for each head, such as attention sinks.
+    per_head: tuple[str, ...] = ()
+    #: Whole layers whose last output features go straight to each rank's heads, with the first of
+    #: those features. Their gradient is summed over the ranks.
+    shared: dict[str, int] = dataclasses.field(default_factory=dict)
 
     @property
     def columns(self) -> list[str]:
@@ -61,6 +74,21 @@ class Region:
         old = {name: vars(module)[name] for name in new}
         vars(module).update(new)
         return old
+
+
+def share_features(layer: nn.Module, start: int, mesh: DeviceMesh) -> None:
+    """Sums the gradient of a whole layer's output features from ``start`` on: see ``Region``."""
+    vars(layer)["_shared_from"] = start
+    wrap_forward(layer, functools.partial(_sum_last_gradients, mesh))
+
+
+def _sum_last_gradients(
+    mesh: DeviceMesh, layer: Any, forward: Callable[..., torch.Tensor], /, *args: Any, **kwargs: Any
+) -> torch.Tensor:
+    y, start = forward(*args, **kwargs), layer._shared_from
+    if not y.requires_grad:
+        return y
+    return torch.cat([y[..., :start], sum_gradients(y[..., start:], mesh)], -1)
 
 
 def child_name(parent: str, name: str) -> str:
@@ -137,16 +165,21 @@ def separate(module: nn.Module, styles: dict[str, str], world: int) -> Region:
     region, size, group = Region(styles), head_size(module), vars(module).get(_GROUP_SIZE)
     if size is None or not region.columns:
         return region
+    if features_of(getattr(module, LATENT, module)) and "kv_lora_rank" in vars(module):
+        shared = {LATENT: vars(module)["kv_lora_rank"]}
+        return Region(styles, {}, _local_counts(module, world), shared=shared)
     features = {name: features_of(module.get_submodule(name)) for name in region.columns}
     widths = {name: each[1] for name, each in features.items() if each}
     query_width = max(widths.values(), default=0)
+    per_head = tuple(name for name, _ in module.named_parameters(recurse=False) if "sink" in name)
     if isinstance(group, int) and query_width and query_width % (size * world) == 0:
         heads = Heads(size, query_width // size, query_width // size // group, world)
         keys = [name for name, width in widths.items() if width * group == query_width]
         if heads.keys % world and keys:
             needs = [heads.key_features(rank) for rank in range(world)]
-            return Region(styles, dict.fromkeys(keys, needs), heads.local_counts(module))
-    return Region(styles, {}, _local_counts(module, world))
+            counts = heads.local_counts(module)
+            return Region(styles, dict.fromkeys(keys, needs), counts, per_head=per_head)
+    return Region(styles, {}, _local_counts(module, world), per_head=per_head)
 
 
 def packed(module: nn.Module, first: str, second: str, world: int) -> Region | None:

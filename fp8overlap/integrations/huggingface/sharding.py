@@ -5,25 +5,27 @@ from __future__ import annotations
 import collections
 import dataclasses
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
 
 from ..._nn import dtensors, peers
 from ..._nn.recipe import DEFAULT_RECIPE
 from ..._ops.overlap import check_method
+from ..._torch import local_of
 from .._collectives import Exchange
 from .._comparison import forget_noise
-from .._linear import Fp8Weight, Sharded, check_mesh, convert, expect_fp8, features_of
+from .._linear import Fp8Weight, Sharded, check_mesh, convert, distribute, expect_fp8, features_of
 from .._replicated import replicate_the_rest
 from .._siblings import join
 from . import batches, formats, fusion, generation, lora, methods, randomness, sequence, vocabulary
+from .experts import EXPERTS, convert_experts
 from .plan import WHOLE, Resolved, resolve, sharding_of
 from .recipes import Recipes, check_patterns, check_recipes, recipe_of
-from .regions import head_size, parent_of
+from .regions import head_size, parent_of, share_features
 from .report import Report, whole_shares
 from .trial import Examples
 
@@ -113,6 +115,7 @@ def shard(
         )
 
     layers = _convert_layers(model, resolved, mesh, options, layout, fp8)
+    _convert_experts(model, resolved, mesh, options, fp8)
     _join_siblings(model, layers, resolved)
     fused = fusion.install(resolved.trial, resolved.regions)
     forget_noise()
@@ -120,17 +123,31 @@ def shard(
         vocabulary.shard(model, words, mesh)
     replicate_the_rest(model, mesh, map(model.get_submodule, resolved.summed))
     if world > 1:
+        _fit_to_own_heads(model, resolved, mesh)
         sequence.install(model, layout, mesh)
         _keep_ranks_in_step(model, resolved, mesh)
     methods.install(model, mesh)
 
     sharded_words = [name for name in (words[:2] if words else ()) if name]
-    converted = resolved.layers | dict.fromkeys(sharded_words, "vocabulary")
+    converted = resolved.layers | dict.fromkeys(resolved.experts, EXPERTS)
+    converted |= dict.fromkeys(sharded_words, "vocabulary")
     left_alone = {name: why for name, why in resolved.left_alone.items() if name not in converted}
     report = Report(converted, resolved.summed, left_alone)
     report.whole.update(whole_shares(model))
     report.fused.update(fused)
     return report
+
+
+def _fit_to_own_heads(model: nn.Module, resolved: Resolved, mesh: DeviceMesh) -> None:
+    """Shards the attentions' sinks, and sums the gradient of a key that all heads share."""
+    for name, region in resolved.regions.items():
+        module = model.get_submodule(name)
+        for key in region.per_head:  # As a replica, it already reads as its local tensor.
+            replica: Any = module._parameters[key]
+            plain = nn.Parameter(local_of(replica), replica.requires_grad)
+            module._parameters[key] = distribute(plain, mesh, Shard(0), None)
+        for layer, start in region.shared.items():
+            share_features(module.get_submodule(layer), start, mesh)
 
 
 def _keep_ranks_in_step(model: nn.Module, resolved: Resolved, mesh: DeviceMesh) -> None:
@@ -215,6 +232,18 @@ def _convert_layers(
     for name, region in resolved.regions.items():
         region.set_attributes(model.get_submodule(name))
     return layers
+
+
+def _convert_experts(
+    model: nn.Module,
+    resolved: Resolved,
+    mesh: DeviceMesh,
+    options: Options,
+    fp8: Mapping[str, Fp8Weight],
+) -> None:
+    for name in resolved.experts:
+        recipe = recipe_of(name, options.recipe)
+        convert_experts(model.get_submodule(name), mesh, recipe, True)
 
 
 def _join_siblings(model: nn.Module, layers: Mapping[str, Sharded], resolved: Resolved) -> None:

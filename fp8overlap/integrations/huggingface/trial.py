@@ -28,6 +28,8 @@ from .regions import Region, child_name, parent_of
 _TOLERANCE = 1e-3
 #: What is added to a region's name for the taps on its input and its output.
 _INPUT, _OUTPUT = ":input", ":output"
+#: What is added to a layer's name for the output features that ``Region.shared`` names.
+_SHARED = ":shared"
 
 
 #: The arguments of one call of a model: a tuple of positional ones, or a dict of keywords.
@@ -147,7 +149,8 @@ class Trial:
                     found.flaws[name] = flaw
             for training, whole in wholes.items() if world > 1 else ():
                 with self._local_attributes(regions):
-                    self._compare_ranks(whole, found, self._ranks(root, regions, world, training))
+                    ranks = self._ranks(root, regions, world, training)
+                    self._compare_ranks(whole, found, ranks, regions)
         finally:
             self._cut = ()
 
@@ -166,6 +169,8 @@ class Trial:
         yield
         for name, values in old.items():
             vars(self.modules[name]).update(values)
+            for key in regions[name].per_head:
+                vars(self.modules[name]).pop(key, None)
 
     def _ranks(
         self, root: str, regions: Mapping[str, Region], world: int, training: bool
@@ -181,12 +186,21 @@ class Trial:
                 for layer in region.rows:
                     share = self.modules[child_name(name, layer)].in_features // world
                     rows[child_name(name, layer)] = slice(rank * share, (rank + 1) * share)
+                for key in region.per_head:  # The attribute hides the whole parameter.
+                    with torch.inference_mode(False), torch.enable_grad():
+                        own_heads = self.modules[name]._parameters[key].chunk(world)[rank]
+                    vars(self.modules[name])[key] = own_heads
             yield self.run(training, Trace(Share(columns, rows)), root, world)
 
-    def _compare_ranks(self, whole: Trace, found: Findings, ranks: Iterator[Trace]) -> None:
+    def _compare_ranks(
+        self, whole: Trace, found: Findings, ranks: Iterator[Trace], regions: Mapping[str, Region]
+    ) -> None:
         """Each rank must see its part of what the whole model saw, and so for the gradients."""
         sums: dict[Key, torch.Tensor] = {}
         unequal: set[Key] = set()
+        per_head = {child_name(n, key) for n, each in regions.items() for key in each.per_head}
+        shared = {child_name(n, k): at for n, r in regions.items() for k, at in r.shared.items()}
+        expected_gradients = _cut_at(whole.gradients, shared)
         for trace in ranks:
             if trace.error:
                 found.raised = next(reversed(self._running), None)
@@ -199,17 +213,20 @@ class Trial:
                     trace.seen.get(key), expected, _TOLERANCE
                 ):
                     self._blame(found, key[0], _INPUT, f"{_place(key[0], 'input')} differs")
-            for key, gradient in trace.gradients.items():
+            for key, gradient in _cut_at(trace.gradients, shared).items():
                 sums[key] = sums[key].add_(gradient) if key in sums else gradient.clone()
-                if not is_close(gradient, whole.gradients.get(key), _TOLERANCE):
+                if not is_close(gradient, expected_gradients.get(key), _TOLERANCE):
                     unequal.add(key)
             trace.seen.clear()  # With the next rank's, these would double the memory.
             trace.gradients.clear()
         self._note_dropout(whole, trace, found)
-        for key, gradient in whole.gradients.items():
+        for key, gradient in expected_gradients.items():
             adds_up = is_close(sums.get(key), gradient, _TOLERANCE)
             name, is_equal = key[0], key not in unequal
-            if key[1] >= 0:
+            if name in per_head or name.endswith(_SHARED):
+                if not adds_up:
+                    self._blame(found, name, _SHARED, f"the gradient of {name} differs")
+            elif key[1] >= 0:
                 if not (adds_up if name in trace.share.columns else is_equal):
                     flaw = f"the gradient of {_place(name, 'output')} covers only a part"
                     self._blame(found, name, _OUTPUT, flaw)
@@ -271,6 +288,18 @@ class Trial:
         self.calls.setdefault(
             name, Call(args, kwargs, len(result) if type(result) is tuple else None)
         )
+
+
+def _cut_at(
+    gradients: Mapping[Key, torch.Tensor], starts: Mapping[str, int]
+) -> dict[Key, torch.Tensor]:
+    """Gives the features of some layers, from ``starts`` on, a key of their own."""
+    parts = dict(gradients)
+    for (name, call), gradient in gradients.items():
+        if name in starts:
+            first, last = gradient.tensor_split([starts[name]], -1)
+            parts |= {(name, call): first, (name + _SHARED, call): last}
+    return parts
 
 
 def _ancestors(name: str) -> list[str]:
