@@ -411,6 +411,12 @@ def before_meshes_join(change: Callable[[Any, Any], Any]) -> None:
     )
 
 
+def wrap_trunc_normal(wrap: Callable[[Any], Any]) -> None:
+    """Wraps the function behind ``nn.init.trunc_normal_``, however that was imported."""
+    draw = _find("torch.nn.init:_no_grad_trunc_normal_")
+    vars(torch.nn.init)["_no_grad_trunc_normal_"] = torch.no_grad()(wrap(draw))
+
+
 #: The attribute that FSDP sets to True on each module whose parameters it has taken over.
 FSDP_MARK = "_is_fsdp_managed_module"
 

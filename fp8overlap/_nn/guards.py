@@ -110,7 +110,8 @@ def _draw_slices_apart() -> None:
 
     def apart(draw: Any) -> Any:
         def method(tensor: Any, *arguments: Any, generator: Any = None, **options: Any) -> Any:
-            if not (tensor.is_cpu and any(each.is_shard() for each in tensor.placements)):
+            placements = getattr(tensor, "placements", ())
+            if not (tensor.is_cpu and any(each.is_shard() for each in placements)):
                 return draw(tensor, *arguments, generator=generator, **options)
             values = torch.empty_like(_torch.local_of(tensor))
             own = dtensors.slice_generator(values.device, dtensors.shard_index(tensor), generator)
@@ -121,6 +122,8 @@ def _draw_slices_apart() -> None:
 
     for name in ("normal_", "uniform_"):
         setattr(DTensor, name, apart(getattr(DTensor, name)))
+    # It draws again until its own slice is in range, which would leave the ranks' seeds unequal.
+    _torch.wrap_trunc_normal(apart)
 
 
 def _within_fsdps_mesh(outer: DeviceMesh, own: DeviceMesh) -> DeviceMesh:

@@ -434,9 +434,10 @@ def test_nn_init_draws_each_slice_apart_and_replicas_alike(device, name):
     torch.manual_seed(0)
     for kind, dim in [(fo.ColumnParallelLinear, 0), (fo.RowParallelLinear, 1)]:
         layer, plain = kind(128, 128, device=device), torch.empty(128, 128)
-        for weight in (layer.weight, plain):
-            getattr(nn.init, name)(weight)
+        for _ in range(5):
+            getattr(nn.init, name)(layer.weight)
         nn.init.normal_(layer.bias)
+        getattr(nn.init, name)(plain, generator=torch.Generator())
         drawn = layer.weight.full_tensor().detach()
         assert torch.corrcoef(torch.stack(drawn.chunk(2, dim)).flatten(1))[0, 1].abs() < 0.1
         assert abs(drawn.std().item() / plain.std().item() - 1) < 0.05
