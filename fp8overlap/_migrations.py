@@ -56,7 +56,10 @@ MOVED: dict[str, dict[str, str]] = {
         "generate": f"{_HF}.generation:generate",
         "save_pretrained": f"{_HF}.saving:_save_pretrained",
     },
-    f"{_HF}.vocabulary": {"_with_sharded_loss": _PASS_ON},
+    f"{_HF}.vocabulary": {
+        "_with_sharded_loss": _PASS_ON,
+        "_causal_loss": f"{_HF}.loss:causal_loss",
+    },
 }
 
 

@@ -1,6 +1,6 @@
-// The steps of _schedule/steps.py and expert_steps.py, which explain them. Fields have the same
-// names, and None becomes an absent matrix or flag. Each step's `queue` is defined beside its
-// kernel.
+// The steps of _schedule/steps.py, expert_steps.py and model_steps.py, which explain them. Fields
+// have the same names, and None becomes an absent matrix or flag. Each step's `queue` is defined
+// beside its kernel.
 #pragma once
 
 #include <memory>
@@ -74,6 +74,7 @@ FO_PART(Stack, (Operand, operand)(int, rows)(bool, in_panels));
 FO_PART(Spread, (Matrix, rows)(Operand, target));
 FO_PART(FewRows, (int, tile_rows)(Matrix, ids));
 FO_PART(ScaleJob, (Matrix, scales)(Groups, groups)(Matrix, target));
+FO_PART(Heads, (Matrix, x)(Matrix, grad)(Matrix, out)(Matrix, weight)(Matrix, weight_sums));
 
 FO_STEP(RecordEvent, (int, event));
 FO_STEP(WaitEvent, (int, event));
@@ -118,14 +119,19 @@ FO_STEP(GroupedWeightGrad, (Stack, grad)(Stack, x)(Matrix, ends)(Matrix, out)(bo
 FO_STEP(ActivationGradient, (Activated, source)(Matrix, end)(Matrix, choices)(Matrix, weights)
                             (Operand, value)(List<Operand>, grads)(Matrix, weight_grads));
 FO_STEP(Combine, (Matrix, source)(Matrix, rows)(Matrix, weights)(Matrix, out));
+FO_STEP(RotateHeads, (List<Heads>, parts)(int, head_dim)(Matrix, cos)(Matrix, sin)
+                     (bool, pairs_neighbours)(float, eps)(bool, zero_centered));
+FO_STEP(LogSumExp, (Matrix, logits)(Matrix, targets)(Matrix, totals)(Matrix, chosen));
+FO_STEP(LogSumExpGradient, (Matrix, logits)(Matrix, targets)(Matrix, totals)(Matrix, totals_grad)
+                           (Matrix, chosen_grad)(Matrix, out));
 // clang-format on
 
-using Step =
-    std::variant<RecordEvent, WaitEvent, Begin, Share, Finish, Copy, Signal, StreamWaitFlag,
-                 KernelWaitFlag, Exchange, SmallCollective, Zero, Repack, Gemm, FusedGemm, Reduce,
-                 Rescale, SetScalar, SmallCast, RowCast, Amax, Cast, NormStatistics, NormGradient,
-                 SumRows, UpdateAmaxHistory, Route, CheckOffsets, LargestScales, GroupCast,
-                 GroupedGemm, GroupedWeightGrad, ActivationGradient, Combine>;
+using Step = std::variant<RecordEvent, WaitEvent, Begin, Share, Finish, Copy, Signal,
+                          StreamWaitFlag, KernelWaitFlag, Exchange, SmallCollective, Zero, Repack,
+                          Gemm, FusedGemm, Reduce, Rescale, SetScalar, SmallCast, RowCast, Amax,
+                          Cast, NormStatistics, NormGradient, SumRows, UpdateAmaxHistory, Route,
+                          CheckOffsets, LargestScales, GroupCast, GroupedGemm, GroupedWeightGrad,
+                          ActivationGradient, Combine, RotateHeads, LogSumExp, LogSumExpGradient>;
 
 // Thousands of schedules are cached, and most of their steps are far smaller than the largest kind.
 // So a schedule holds each step in memory of its own size.

@@ -11,9 +11,10 @@ from .._schedule.memory import BLOCK, Operand, Scales, Segments, View
 from .._schedule.sources import is_stored_or_value
 from .cpu_experts import ExpertMachine
 from .cpu_memory import largest_magnitude
+from .cpu_model import ModelMachine
 
 
-class Machine(ExpertMachine):
+class Machine(ExpertMachine, ModelMachine):
     """Runs steps on the regions at ``addresses``. Subclasses add what reaches the peers.
 
     It shares no code with the CUDA executor or the checker, so each is a test of the others.

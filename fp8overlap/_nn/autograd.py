@@ -58,8 +58,8 @@ class Roles:
         inputs: Sequence[Input],
         outputs: Mapping[str, str],
         saved: Sequence[str],
-        need_saving: Sequence[str],
-        need_x: Sequence[str],
+        need_saving: Sequence[str] = (),
+        need_x: Sequence[str] = (),
         caches: Sequence[str] = (),
         histories: Sequence[str] = (),
         together: Sequence[str] = (),
@@ -108,6 +108,9 @@ class Passes:
             ``written`` also the main gradients.
     """
 
+    #: Whether the descriptions have ``weight_casts``.
+    has_weights = True
+
     def __init__(self, name: str, forward: type[Any], backward: type[Any]) -> None:
         self.forward_call, self.backward_call = forward, backward
         self.forward = Operator(
@@ -146,7 +149,7 @@ class Passes:
                 f"{description.name}: torch.func transforms (functorch) cannot go through the FP8 "
                 "layers. Use torch.autograd.grad, or nn.Linear here."
             )
-        if weight_cache.open_blocks and not traced:
+        if weight_cache.open_blocks and not traced and self.has_weights:
             for cast in description.weight_casts():
                 weight_cache.add_cached(cast, tensors, owners)
         saves, saves_x = traced[1:] if traced else (False, False)

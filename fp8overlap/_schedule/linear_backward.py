@@ -202,11 +202,8 @@ class Backward:
         sums = total
         if total and self.layer.output_shards:
             sums = builder.matrix(total.rows, total.cols, Type.FP32)
-        norms.backward(
-            builder, norm, grad.take_cols(0, norm.x.cols), self.given.dgrad,
-            residual=self.given.residual, weight_grad=sums and sums.take_rows(0, 1),
-            bias_grad=sums.take_rows(1, 1) if sums and sums.rows > 1 else None,
-        )  # fmt: skip
+        grad = grad.take_cols(0, norm.x.cols)
+        norms.backward(builder, norm, grad, self.given.dgrad, sums, self.given.residual)
         if not (total and sums and self.layer.output_shards):
             return
         sender = new_sender(builder)

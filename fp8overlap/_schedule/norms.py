@@ -28,20 +28,19 @@ def backward(
     norm: Normalized,
     grad: View,
     dx: View | None,
-    *,
+    parameter_grads: View | None,
     residual: View | None = None,
-    weight_grad: View | None = None,
-    bias_grad: View | None = None,
 ) -> None:
     """The gradients of a norm whose output has the gradient ``grad``, in one pass.
 
-    ``dx`` gets the input's gradient plus ``residual``, and overlaps no input. The parameters'
-    gradients are rows. Each matrix may have any 16- or 32-bit type and any strides.
+    ``dx`` gets the input's gradient plus ``residual``, and overlaps no input. ``parameter_grads``
+    has a row for the weight, and a second if there is a bias. Each matrix may have any 16- or
+    32-bit type and any strides.
     """
-    if not (dx or weight_grad or bias_grad):
+    if not (dx or parameter_grads):
         return
-    shape = _num_blocks(builder, norm.x, _GRADIENT_COLS), norm.x.cols
-    wanted = (weight_grad, bias_grad)
+    shape, rows = (_num_blocks(builder, norm.x, _GRADIENT_COLS), norm.x.cols), parameter_grads
+    wanted = [rows.take_rows(row, 1) if rows and row < rows.rows else None for row in range(2)]
     sums = [each and builder.matrix(*shape, Type.FP32) for each in wanted]
     builder.add(NormGradient(MAIN, norm, grad, residual if dx else None, dx, *sums))
     if pairs := tuple(Sum(a, b) for a, b in zip(sums, wanted, strict=True) if a and b):

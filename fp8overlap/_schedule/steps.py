@@ -37,6 +37,7 @@ from typing import NamedTuple
 
 from .expert_steps import ExpertStep, Spread
 from .memory import Operand, Segments, View
+from .model_steps import ModelStep
 from .sources import Normalized, Source
 from .timings import Trial
 
@@ -507,6 +508,7 @@ DataStep = (
     | SumRows
     | UpdateAmaxHistory
     | ExpertStep
+    | ModelStep
 )
 Step = ProtocolStep | DataStep
 

@@ -127,12 +127,13 @@ def run_mlp(
     activation: str,
     x: torch.Tensor,
     norm: FusedNorm | None,
+    residual: bool = False,
 ) -> torch.Tensor:
     """``firsts`` is the gate, if it is a layer of its own, and the up projection."""
     first = firsts[0]
     local, dim = _local_input(first, x)
     weights = [layer.projection(True, False) for layer in firsts]
-    rest = Down(down.projection(True, False), activation, packed)
+    rest = Down(down.projection(True, False), activation, packed, residual)
     (result,) = run_block(_site("mlp", first, x, dim), "column", local, weights, norm, rest)
     if down.sharding.sequence_parallel and dim == SEQUENCE:
         return as_shard(result, first.mesh, SEQUENCE, x.shape[SEQUENCE])

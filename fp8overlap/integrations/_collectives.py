@@ -19,6 +19,11 @@ def chunk_sizes(size: int, world: int) -> list[int]:
     return [max(0, min(chunk, size - rank * chunk)) for rank in range(world)]
 
 
+def first_index(size: int, mesh: DeviceMesh) -> int:
+    """Where this rank's share starts under ``Shard``."""
+    return sum(chunk_sizes(size, mesh.size())[: mesh.get_local_rank()])
+
+
 def as_shard(local: torch.Tensor, mesh: DeviceMesh, dim: int, size: int) -> DTensor:
     """The DTensor that has ``size`` entries along ``dim``, of which these are this rank's."""
     shape = [*local.shape[:dim], size, *local.shape[dim + 1 :]]

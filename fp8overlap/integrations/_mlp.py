@@ -51,20 +51,26 @@ class WrittenOutMlp(WrittenOut):
 
     _form: MlpForm
 
-    def _written_out(self, *args: Any, norm: nn.Module | None = None, **kwargs: Any) -> Any:
-        """``norm`` is applied to the input first."""
+    def _written_out(
+        self, *args: Any, norm: nn.Module | None = None, residual: bool = False, **kwargs: Any
+    ) -> Any:
+        """``norm`` is applied to the input first. ``residual`` adds the input to the result."""
         form, children = self._form, self._modules
         layers: list[Any] = [children[name] for name in (*form.firsts, form.down)]
-        if len(args) == 1 and not kwargs and _can_skip(layers) and self._guard.holds(self):
-            x, firsts, down = args[0], layers[:-1], layers[-1]
-            if is_decoding(down, x):
-                return _step_by_step(self, form, x, norm)
-            if is_one_operation(firsts, down, x):
-                y = run_mlp(firsts, down, form.packed, form.activation, x, _norms.fused(norm))
-                return y if form.dropout is None else getattr(self, form.dropout)(y)
-        if norm is not None:
-            args = (norm(args[0]), *args[1:])
-        return self._own_code(*args, **kwargs)
+        is_usual = len(args) == 1 and not kwargs and _can_skip(layers) and self._guard.holds(self)
+        firsts, down = layers[:-1], layers[-1]
+        if is_usual and is_decoding(down, args[0]):
+            y = _step_by_step(self, form, args[0], norm)
+        elif is_usual and is_one_operation(firsts, down, args[0]):
+            adds = residual and form.dropout is None
+            y = run_mlp(
+                firsts, down, form.packed, form.activation, args[0], _norms.fused(norm), adds
+            )
+            y = y if form.dropout is None else getattr(self, form.dropout)(y)
+            residual = residual and not adds
+        else:
+            y = self._own_code(*(args if norm is None else (norm(args[0]), *args[1:])), **kwargs)
+        return args[0] + y if residual else y
 
 
 def _can_skip(layers: Sequence[nn.Module]) -> bool:

@@ -124,10 +124,11 @@ def assert_matches(model, plain, mesh, layouts, bound, run=None):
 
 
 def operations(run):
-    """The operations that ``run`` makes, as the debugging flag's print-out describes them."""
+    """The layers' operations that ``run`` makes, as the debugging flag describes them."""
     with contextlib.redirect_stderr(io.StringIO()) as printed, fo.debug_alignment():
         run()
-    return re.split(r"\] (?=\w+parallel_?linear|mlp)", printed.getvalue(), flags=re.I)[1:]
+    calls = re.split(r"\] (?=\w+parallel_?linear|mlp|norm\()", printed.getvalue(), flags=re.I)[1:]
+    return [each for each in calls if not each.startswith("norm(")]
 
 
 def kind_of(operation):

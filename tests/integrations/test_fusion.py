@@ -49,6 +49,26 @@ def test_a_block_is_three_operations(device, family):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.parametrize("family", ["qwen3", "gemma3_text"])
+def test_norms_rotary_embeddings_and_the_loss_save_nothing_in_fp32(device, family):
+    plain = varied(tiny(family, num_hidden_layers=1))
+    model, _ = converted(plain, device, recipe=BF16)
+    model, ids, large = model.bfloat16(), IDS.to(device), []
+
+    def note(tensor):
+        if tensor.dtype == torch.float32 and tensor.numel() > 8 * ids.numel():
+            large.append(tensor.shape)
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        loss = model(ids, labels=ids).loss
+    # On the CPU, torch's own rms_norm is a series of operations in FP32.
+    is_torchs = family == "qwen3" and device.type == "cpu"
+    assert {shape[-1] for shape in large} == ({plain.config.hidden_size} if is_torchs else set())
+    assert relative_error(loss.cpu(), plain(IDS, labels=IDS).loss) < BF16_ERROR
+
+
+@pytest.mark.ranks(2)
 @pytest.mark.parametrize(
     ("family", "changes"),
     [("gpt2", {}), ("ministral3", {}), ("olmo", {"clip_qkv": 1000.0})],
@@ -74,6 +94,8 @@ CHANGES = {
     "activation's function": lambda layer: setattr(layer.mlp.act_fn, "act", torch.tanh),
     "norm's forward": lambda layer: set_forward(layer.post_attention_layernorm),
     "mlp's forward": lambda layer: set_forward(layer.mlp),
+    "head norm's eps": lambda layer: setattr(layer.self_attn.k_norm, "variance_epsilon", 10.0),
+    "head norm's forward": lambda layer: set_forward(layer.self_attn.q_norm),
     "norm": lambda layer: setattr(layer, "input_layernorm", nn.Identity()),
 }
 
@@ -81,7 +103,7 @@ CHANGES = {
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_fused_block_follows_later_changes(device, change):
-    family = "olmo" if change == "config" else "llama"
+    family = "olmo" if change == "config" else "qwen3" if "head" in change else "llama"
     plain = varied(tiny(family, num_hidden_layers=1, hidden_act="gelu"))
     model, report = converted(plain, device, recipe=BF16)
     assert len(report.fused) == 2

@@ -24,6 +24,7 @@ from support.schedules import (
 from fp8overlap._executor.cpu import Machine
 from fp8overlap._schedule.expert_steps import ExpertStep
 from fp8overlap._schedule.memory import HEAP, OWN, SCRATCH, Type, View
+from fp8overlap._schedule.model_steps import ModelStep
 from fp8overlap._schedule.steps import (
     GEMM_STREAMS,
     MAIN,
@@ -487,9 +488,9 @@ def test_the_checker_and_the_executor_agree_on_what_steps_touch():
     steps += plan(forward, 1, **without_row_scales)[0].schedule.steps
     steps += [Share(*step) for step in steps if isinstance(step, Begin)]
     local = [step for step in steps if isinstance(step, DataStep) and not is_attempt(step)]
-    # What the experts' steps touch depends on the data, so test_expert_steps.py runs them for real.
+    # test_expert_steps.py and test_model_steps.py run the other steps on real data.
     assert {type(step) for step in local} == set(typing.get_args(DataStep)) - set(
-        typing.get_args(ExpertStep)
+        typing.get_args(ExpertStep | ModelStep)
     )
     assert any(isinstance(step, Amax) and step.history for step in local)
     for step in local:

@@ -12,7 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from .._comparison import Trace
+from ..._nn.rotary import Rotation, rotate_heads
+from .. import _norms
+from .._comparison import TOKENS, Trace
 from .._replacement import Pair, WrittenOut, first_that_agrees
 from .._siblings import project
 from .._twin import Tap, map_values
@@ -54,10 +56,23 @@ class WrittenOutAttention(WrittenOut):
         """``norm`` is applied to the input first."""
         form = self._form
         has_other_cache = _OLD_CACHE in kwargs and _OLD_CACHE not in form.arguments
-        if has_other_cache or not self._guard.holds(self):
+        given = kwargs | _by_name(form, args)
+        fits = form.rotary is None or _suit_the_kernel(
+            given.get("position_embeddings"), hidden_states
+        )
+        if has_other_cache or not (fits and self._guard.holds(self)):
             normalised = hidden_states if norm is None else norm(hidden_states)
             return self._own_code(normalised, *args, **kwargs)
-        return _attend(self, form, hidden_states, norm, kwargs | _by_name(form, args))
+        return _attend(self, form, hidden_states, norm, given)
+
+
+def _suit_the_kernel(embeddings: Any, x: torch.Tensor) -> bool:
+    """It takes a row of cos and sin for each position, and gives them no gradients."""
+    if embeddings is None:
+        return False
+    cos, sin = embeddings[0], embeddings[1]
+    are_trained = torch.is_grad_enabled() and (cos.requires_grad or sin.requires_grad)
+    return cos.dim() == 3 and cos.shape[1] == x.shape[1] and not are_trained
 
 
 def _by_name(form: AttentionForm, args: tuple[Any, ...]) -> dict[str, Any]:
@@ -80,14 +95,9 @@ def _attend(
         groups = module.num_key_value_groups
         width = parts[0].shape[-1] // (groups + 2)
         parts = list(parts[0].split([groups * width, width, width], -1))
+    parts[:2] = _rotated(module, form, parts[0], parts[1], embeddings)
     shape = (*x.shape[:-1], -1, module.head_dim)
-    query, key, value = [part.view(shape) for part in parts]
-    if form.has_head_norms:
-        query, key = module.q_norm(query), module.k_norm(key)
-    query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    if form.rotary is not None:
-        cos, sin = embeddings[0].unsqueeze(1), embeddings[1].unsqueeze(1)
-        query, key = _rotate(query, cos, sin, form.rotary), _rotate(key, cos, sin, form.rotary)
+    query, key, value = [part.view(shape).transpose(1, 2) for part in parts]
     if cache is not None:
         extra = {"kwargs": kwargs} if _CACHE in form.arguments else {}
         key, value = cache.update(key, value, module.layer_idx, **extra)
@@ -104,18 +114,34 @@ def _attend(
     return module.o_proj(heads.reshape(*x.shape[:-1], -1).contiguous()), weights
 
 
-def _rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, pairs: str) -> torch.Tensor:
-    """Rotary embeddings, on as many of a head's first features as ``cos`` has."""
-    width = cos.shape[-1]
-    if width < x.shape[-1]:
-        return torch.cat([_rotate(x[..., :width], cos, sin, pairs), x[..., width:]], -1)
-    if pairs == "halves":
-        first, second = x.chunk(2, -1)
-        turned = torch.cat([-second, first], -1)
-    else:
-        cos, sin = (each[..., : width // 2].repeat_interleave(2, -1) for each in (cos, sin))
-        turned = torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2)
-    return (x * cos + turned * sin).to(x.dtype)
+def _rotated(
+    module: Any, form: AttentionForm, query: torch.Tensor, key: torch.Tensor, embeddings: Any
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Applies the heads' norms and the rotary embeddings to [batch, sequence, heads * head_dim]."""
+    size, neighbours = module.head_dim, form.rotary == "neighbours"
+    rotation, weights = Rotation(size, neighbours), None
+    if form.has_head_norms and _are_one_kernel(module.q_norm, module.k_norm):
+        first, second = _norms.local_values(module.q_norm), _norms.local_values(module.k_norm)
+        assert first.weight is not None and second.weight is not None
+        rotation = Rotation(size, neighbours, True, first.eps, first.zero_centered)
+        weights = first.weight, second.weight
+    elif form.has_head_norms:
+        query = module.q_norm(query.view(*query.shape[:-1], -1, size)).flatten(-2)
+        key = module.k_norm(key.view(*key.shape[:-1], -1, size)).flatten(-2)
+    if form.rotary is None and weights is None:
+        return query, key
+    cos_and_sin = None if form.rotary is None else (embeddings[0], embeddings[1])
+    return rotate_heads(query, key, rotation, cos_and_sin, weights)
+
+
+def _are_one_kernel(q_norm: nn.Module, k_norm: nn.Module) -> bool:
+    """Whether both are RMSNorms with the same settings, and need not be called."""
+    if not (_norms.can_fuse(q_norm) and _norms.can_fuse(k_norm)):
+        return False
+    first, second = _norms.fused(q_norm), _norms.fused(k_norm)
+    return (
+        first is not None and second is not None and not first.centers and first[2:] == second[2:]
+    )
 
 
 def _get_function(eager: Callable[..., Any], name: str) -> Callable[..., Any]:
@@ -205,6 +231,8 @@ def replace_attention(
     if match is None or any(_may_be_a_limit(*each) for each in match[1].settings):
         return None
     WrittenOutAttention.replace(pair.real, *match)
+    for name in ("q_norm", "k_norm") if match[0].has_head_norms else ():
+        _norms.replace_norm(pair.child(name), (1, *TOKENS))
     return list(match[0].projections)
 
 

@@ -71,6 +71,9 @@ def _decode(layer: Any, form: DecoderForm, x: torch.Tensor, given: dict[str, Any
     ):
         norm, main = getattr(layer, half.norm), getattr(layer, half.main)
         if _takes_a_norm(main) and _norms.can_fuse(norm):
+            if isinstance(main, WrittenOutMlp) and not (half.after or form.is_scaled):
+                x = main(x, norm=norm, residual=True)
+                continue
             y, kwargs = x, kwargs | {"norm": norm}
         else:
             y = norm(x)

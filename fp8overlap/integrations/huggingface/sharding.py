@@ -21,7 +21,18 @@ from .._comparison import forget_noise
 from .._linear import Fp8Weight, Sharded, check_mesh, convert, distribute, expect_fp8, features_of
 from .._replicated import replicate_the_rest
 from .._siblings import join
-from . import batches, formats, fusion, generation, lora, methods, randomness, sequence, vocabulary
+from . import (
+    batches,
+    formats,
+    fusion,
+    generation,
+    lora,
+    loss,
+    methods,
+    randomness,
+    sequence,
+    vocabulary,
+)
 from .experts import EXPERTS, convert_experts
 from .plan import WHOLE, Resolved, resolve, sharding_of
 from .recipes import Recipes, check_patterns, check_recipes, recipe_of
@@ -119,6 +130,7 @@ def shard(
     _join_siblings(model, layers, resolved)
     fused = fusion.install(resolved.trial, resolved.regions)
     forget_noise()
+    loss.install(model)
     if words:
         vocabulary.shard(model, words, mesh)
     replicate_the_rest(model, mesh, map(model.get_submodule, resolved.summed))

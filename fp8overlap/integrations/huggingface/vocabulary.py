@@ -1,4 +1,4 @@
-"""Shards the input embedding and the output head by token id, and the loss with them."""
+"""Shards the input embedding and the output head by token id."""
 
 from __future__ import annotations
 
@@ -15,11 +15,12 @@ from torch.distributed.tensor import DTensor, Shard
 
 from ... import _migrations, _torch
 from .._classes import extend, qualified_name
-from .._collectives import as_shard, chunk_sizes, sum_gradients, sum_values
+from .._collectives import as_shard, chunk_sizes, first_index, sum_gradients, sum_values
 from .._comparison import TOKENS, Trace
 from .._linear import distribute
 from .._twin import Split
 from .._wrapping import wrap_forward
+from . import loss
 from .plan import Resolved
 from .trial import Trial
 
@@ -42,7 +43,7 @@ class _ShardedEmbedding(nn.Embedding):
         index, is_foreign = _local_ids(input, self.num_embeddings, mesh)
         padding = None
         if self.padding_idx is not None:
-            padding = self.padding_idx - _first_id(self.num_embeddings, mesh)
+            padding = self.padding_idx - first_index(self.num_embeddings, mesh)
             padding = padding if 0 <= padding < rows.shape[0] else None
         found = F.embedding(index, rows, padding).masked_fill(is_foreign.unsqueeze(-1), 0)
         return sum_values(found, mesh)
@@ -64,16 +65,12 @@ class _ShardedHead(nn.Linear):
         return logits.full_tensor().contiguous() if self.gathers else logits
 
 
-def _first_id(size: int, mesh: DeviceMesh) -> int:
-    return sum(chunk_sizes(size, mesh.size())[: mesh.get_local_rank()])
-
-
 def _local_ids(ids: torch.Tensor, size: int, mesh: DeviceMesh) -> tuple[torch.Tensor, torch.Tensor]:
     """Indices into this rank's rows, with 0 for other ranks' ids; and which those are.
 
     An id outside the vocabulary stays out of range on every rank, so that all raise.
     """
-    index = ids - _first_id(size, mesh)
+    index = ids - first_index(size, mesh)
     count = chunk_sizes(size, mesh.size())[mesh.get_local_rank()]
     is_foreign = ((index < 0) | (index >= count)) & (ids >= 0) & (ids < size)
     return index.masked_fill(is_foreign, 0), is_foreign
@@ -99,7 +96,7 @@ def _can_shard_loss(trial: Trial, head: str | None) -> bool:
     twin = trial.twin.module
     if head is None or "labels" not in inspect.signature(type(twin).forward).parameters:
         return False
-    if getattr(getattr(twin, "loss_function", None), "__name__", "") != "ForCausalLMLoss":
+    if not loss.is_causal(twin):
         return False
     wrap_forward(trial.modules[head], lambda _, forward, x: forward(x).as_subclass(Split))
     twin.loss_function = lambda logits, *_, **options: type(logits)
@@ -140,7 +137,6 @@ def shard(model: nn.Module, vocabulary: Vocabulary, mesh: DeviceMesh) -> None:
             if (parameter := module._parameters.get(key)) is not None:
                 module._parameters[key] = shards(parameter)
     if vocabulary.shards_loss:
-        vars(model)["_loss_function"] = _causal_loss
         labels = [*inspect.signature(model.forward).parameters].index("labels")
         wrap_forward(model, functools.partial(_with_sharded_logits, labels))
 
@@ -151,7 +147,7 @@ def _with_sharded_logits(
     """``position`` is that of the argument ``labels``."""
     labels = args[position] if position < len(args) else kwargs.get("labels")
     head = model.get_output_embeddings()
-    is_ours = model.__dict__.get("_loss_function") is _causal_loss
+    is_ours = model.__dict__.get("_loss_function") is loss.causal_loss
     if labels is None or not is_ours or not isinstance(head, _ShardedHead):
         return forward(*args, **kwargs)
     _torch.set_for_a_call(head, "gathers", False)
@@ -167,45 +163,6 @@ def _without_dtensors(result: Any) -> Any:
     if isinstance(result, tuple):
         return tuple(None if isinstance(each, DTensor) else each for each in result)
     return type(result)(**{k: v for k, v in result.items() if not isinstance(v, DTensor)})
-
-
-def _causal_loss(
-    logits: torch.Tensor,
-    labels: torch.Tensor,
-    vocab_size: int,
-    num_items_in_batch: torch.Tensor | int | None = None,
-    ignore_index: int = -100,
-    shift_labels: torch.Tensor | None = None,
-    **kwargs: Any,
-) -> torch.Tensor:
-    """transformers' ``ForCausalLMLoss`` on sharded logits. Only a few numbers a token travel."""
-    if not isinstance(logits, DTensor):
-        from transformers.loss.loss_utils import ForCausalLMLoss
-
-        options: Any = num_items_in_batch, ignore_index, shift_labels
-        return ForCausalLMLoss(logits, labels, vocab_size, *options, **kwargs)
-    mesh, size = logits.device_mesh, logits.shape[-1]
-    local = logits.redistribute(placements=[Shard(logits.dim() - 1)]).to_local()
-    local = local.flatten(0, -2).float()
-    if shift_labels is None:
-        shift_labels = F.pad(labels[..., 1:], (0, 1), value=ignore_index)
-    targets = shift_labels.flatten().to(local.device)
-    if targets.shape[0] != local.shape[0]:
-        raise ValueError(
-            f"The labels have shape {list(shift_labels.shape)} and the logits "
-            f"{list(logits.shape)}; there must be one label for each position."
-        )
-    is_ignored = targets == ignore_index
-    index, is_foreign = _local_ids(targets.masked_fill(is_ignored, 0), size, mesh)
-    chosen = local.gather(1, index.unsqueeze(1)).masked_fill(is_foreign.unsqueeze(1), 0)
-    # A column for each rank's logsumexp, and one for the target's logit.
-    rank, world = mesh.get_local_rank(), mesh.size()
-    own = F.pad(local.logsumexp(1, keepdim=True), (rank, world - 1 - rank))
-    table = sum_values(torch.cat([own, chosen], 1), mesh)
-    total = (table[:, :-1].logsumexp(1) - table[:, -1]).masked_fill(is_ignored, 0).sum()
-    if isinstance(num_items_in_batch, torch.Tensor):
-        num_items_in_batch = num_items_in_batch.to(total.device)
-    return total / ((~is_ignored).sum() if num_items_in_batch is None else num_items_in_batch)
 
 
 __getattr__ = _migrations.old_names(__name__)

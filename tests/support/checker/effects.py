@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from fp8overlap._schedule import expert_steps, steps
+from fp8overlap._schedule import expert_steps, model_steps, steps
 from fp8overlap._schedule.memory import Operand, View
 from fp8overlap._schedule.sources import Activated, Normalized, Source
 from fp8overlap._schedule.steps import Flag
@@ -77,6 +77,15 @@ def effects(step: steps.DataStep | steps.Begin) -> list[Effect]:
             ]
         case steps.UpdateAmaxHistory():
             return [Effect(reads=[step.history, *step.observed], writes=[step.history])]
+        case model_steps.RotateHeads():
+            return [
+                Effect(reads=[x, grad, weight, step.cos, step.sin], writes=[out, sums])
+                for x, grad, out, weight, sums in step.parts
+            ]
+        case model_steps.LogSumExp():
+            return [Effect(reads=[step.logits, step.targets], writes=[step.totals, step.chosen])]
+        case model_steps.LogSumExpGradient():
+            return [Effect(reads=step[1:-1], writes=[step.out])]
     return [_expert_effect(step)]
 
 
