@@ -142,6 +142,10 @@ in_compiled_code = _find("torch:_C._dynamo.eval_frame.get_eval_frame_callback", 
 functorch_is_active: Callable[[], bool] = _find("torch:_C._are_functorch_transforms_active", bool)
 
 
+def has_dispatch_mode() -> bool:
+    return bool(_dispatch_modes())
+
+
 def is_observed() -> bool:
     """Whether a tracer, a mode or a profiler has to see a call as an operator.
 
@@ -337,6 +341,11 @@ def gloo_options(timeout: datetime.timedelta, device: object) -> Any:
     options = _gloo_options()
     options._timeout, options._devices = timeout, [device]
     return options
+
+
+def num_collectives(group: Any) -> int:
+    """How many collectives this rank has started on a process group."""
+    return int(group._get_sequence_number_for_group())
 
 
 def nccl_options(timeout: datetime.timedelta) -> Any:

@@ -4,6 +4,7 @@
 #include "cuda/link.h"
 #include "cuda/memory.h"
 #include "cuda/replays.h"
+#include "cuda/recorder.h"
 #include "cuda/tuning.h"
 #include "host/text.h"
 
@@ -80,6 +81,15 @@ void bind_cuda(py::module_& module) {
       .def_property_readonly("granule_bytes", &DeviceMemory::granule_bytes)
       .def("allocate", &DeviceMemory::allocate, WithoutGil())
       .def("map", &DeviceMemory::map, WithoutGil());
+
+  py::class_<Recorder>(module, "Recorder")
+      .def(py::init<int>())
+      .def_property_readonly(
+          "stream", [](const Recorder& self) { return reinterpret_cast<uintptr_t>(self.stream()); })
+      .def("begin", &Recorder::begin)
+      .def("end", &Recorder::end, WithoutGil())
+      .def("replay", [](const Recorder& self, uintptr_t stream) { self.replay(reinterpret_cast<cudaStream_t>(stream)); }, WithoutGil())
+      .def("forget", &Recorder::forget, WithoutGil());
 
   using List = std::vector<uintptr_t>;
   const auto on_stream = [](void (Link::*method)(cudaStream_t)) {

@@ -43,6 +43,9 @@ struct NvtxRange {
 void steps::FusedGemm::queue(const Context&) const {
   throw std::logic_error("this build has no fused kernel");
 }
+void steps::SplitGemm::queue(const Context&) const {
+  throw std::logic_error("this build has no split-K kernel");
+}
 #endif
 
 Executor::Executor(const steps::Schedule& schedule, int device)

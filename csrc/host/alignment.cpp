@@ -90,6 +90,12 @@ void check_schedule(const steps::Schedule& schedule, const Addresses& addresses)
       check(gemm->product.weight.data, "in_features");
       check(gemm->product.out, "out_features");
       check_workspace(call, bound(gemm->workspace).data);
+    } else if (const auto* split = steps::step_if<steps::SplitGemm>(step)) {
+      check(split->x.data, "in_features");
+      for (const steps::Product& product : split->products) {
+        check(product.weight.data, "in_features");
+        check(product.out, "out_features");
+      }
     } else if (const auto* grouped = steps::step_if<steps::GroupedGemm>(step)) {
       check(grouped->x.data, "in_features");
       check(grouped->weight.operand.data, "in_features");

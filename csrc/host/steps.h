@@ -108,6 +108,11 @@ FO_STEP(NormGradient, (Normalized, norm)(Matrix, grad)(Matrix, residual)(Matrix,
                       (Matrix, weight_sums)(Matrix, bias_sums));
 FO_STEP(SumRows, (List<Store>, sums)(bool, accumulate));
 FO_STEP(UpdateAmaxHistory, (Matrix, history)(List<Matrix>, observed));
+FO_STEP(NormCast, (Normalized, norm)(float, eps)(Operand, target));
+FO_STEP(SplitGemm, (Operand, x)(List<Product>, products)(Matrix, addend)(int, tile_n)(int, splits));
+FO_STEP(Attend, (Matrix, query)(Matrix, keys)(Matrix, values)(Matrix, mask)(Matrix, out)
+                (int, kv_heads)(float, scale)(bool, in_clusters)(Matrix, key)(Matrix, value)
+                (Matrix, position)(int64_t, first_position));
 FO_STEP(Route, (Matrix, ids)(Matrix, ends)(Matrix, rows)(Matrix, choices)(Matrix, counts));
 FO_STEP(CheckOffsets, (Matrix, offsets)(Matrix, ends)(Matrix, out));
 FO_STEP(LargestScales, (List<ScaleJob>, jobs));
@@ -129,7 +134,7 @@ FO_STEP(LogSumExpGradient, (Matrix, logits)(Matrix, targets)(Matrix, totals)(Mat
 using Step = std::variant<RecordEvent, WaitEvent, Begin, Share, Finish, Copy, Signal,
                           StreamWaitFlag, KernelWaitFlag, Exchange, SmallCollective, Zero, Repack,
                           Gemm, FusedGemm, Reduce, Rescale, SetScalar, SmallCast, RowCast, Amax,
-                          Cast, NormStatistics, NormGradient, SumRows, UpdateAmaxHistory, Route,
+                          Cast, NormStatistics, NormGradient, SumRows, UpdateAmaxHistory, NormCast, SplitGemm, Attend, Route,
                           CheckOffsets, LargestScales, GroupCast, GroupedGemm, GroupedWeightGrad,
                           ActivationGradient, Combine, RotateHeads, LogSumExp, LogSumExpGradient>;
 

@@ -73,6 +73,26 @@ class Machine(ExpertMachine, ModelMachine):
         result = self._multiply(step.x, weight, bias)
         self.tensor(out).copy_(result + self.tensor(out) if step.accumulate else result)
 
+    def run_split_gemm(self, step: steps.SplitGemm) -> None:
+        for weight, bias, out in step.products:
+            result = self._multiply(step.x, weight, bias)
+            self.tensor(out).copy_(result + self.tensor(step.addend) if step.addend else result)
+
+    def run_attend(self, step: steps.Attend) -> None:
+        shape = (step.query.rows, step.kv_heads, -1, step.keys.cols)
+        keys, values = (self.tensor(each).view(shape) for each in (step.keys, step.values))
+        if step.key and step.value and step.position:
+            last = int(self.tensor(step.position)) - step.first_position
+            keys, values = keys[:, :, : last + 1], values[:, :, : last + 1]
+            for cache, new in ((keys, step.key), (values, step.value)):
+                cache[:, :, last:] = self.tensor(new).reshape(shape)
+        scores = self.tensor(step.query).float().reshape(shape) @ keys.float().mT * step.scale
+        is_seen = torch.ones_like(scores, dtype=torch.bool)
+        if step.mask:
+            is_seen = self.tensor(step.mask).view(torch.uint8)[:, None, None, : keys.shape[2]] != 0
+        shares = scores.where(is_seen, -torch.inf).softmax(-1).where(is_seen, 0)
+        self.tensor(step.out).copy_((shares @ values.float()).flatten(1))
+
     def run_fused_gemm(self, step: steps.FusedGemm) -> None:
         if step.patience_us:
             return  # An attempt may leave all of its work.
@@ -164,11 +184,18 @@ class Machine(ExpertMachine, ModelMachine):
         return bool(self.tensor(target.bounds).max() <= covered < torch.inf)
 
     def run_norm_statistics(self, step: steps.NormStatistics) -> None:
+        self.tensor(step.partials).fill_(largest_magnitude(self._normalize(step), (0, 1)))
+
+    def run_norm_cast(self, step: steps.NormCast) -> None:
+        self._store_rows(self._normalize(step), step.target)
+
+    def _normalize(self, step: steps.NormStatistics | steps.NormCast) -> torch.Tensor:
+        """Writes the norm's statistics, and returns its output."""
         norm, x = step.norm, self.tensor(step.norm.x).float().contiguous()
         if norm.mean:
             x = x - self.tensor(norm.mean).copy_(x.mean(1, keepdim=True))
         self.tensor(norm.rstd).copy_((x.square().mean(1, keepdim=True) + step.eps).rsqrt())
-        self.tensor(step.partials).fill_(largest_magnitude(self._source(norm), (0, 1)))
+        return self._source(norm)
 
     def run_norm_gradient(self, step: steps.NormGradient) -> None:
         norm, grad = self._norm(step.norm), self.tensor(step.grad).float()

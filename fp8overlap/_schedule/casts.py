@@ -22,6 +22,7 @@ from .gather import Gather
 from .memory import BLOCK, Operand, Scales, Segments, Type, View, ceil_div
 from .sources import Source, is_stored_or_value, matrices_of, matrix_of, sample_of
 from .steps import (
+    FEW_TOKENS,
     MAIN,
     Amax,
     AmaxJob,
@@ -242,9 +243,12 @@ def _small(builder: Builder, source: Source, target: Operand, given: bool = Fals
 
 
 def _takes_whole_rows(builder: Builder, source: Source, target: Operand) -> bool:
-    """Whether a ``RowCast`` can do it."""
+    """Whether a ``RowCast`` does it. For few rows it is done sooner than a cast by tiles."""
     (_, _, rows, cols, *_), type = target.data, matrix_of(source).type
-    if target.scaling != "row" or not is_stored_or_value(source) or type.size == 1:
+    is_local = target.scaling == "1x128" or target.data.type.size == 2
+    if not (target.scaling == "row" or (is_local and rows <= FEW_TOKENS)):
+        return False
+    if not is_stored_or_value(source) or type.size == 1:
         return False
     if not rows or cols % 8 or not 0 < cols * type.size <= _ROW_BYTES:
         return False

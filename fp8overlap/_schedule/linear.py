@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from . import casts, norms, staging
+from . import casts, few_tokens, norms, staging
 from .all_reduce import gemm_all_reduce
 from .builder import Builder
 from .gather import Gather
@@ -87,6 +87,8 @@ def plain_input(builder: Builder, layer: Layer, x: View) -> View:
 
 def input_operand(builder: Builder, layer: Layer, x: View) -> Operand:
     """The input for the forward GEMM, after its norm. It also saves what backward needs of it."""
+    if result := few_tokens.cast_norm(builder, layer):
+        return result
     bounds = layer.norm and norms.statistics(builder, layer.norm, layer.eps)
     if layer.scaling is None:
         return Operand(plain_input(builder, layer, x))

@@ -13,7 +13,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from . import bands, casts, linear, staging
+from . import bands, casts, few_tokens, linear, staging
 from .all_reduce import gemm_all_reduce
 from .builder import Builder
 from .gather_gemm import gather_gemm
@@ -147,8 +147,9 @@ class _Forward:
         self.first.cast()
         with builder.scope():
             operand = linear.input_operand(builder, first, x)
-            for product in self.products:
-                builder.gemm(MAIN, operand, product, first.options.fast_accum)
+            if not few_tokens.multiply(builder, operand, self.products):
+                for product in self.products:
+                    builder.gemm(MAIN, operand, product, first.options.fast_accum)
         activated = self.activate(0, x.rows)
         self.second.cast()
         if second.kind == "row":
@@ -157,7 +158,8 @@ class _Forward:
                 gemm_all_reduce(builder, activated, product, second.options)
         else:
             product = Product(self.down, self.bias, out)
-            staging.gemm_onto(builder, addend, activated, product, second.options.fast_accum)
+            if not few_tokens.multiply(builder, activated, [product], addend):
+                staging.gemm_onto(builder, addend, activated, product, second.options.fast_accum)
 
     def with_sharded_tokens(self, x: View, out: View, addend: View | None) -> None:
         builder, first, second = self.builder, self.mlp.first, self.mlp.second

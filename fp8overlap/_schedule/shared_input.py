@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from . import costs
+from . import costs, few_tokens
 from .builder import Builder
 from .memory import BLOCK, Operand, Segments
 from .steps import MAIN, Product, Shard, Tiling
@@ -16,6 +16,8 @@ def multiply_each(
     builder: Builder, x: Operand, products: Sequence[Product], options: Options
 ) -> None:
     """One kernel takes all weights if the model finds that faster. Narrow ones leave SMs idle."""
+    if few_tokens.multiply(builder, x, products):
+        return
     topology, weights = builder.topology, [product.weight for product in products]
     ns = tuple(product.out.cols for product in products)
     mode = costs.accumulation(x, options.fast_accum)

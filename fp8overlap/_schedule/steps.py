@@ -52,6 +52,8 @@ MAX_OUTPUTS = 20
 MAX_FUSED_WEIGHTS = 4
 #: What a rank receives in one round of a small collective.
 MAX_ROUND_BYTES = 4 << 20
+#: Up to this many tokens, a call takes as few launches as it can.
+FEW_TOKENS = 64
 
 
 class Place(IntEnum):
@@ -484,6 +486,58 @@ class UpdateAmaxHistory(NamedTuple):
     observed: tuple[View, ...]
 
 
+class NormCast(NamedTuple):
+    """Writes a norm's statistics, and casts its output: by row, by 1x128 block, or to 16 bits.
+
+    All of the norm's matrices are aligned, and have one 16-bit type and the target's columns.
+    """
+
+    stream: int
+    norm: Normalized
+    eps: float
+    target: Operand
+
+
+class SplitGemm(NamedTuple):
+    """The split-K kernel, for several weights at once. Its operands are FP8 or have 16 bits.
+
+    ``splits`` blocks share each tile of ``tile_n`` columns. ``addend`` has the type and the shape
+    of the only product's ``out``, and is added to it.
+    """
+
+    stream: int
+    x: Operand
+    products: tuple[Product, ...]
+    addend: View | None
+    tile_n: int
+    splits: int
+
+
+class Attend(NamedTuple):
+    """Attention for one token of each sequence. All matrices but the mask are aligned.
+
+    ``query`` and ``out`` are [batch, heads * head_dim]. ``keys`` and ``values`` are the cache, as
+    [batch * kv_heads * length, head_dim]. A zero byte in ``mask``, [batch, length], hides a key.
+    """
+
+    stream: int
+    query: View
+    keys: View
+    values: View
+    mask: View | None
+    out: View
+    kv_heads: int
+    scale: float
+    #: Whether the GPU can split a head's keys among the blocks of a cluster.
+    in_clusters: bool
+    #: [batch, kv_heads * head_dim]. They are first written to the cache, at the INT64 ``position``
+    #: less ``first_position``. The cache's later rows are then ignored.
+    key: View | None = None
+    value: View | None = None
+    position: View | None = None
+    first_position: int = 0
+
+
 #: The steps that order streams and ranks. The checker and the transports know each of them.
 ProtocolStep = RecordEvent | WaitEvent | Begin | Finish | Signal | Exchange | SmallCollective
 #: The steps that only wait for flags, read, write and signal.
@@ -507,6 +561,9 @@ DataStep = (
     | NormGradient
     | SumRows
     | UpdateAmaxHistory
+    | NormCast
+    | SplitGemm
+    | Attend
     | ExpertStep
     | ModelStep
 )

@@ -74,8 +74,9 @@ def run_linear(
 ) -> list[torch.Tensor]:
     """The outputs of layers that have one sharding and one input."""
     first, sharding, decodes = layers[0], layers[0].sharding, is_decoding(layers[0], x)
-    if decodes and (products := _plain_products(layers, x, norm)):
-        return products
+    is_single = decodes and len(layers) == 1 and norm is None
+    if is_single and (product := _plain_product(first, x)) is not None:
+        return [product]
     kind = "row" if sharding.kind == "row" else "column"
     local, input_dim = _local_input(first, x)
     output_dim = sharding.output_dim(x.dim())
@@ -132,8 +133,9 @@ def run_mlp(
     """``firsts`` is the gate, if it is a layer of its own, and the up projection."""
     first = firsts[0]
     local, dim = _local_input(first, x)
-    weights = [layer.projection(True, False) for layer in firsts]
-    rest = Down(down.projection(True, False), activation, packed, residual)
+    decodes = is_decoding(first, x)
+    weights = [layer.projection(True, decodes) for layer in firsts]
+    rest = Down(down.projection(True, decodes), activation, packed, residual)
     (result,) = run_block(_site("mlp", first, x, dim), "column", local, weights, norm, rest)
     if down.sharding.sequence_parallel and dim == SEQUENCE:
         return as_shard(result, first.mesh, SEQUENCE, x.shape[SEQUENCE])
@@ -153,28 +155,22 @@ def is_decoding(layer: Converted, x: torch.Tensor) -> bool:
     return x.ndim == 3 and x.shape[SEQUENCE] == 1
 
 
-def _plain_products(
-    layers: Sequence[Converted], x: torch.Tensor, norm: FusedNorm | None
-) -> list[torch.Tensor]:
-    """A decoding step's outputs by ``F.linear``, or none if the layers have more to do than that.
+def _plain_product(layer: Converted, x: torch.Tensor) -> torch.Tensor | None:
+    """A decoding step's output by ``F.linear``, or None if the layer has more to do than that.
 
-    Such a step is bound by the host, and ``F.linear`` takes a fraction of ``run_block``'s time.
+    ``F.linear`` takes a fraction of ``run_block``'s host time, and keeps FP32 adapters in FP32.
     """
-    sharding, is_alone, operands = layers[0].sharding, layers[0].ranks.world == 1, []
+    sharding, own = layer.sharding, layer._parameters
     keeps_features = sharding.kind == "column" and sharding.output_layout.is_shard()
-    if not (is_alone or keeps_features) or isinstance(x, DTensor):
-        return []
+    if not (layer.ranks.world == 1 or keeps_features) or isinstance(x, DTensor):
+        return None
+    if layer.transposed or sharding.exchange or not ("weight" in own and "bias" in own):
+        return None
     local = dtensors.local if torch.compiler.is_compiling() else _torch.local_of
-    for layer in layers:
-        own = layer._parameters
-        if layer.transposed or layer.sharding.exchange or not ("weight" in own and "bias" in own):
-            return []
-        weight, bias = local(own["weight"]), own["bias"]
-        if weight.dtype != x.dtype:
-            return []
-        operands.append((weight, None if bias is None else local(bias)))
-    x = x if norm is None else normalise(x, norm)
-    return [F.linear(x, weight, bias) for weight, bias in operands]
+    weight, bias = local(own["weight"]), own["bias"]
+    if weight.dtype != x.dtype:
+        return None
+    return F.linear(x, weight, None if bias is None else local(bias))
 
 
 def normalise(x: torch.Tensor, norm: FusedNorm) -> torch.Tensor:

@@ -13,7 +13,7 @@ from torch import nn
 
 from .. import _migrations
 from . import _norms
-from ._calls import is_decoding, is_one_operation, run_mlp
+from ._calls import is_one_operation, run_mlp
 from ._comparison import TOKENS
 from ._linear import Sharded
 from ._replacement import Pair, WrittenOut, first_that_agrees
@@ -59,9 +59,7 @@ class WrittenOutMlp(WrittenOut):
         layers: list[Any] = [children[name] for name in (*form.firsts, form.down)]
         is_usual = len(args) == 1 and not kwargs and _can_skip(layers) and self._guard.holds(self)
         firsts, down = layers[:-1], layers[-1]
-        if is_usual and is_decoding(down, args[0]):
-            y = _step_by_step(self, form, args[0], norm)
-        elif is_usual and is_one_operation(firsts, down, args[0]):
+        if is_usual and is_one_operation(firsts, down, args[0]):
             adds = residual and form.dropout is None
             y = run_mlp(
                 firsts, down, form.packed, form.activation, args[0], _norms.fused(norm), adds

@@ -203,11 +203,11 @@ def test_a_global_hook_reaches_the_parts_of_a_block(device):
 
 
 @pytest.mark.ranks(2)
-def test_a_decoding_step_calls_this_library_only_for_its_sums(device):
+def test_a_decoding_step_is_three_operations_in_16_bits(device):
     plain, calls = varied(tiny(num_hidden_layers=1)), []
     model, _ = converted(plain.eval(), device, **BOTH)
     generate = functools.partial(model.generate, IDS[:, :1].to(device), max_new_tokens=2)
-    assert [kind_of(each) for each in operations(generate)] == ["row"] * 4
+    assert [kind_of(each) for each in operations(generate)] == ["column+", "row", "mlp+"] * 2
     # Its GEMMs are 16-bit ones, in a loop of the user's own too.
     with torch.no_grad():
         for each in (model, plain):  # The next call must see new weights and hooks.

@@ -23,7 +23,7 @@ from support.schedules import (
 
 from fp8overlap._executor.cpu import Machine
 from fp8overlap._schedule.expert_steps import ExpertStep
-from fp8overlap._schedule.memory import HEAP, OWN, SCRATCH, Type, View
+from fp8overlap._schedule.memory import HEAP, OWN, SCRATCH, Operand, Type, View
 from fp8overlap._schedule.model_steps import ModelStep
 from fp8overlap._schedule.steps import (
     GEMM_STREAMS,
@@ -31,6 +31,7 @@ from fp8overlap._schedule.steps import (
     PULL,
     SEND,
     Amax,
+    Attend,
     Begin,
     Cast,
     Copy,
@@ -41,6 +42,8 @@ from fp8overlap._schedule.steps import (
     FusedGemm,
     Gemm,
     KernelWaitFlag,
+    NormCast,
+    NormStatistics,
     Pattern,
     Place,
     RecordEvent,
@@ -486,6 +489,13 @@ def test_the_checker_and_the_executor_agree_on_what_steps_touch():
     without_row_scales = {"hopper": False, "cublas_scales": False}
     forward = Forward(Layer(recipe=("row", 0), rows=40, k=64, ns=(16,)), save_input=False)
     steps += plan(forward, 1, **without_row_scales)[0].schedule.steps
+    frozen = Layer(recipe=("row", 0), prequantized=True, **small | {"ns": (16, 16)})
+    steps += plan(Block(frozen, norm=None), 1)[0].schedule.steps
+    (norm, eps), *_ = (step[1:3] for step in steps if isinstance(step, NormStatistics))
+    steps.append(NormCast(MAIN, norm, eps, Operand(norm.x._replace(region="result"))))
+    query, keys, values, out, key, value = (View.dense(name, 2, 8, Type.BF16) for name in "abcdef")
+    mask, position = View.dense("mask", 2, 1, Type.E4M3), View.dense("position", 1, 1, Type.INT64)
+    steps.append(Attend(MAIN, query, keys, values, mask, out, 1, 1.0, True, key, value, position))
     steps += [Share(*step) for step in steps if isinstance(step, Begin)]
     local = [step for step in steps if isinstance(step, DataStep) and not is_attempt(step)]
     # test_expert_steps.py and test_model_steps.py run the other steps on real data.

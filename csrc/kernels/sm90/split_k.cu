@@ -1,10 +1,12 @@
-// The FP8 GEMM for few tokens, or for few tiles. Its time is that of reading the weight once.
+// The GEMM for few tokens, or for few tiles. Its time is that of reading the weights once.
 //
 // The weight is WGMMA's first operand, whose 64 rows are fixed, and the tokens are its second,
 // which may be narrow. A block takes one tile over one part of K. The blocks of a cluster have the
 // parts of the same tile, and add them through shared memory in a fixed order, so bits repeat.
 #include <algorithm>
 
+#include "cuda/clusters.h"
+#include "cuda/context.h"
 #include "kernels/launch.cuh"
 #include "kernels/numbers.cuh"
 #include "kernels/sm90/gemm.h"
@@ -22,12 +24,22 @@ constexpr int threads_for(int tile_n) { return 2 * tile_n + 64; }
 constexpr int kPadding = 4;
 
 struct SplitParams {
-  CUtensorMap x_map, weight_map;
-  Operand x, weight;
-  Matrix out;
-  const char* bias;
-  int tile_n, token_tiles, splits, k_steps, num_stages, loaded_bytes;
-  bool accumulate;
+  CUtensorMap x_map, weight_maps[kMaxFusedWeights];
+  Operand x;
+  steps::Product products[kMaxFusedWeights];
+  // Where each product's columns start, in tiles. Those that are absent start after the last tile.
+  int first_tiles[kMaxFusedWeights];
+  Matrix addend;
+  int num_products, tile_n, token_tiles, splits, num_stages, loaded_bytes;
+  int k_steps, step_cols;  // A step is 128 bytes of K.
+  bool evicts_weights;     // Whether L2 is asked to drop them first.
+
+  __device__ __forceinline__ int product_of(int tile) const {
+    int index = 0;
+#pragma unroll
+    for (int i = 1; i < kMaxFusedWeights; ++i) index += tile >= first_tiles[i];
+    return index;
+  }
 };
 
 // The stages follow it, each with the weight's rows and then the tokens. At the end the sums take
@@ -48,9 +60,11 @@ class Block {
       : params_(params),
         header_(*reinterpret_cast<Header<kTokens>*>(memory)),
         stages_(memory + sizeof(Header<kTokens>)),
+        tile_(blockIdx.x / params.splits / params.token_tiles),
+        index_(params.product_of(tile_)),
         part_(blockIdx.x % params.splits),
         top_(blockIdx.x / params.splits % params.token_tiles * kTokens),
-        left_(blockIdx.x / params.splits / params.token_tiles * params.tile_n),
+        left_((tile_ - params.first_tiles[index_]) * params.tile_n),
         first_step_(part_ * params.k_steps / params.splits),
         end_step_((part_ + 1) * params.k_steps / params.splits) {}
 
@@ -62,14 +76,20 @@ class Block {
     if (warp < num_consumers) {
       wait_for_prerequisites();
       launch_dependents();
-      with_operand_types<false>(params_.weight.data.type, params_.x.data.type,
-                                [&](auto weight, auto x) {
-                                  blockwise() ? multiply<weight(), x(), true>(sums, warp)
-                                              : multiply<weight(), x(), false>(sums, warp);
-                                });
+      const Type of_weight = product().weight.data.type, of_x = params_.x.data.type;
+      if (is_fp8(of_x)) {
+        with_operand_types<false>(of_weight, of_x, [&](auto weight, auto x) {
+          blockwise() ? multiply<weight(), x(), true>(sums, warp)
+                      : multiply<weight(), x(), false>(sums, warp);
+        });
+      } else if constexpr (kTokens < 128) {
+        with_operand_types<true>(of_weight, of_x, [&](auto weight, auto x) {
+          multiply<weight(), x(), false>(sums, warp);
+        });
+      }
     } else {
       if (warp > num_consumers) {
-        load_scales();
+        if (is_fp8(params_.x.data.type)) load_scales();
       } else if (elect_one()) {
         load_tiles();
       }
@@ -91,6 +111,8 @@ class Block {
 
  private:
   __device__ __forceinline__ static int lane() { return threadIdx.x % 32; }
+  __device__ __forceinline__ const steps::Product& product() const { return params_.products[index_]; }
+  __device__ __forceinline__ const CUtensorMap& weight_map() const { return params_.weight_maps[index_]; }
   __device__ __forceinline__ bool blockwise() const { return params_.x.scales.blockwise(); }
   __device__ __forceinline__ char* stage_at(int index) const {
     return stages_ + index * (params_.tile_n + kTokens) * kBlock;
@@ -106,14 +128,14 @@ class Block {
       if (threadIdx.x == 0) ptx::mbarrier_init(&header_.scales_loaded, 32);
       ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);
     }
-    if (threadIdx.x == 32) prefetch_map(params_.weight_map), prefetch_map(params_.x_map);
+    if (threadIdx.x == 32) prefetch_map(weight_map()), prefetch_map(params_.x_map);
   }
 
   // One thread. The weight starts on its way while the previous kernel still runs. That kernel may
   // be writing it, so it only goes as far as L2, which stays coherent.
   __device__ __forceinline__ void load_tiles() const {
     for (int step = first_step_; step < min(end_step_, first_step_ + kPrefetchedSteps); ++step) {
-      prefetch_box(params_.weight_map, step * kBlock, left_);
+      prefetch_box(weight_map(), step * params_.step_cols, left_);
     }
     wait_for_prerequisites();
     StageCursor stage;
@@ -122,17 +144,22 @@ class Block {
       uint64_t& loaded = header_.loaded[stage.index];
       char* room = stage_at(stage.index);
       expect_bytes(loaded, params_.loaded_bytes);
-      ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, room, &params_.weight_map,
-                                {step * kBlock, left_}, &loaded);
+      const int col = step * params_.step_cols;
+      if (params_.evicts_weights) {
+        stream_box(room, weight_map(), col, left_, loaded);
+      } else {
+        ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, room, &weight_map(),
+                                  {col, left_}, &loaded);
+      }
       ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global,
                                 room + params_.tile_n * kBlock, &params_.x_map,
-                                {step * kBlock, top_}, &loaded);
+                                {col, top_}, &loaded);
     }
   }
 
   // One warp.
   __device__ __forceinline__ void load_scales() const {
-    const Scales &x = params_.x.scales, &weight = params_.weight.scales;
+    const Scales &x = params_.x.scales, &weight = product().weight.scales;
     const auto stride_of = [](const Scales& scales) {
       const bool by_row = scales.scaling == Scaling::kRow || scales.scaling == Scaling::k1x128;
       return by_row ? scales.row_stride : 0;
@@ -140,8 +167,8 @@ class Block {
     const int64_t x_stride = stride_of(x), weight_stride = stride_of(weight);
     const float* of_x = x.at(top_ + lane(), first_step_);
     const float* of_weight = weight.at(left_ + lane(), first_step_);
-    const int tokens = params_.out.rows - top_ - lane();
-    const int cols = min(static_cast<int>(params_.out.cols) - left_, params_.tile_n) - lane();
+    const int tokens = product().out.rows - top_ - lane();
+    const int cols = min(static_cast<int>(product().out.cols) - left_, params_.tile_n) - lane();
     const auto load = [&](int index, uint64_t& loaded) {
       copy_floats_async<kMaxTileN>(header_.scales[index].weight, of_weight, weight_stride, cols);
       copy_floats_async<kTokens>(header_.scales[index].x, of_x, x_stride, tokens);
@@ -197,7 +224,7 @@ class Block {
       ptx::mbarrier_arrive(&header_.consumed[index]);
     }
     finish(stage.index);
-    if (kBlockwise) return;
+    if (kBlockwise || !is_fp8(kX)) return;
     wait_barrier(header_.scales_loaded, 0);
 #pragma unroll
     for (int i = 0; i < kTokens / 2; ++i) part[i] = sums[i], sums[i] = 0;
@@ -219,8 +246,8 @@ class Block {
     constexpr int kBatch = kMaxSplits / kParts;
     const int quads = params_.tile_n / 4, col = threadIdx.x % quads * 4;
     const int stride = blockDim.x / quads * params_.splits;
-    const int tokens = min(kTokens, static_cast<int>(params_.out.rows) - top_);
-    if (left_ + col >= params_.out.cols) return;
+    const int tokens = min(kTokens, static_cast<int>(product().out.rows) - top_);
+    if (left_ + col >= product().out.cols) return;
 #pragma unroll 1
     for (int first = threadIdx.x / quads * params_.splits + part_; first < tokens;
          first += kBatch * stride) {
@@ -233,7 +260,7 @@ class Block {
         parts[i / kParts][part] =
             kParts == 1 ? *reinterpret_cast<const float4*>(at) : load_in_block(at, part);
       }
-      with_wide_type(params_.out.type, [&](auto type) {
+      with_wide_type(product().out.type, [&](auto type) {
 #pragma unroll
         for (int i = 0; i < kBatch; ++i) {
           if (first + i * stride < tokens)
@@ -255,9 +282,10 @@ class Block {
     };
 #pragma unroll
     for (int part = 1; part < kParts; ++part) add(parts[part]);
-    char* at = params_.out.data + (token * params_.out.row_stride + col) * size_of(kType);
-    if (params_.bias) add_from(params_.bias + int64_t{col} * size_of(kType));
-    if (params_.accumulate) add_from(at);
+    char* at = product().out.data + (token * product().out.row_stride + col) * size_of(kType);
+    if (product().bias) add_from(product().bias.data + int64_t{col} * size_of(kType));
+    const Matrix& addend = params_.addend;
+    if (addend) add_from(addend.data + (token * addend.row_stride + col) * size_of(kType));
     if constexpr (kType == Type::kFP32) {
       *reinterpret_cast<float4*>(at) = sum;
     } else {
@@ -269,7 +297,7 @@ class Block {
   const SplitParams& params_;
   Header<kTokens>& header_;
   char* const stages_;
-  const int part_, top_, left_, first_step_, end_step_;
+  const int tile_, index_, part_, top_, left_, first_step_, end_step_;
 };
 
 template <int kTokens>
@@ -282,11 +310,18 @@ __global__ void __launch_bounds__(threads_for(kMaxTileN), kTokens < 128 ? 2 : 1)
 template <int kTokens>
 void launch_tokens(SplitParams& params, cudaStream_t stream) {
   const int tile_n = params.tile_n, stage_bytes = (tile_n + kTokens) * kBlock;
-  const int box_tokens = std::min<int64_t>(kTokens, params.out.rows);
-  params.x_map = tensor_map(params.x.data, box_tokens, kBlock);
-  params.weight_map = tensor_map(params.weight.data, tile_n, kBlock);
+  const int box_tokens = std::min<int64_t>(kTokens, params.x.data.rows);
+  params.x_map = tensor_map(params.x.data, box_tokens, params.step_cols);
+  int tiles = 0;
+  for (int index = 0; index < kMaxFusedWeights; ++index) {
+    params.first_tiles[index] = tiles;
+    if (index >= params.num_products) continue;
+    const steps::Product& product = params.products[index];
+    params.weight_maps[index] = tensor_map(product.weight.data, tile_n, params.step_cols);
+    tiles += ceil_div(product.out.cols, tile_n);
+  }
   params.loaded_bytes = (tile_n + box_tokens) * kBlock;
-  params.token_tiles = ceil_div(params.out.rows, kTokens);
+  params.token_tiles = ceil_div(params.x.data.rows, kTokens);
   // Two blocks share an SM if their registers fit, also with a block of the next kernel.
   const bool alone = kTokens == 128 && tile_n == 128;
   const int room = (alone ? kSharedBytes : kSharedBytes / 2 - 1024) - sizeof(Header<kTokens>);
@@ -295,21 +330,19 @@ void launch_tokens(SplitParams& params, cudaStream_t stream) {
   const int sums_bytes = kTokens * (tile_n + kPadding) * sizeof(float);
   const int shared_bytes =
       sizeof(Header<kTokens>) + std::max(params.num_stages * stage_bytes, sums_bytes);
-  const int blocks = ceil_div(params.out.cols, tile_n) * params.token_tiles * params.splits;
+  const int blocks = tiles * params.token_tiles * params.splits;
   launch(split_k_gemm<kTokens>, "launching the split-K GEMM",
          {dim3(blocks), threads_for(tile_n), shared_bytes, params.splits}, stream, params);
 }
 
-}  // namespace
-
-void launch_split_k(const steps::Gemm& step, int tile_tokens, int tile_n, int splits,
-                    cudaStream_t stream) {
+void launch_step(const steps::SplitGemm& step, int tile_tokens, bool evicts_weights,
+                 cudaStream_t stream) {
   SplitParams params{};
-  params.x = step.x, params.weight = step.product.weight;
-  params.out = step.product.out, params.bias = step.product.bias.data;
-  params.tile_n = tile_n, params.accumulate = step.accumulate;
-  params.k_steps = ceil_div(step.x.data.cols, kBlock);
-  params.splits = std::min(splits, params.k_steps);
+  params.x = step.x, params.num_products = copy_list(step.products, params.products);
+  params.addend = step.addend, params.tile_n = step.tile_n, params.evicts_weights = evicts_weights;
+  params.step_cols = kBlock / size_of(step.x.data.type);
+  params.k_steps = ceil_div(step.x.data.cols, params.step_cols);
+  params.splits = std::min({step.splits, params.k_steps, largest_cluster()});
   const auto launch = tile_tokens == 16   ? launch_tokens<16>
                       : tile_tokens == 32 ? launch_tokens<32>
                       : tile_tokens == 64 ? launch_tokens<64>
@@ -317,4 +350,19 @@ void launch_split_k(const steps::Gemm& step, int tile_tokens, int tile_n, int sp
   launch(params, stream);
 }
 
+}  // namespace
+
+void launch_split_k(const steps::Gemm& step, int tile_tokens, int tile_n, int splits,
+                    cudaStream_t stream) {
+  const Matrix addend = step.accumulate ? step.product.out : Matrix{};
+  launch_step({step.stream, step.x, {step.product}, addend, tile_n, splits}, tile_tokens, false,
+              stream);
+}
+
 }  // namespace fp8overlap::sm90
+
+void fp8overlap::steps::SplitGemm::queue(const Context& context) const {
+  const int64_t tokens = x.data.rows;
+  // The weights would otherwise push the small kernels' code and data out of L2.
+  sm90::launch_step(*this, tokens <= 16 ? 16 : tokens <= 32 ? 32 : 64, true, context.stream);
+}

@@ -13,11 +13,13 @@ import torch
 from torch import nn
 
 from ..._nn.rotary import Rotation, rotate_heads
+from ..._ops.attention import attend, can_attend
 from .. import _norms
 from .._comparison import TOKENS, Trace
 from .._replacement import Pair, WrittenOut, first_that_agrees
 from .._siblings import project
 from .._twin import Tap, map_values
+from . import one_token
 
 _PROJECTIONS = (("q_proj", "k_proj", "v_proj"), ("qkv_proj",))
 #: The cache's argument, which transformers has renamed.
@@ -98,9 +100,6 @@ def _attend(
     parts[:2] = _rotated(module, form, parts[0], parts[1], embeddings)
     shape = (*x.shape[:-1], -1, module.head_dim)
     query, key, value = [part.view(shape).transpose(1, 2) for part in parts]
-    if cache is not None:
-        extra = {"kwargs": kwargs} if _CACHE in form.arguments else {}
-        key, value = cache.update(key, value, module.layer_idx, **extra)
 
     options = {"dropout": module.attention_dropout if module.training else 0.0}
     options["scaling"] = module.scaling
@@ -110,7 +109,18 @@ def _attend(
     if form.has_softcap:
         options["softcap"] = module.attn_logit_softcapping
     function = form.get_function(module.config._attn_implementation)
-    heads, weights = function(module, query, key, value, mask, **options, **kwargs)
+    is_step = one_token.is_plain_step(function, query, options | kwargs)
+    heads = (
+        one_token.append_and_attend(module, (query, key, value), mask, cache) if is_step else None
+    )
+    if heads is None and cache is not None:
+        extra = {"kwargs": kwargs} if _CACHE in form.arguments else {}
+        key, value = cache.update(key, value, module.layer_idx, **extra)
+    if heads is None and is_step and can_attend(query, key, value, mask):
+        heads = attend(query, (key, value), mask, module.scaling)
+    weights = None
+    if heads is None:
+        heads, weights = function(module, query, key, value, mask, **options, **kwargs)
     return module.o_proj(heads.reshape(*x.shape[:-1], -1).contiguous()), weights
 
 

@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from ... import _migrations
 from .._classes import is_from
 from .._wrapping import restore_wrappers, wrap_method
-from . import lora, saving
+from . import decoding, lora, saving
 
 
 def install(model: nn.Module, mesh: DeviceMesh) -> None:
@@ -22,6 +22,7 @@ def install(model: nn.Module, mesh: DeviceMesh) -> None:
 
         watch_for_trainers()
     saving.install(model, mesh)
+    decoding.install(model, mesh)
     for name in ("set_use_kernels", "reset_kernels", "kernelize"):
         wrap_method(model, name, _keep_wrappers, model)
     wrap_method(model, "resize_token_embeddings", _keep_vocabulary, model)

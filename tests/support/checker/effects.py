@@ -67,6 +67,20 @@ def effects(step: steps.DataStep | steps.Begin) -> list[Effect]:
         case steps.NormStatistics():
             x, scale, shift, _, mean, rstd = step.norm
             return [Effect(reads=[x, scale, shift], writes=[mean, rstd, step.partials])]
+        case steps.NormCast():
+            x, scale, shift, _, mean, rstd = step.norm
+            return [Effect(reads=[x, scale, shift], writes=[mean, rstd, *views_of(step.target)])]
+        case steps.SplitGemm():
+            return [
+                Effect(
+                    reads=[*views_of(step.x), *views_of(weight), bias, step.addend], writes=[out]
+                )
+                for weight, bias, out in step.products
+            ]
+        case steps.Attend():
+            cache, new = [step.keys, step.values], [step.key, step.value, step.position]
+            writes = [step.out, *(cache if step.position else ())]
+            return [Effect(reads=[step.query, step.mask, *cache, *new], writes=writes)]
         case steps.NormGradient():
             reads = [*_inputs(step.norm._replace(bias=None)), step.grad, step.residual]
             return [Effect(reads=reads, writes=[step.out, step.weight_sums, step.bias_sums])]

@@ -1,0 +1,216 @@
+"""``generate`` replays its steps where that is right, and runs them eagerly everywhere else."""
+
+import copy
+from unittest import mock
+
+import pytest
+import torch
+from support.graphs import replays
+from support.operations import relative_error
+from torch import nn
+
+from fp8overlap.integrations.huggingface import decoding
+
+from .test_huggingface import BF16, VOCABULARY, converted, tiny
+from .test_lora import with_lora
+
+NEW = 7
+IDS = torch.randint(2, VOCABULARY, (3, 6), generator=torch.Generator().manual_seed(0))
+#: The sequences are padded on the left.
+MASK = (torch.arange(6) >= torch.tensor([[0], [2], [5]])).long()
+#: Of logits in bf16. A wrong mask or position gives over 0.1.
+ERROR = 0.03
+
+
+def attentive(family="llama", **changes):
+    """A tiny model whose logits depend much on which tokens it attends to, and on their places."""
+    model = tiny(family, **changes).eval()
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            parameter.mul_(5 if "attn" in name and parameter.dim() == 2 else 1)
+    return model.bfloat16()
+
+
+def generated(model, device, **options):
+    """The result, and how many of its steps were replayed. The cache has to grow on the way."""
+    given = {"input_ids": IDS.to(device), "attention_mask": MASK.to(device), "max_new_tokens": NEW}
+    with replays(device) as seen, mock.patch.object(decoding, "_LEAST_ROOM", 3):
+        result = model.generate(**given | options, return_dict_in_generate=True, output_logits=True)
+    return result, len(seen)
+
+
+def logits_of(result):
+    return torch.stack(result.logits, 1).cpu()
+
+
+def cache_of(result):
+    return next(each for name, each in result.items() if name in ("cache", "past_key_values"))
+
+
+@torch.no_grad()
+def assert_right(result, plain):
+    """Against the plain model in FP32, on whole sequences and without a cache."""
+    ids = result.sequences.cpu()[:, :-1]
+    mask = nn.functional.pad(MASK, (0, ids.shape[1] - MASK.shape[1]), value=1)
+    positions = (mask.cumsum(1) - 1).clamp(min=0)
+    exact = copy.deepcopy(plain).float()(ids, attention_mask=mask, position_ids=positions).logits
+    for step, logits in enumerate(reversed(result.logits), 1):
+        assert relative_error(logits.cpu(), exact[:, -step]) < ERROR, step
+
+
+@pytest.mark.ranks(2, gpu_only=[1])
+@pytest.mark.parametrize(
+    ("family", "changes", "options"),
+    [
+        ("llama", {}, {"sequence_parallel": True}),
+        ("qwen3", {"num_key_value_heads": 1}, {}),
+        ("mistral", {"sliding_window": 4}, {}),
+        ("gemma2", {"sliding_window": 8, "attn_logit_softcapping": None}, {}),
+        ("gpt2", {}, {}),
+        (
+            "qwen3_moe",
+            {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 32},
+            {},
+        ),
+    ],
+    ids=["llama", "one kv head", "window", "two kinds of layer", "own attention", "mixture"],
+)
+def test_replays_are_right_and_equal_the_eager_steps(device, family, changes, options):
+    plain = attentive(family, **changes)
+    model, _ = converted(plain, device, recipe=BF16, **options)
+    result, count = generated(model, device)
+    assert count == NEW - 2  # The prompt and the first step run eagerly.
+    assert_right(result, plain)
+    eager, count = generated(model, device, disable_compile=True)
+    assert count == 0 and torch.equal(logits_of(result), logits_of(eager))
+
+
+@pytest.mark.ranks(2, gpu_only=[1])
+def test_each_call_sees_new_weights_and_adapters(device):
+    plain = attentive(num_hidden_layers=1)
+    model, _ = converted(plain, device, recipe=BF16)
+    generated(model, device, max_new_tokens=3)
+    for each in (model, plain):
+        up = each.model.layers[0].mlp.up_proj
+        up.weight = nn.Parameter(up.weight * 9)
+        each.model.layers[0].self_attn.scaling = 0.05
+    assert_right(generated(model, device)[0], plain)
+    tuned = with_lora(model).eval()
+    adapted, count = generated(tuned, device)
+    eager, _ = generated(tuned, device, disable_compile=True)
+    assert count == NEW - 2 and torch.equal(logits_of(adapted), logits_of(eager))
+    with tuned.disable_adapter():
+        result, _ = generated(tuned, device)
+    assert_right(result, plain)
+    assert relative_error(adapted.logits[0], result.logits[0]) > 5 * ERROR
+
+
+def set_data(layer):
+    layer.input_layernorm.weight.data = layer.input_layernorm.weight.data * 3
+
+
+#: Each takes a decoder layer.
+CHANGES = {
+    "setting": lambda layer: setattr(layer.self_attn, "scaling", 0.0),
+    "hook": lambda layer: layer.mlp.register_forward_hook(lambda *call: 9 * call[2]),
+    "weight": lambda layer: setattr(
+        layer.mlp.up_proj, "weight", nn.Parameter(layer.mlp.up_proj.weight * 9)
+    ),
+    "address": set_data,
+}
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_between_two_steps_ends_the_replays(device, change):
+    def run(**options):
+        model, _ = converted(attentive(num_hidden_layers=1), device, recipe=BF16)
+
+        def processor(ids, scores):
+            if ids.shape[1] == IDS.shape[1] + 2:
+                CHANGES[change](model.model.layers[0])
+            return scores
+
+        return generated(model, device, logits_processor=[processor], max_new_tokens=4, **options)
+
+    (result, count), (eager, _) = run(), run(disable_compile=True)
+    assert count == 1 and relative_error(logits_of(result), logits_of(eager)) < 0.001
+
+
+@pytest.mark.ranks(2)
+def test_a_returned_cache_is_an_ordinary_one_and_can_be_continued(device):
+    plain = attentive("gemma2", sliding_window=8, attn_logit_softcapping=None)
+    model, _ = converted(plain, device, recipe=BF16)
+    first, _ = generated(model, device, max_new_tokens=10**9, stopping_criteria=[stop_at(10)])
+    cache = cache_of(first)
+    assert type(cache).__name__ == "DynamicCache" and cache.get_seq_length() == 9
+    assert [layer.keys.shape[2] for layer in cache.layers] == [7, 9]
+    assert all(
+        layer.keys.untyped_storage().nbytes() <= 2 * layer.keys.nbytes for layer in cache.layers
+    )
+    name = next(name for name, each in first.items() if each is cache)
+    mask = nn.functional.pad(MASK, (0, 4), value=1).to(device)
+    result, count = generated(
+        model, device, input_ids=first.sequences, attention_mask=mask, **{name: cache}
+    )
+    assert count == NEW - 1 and cache_of(result) is cache and cache.get_seq_length() == 9 + NEW
+    assert_right(result, plain)
+
+
+def stop_at(length):
+    return lambda ids, scores: torch.full([len(ids)], ids.shape[1] >= length, device=ids.device)
+
+
+class Counting(nn.Module):
+    calls = 0
+
+    def forward(self, x):
+        Counting.calls += 1
+        return nn.functional.silu(x)
+
+
+@pytest.mark.ranks(2)
+def test_what_a_graph_would_skip_runs_eagerly(device):
+    plain = attentive(num_hidden_layers=1)
+    model, _ = converted(plain, device, recipe=BF16)
+    result, count = generated(model, device, output_hidden_states=True)
+    assert count == 0 and len(result.hidden_states) == NEW
+    assert generated(model, device, num_beams=2)[1] == 0
+    one = {"input_ids": IDS[:1].to(device), "attention_mask": MASK[:1].to(device)}
+    assert generated(model, device, prompt_lookup_num_tokens=2, **one)[1] == 0
+    assert generated(model, device, do_sample=True)[1] == NEW - 2
+
+    calls = []
+    with model.model.norm.register_forward_hook(lambda *_: calls.append(1)):
+        result, count = generated(model, device)
+    assert (count, len(calls)) == (0, NEW)
+    assert_right(result, plain)
+    model.model.layers[0].mlp.act_fn, Counting.calls = Counting(), 0
+    assert (generated(model, device)[1], Counting.calls) == (0, NEW)
+
+
+@pytest.mark.ranks(2, gpu_only=[1])
+def test_a_step_that_waits_for_the_gpu_runs_eagerly_and_spoils_nothing(device):
+    rope = {"rope_type": "dynamic", "factor": 1.0, "rope_theta": 1e4}
+    plain = attentive(num_hidden_layers=1, rope_parameters=rope)
+    model, _ = converted(plain, device, recipe=BF16)
+    result, count = generated(model, device, do_sample=True)
+    assert count == 0
+    assert_right(result, plain)
+    model.model.rotary_emb.rope_type = "default"
+    result, count = generated(model, device, do_sample=True)
+    assert count == NEW - 2
+    assert_right(result, plain)
+
+
+@pytest.mark.gpu
+@pytest.mark.ranks(1, 2)
+def test_fp8_weights_and_a_sharded_vocabulary_are_replayed(device):
+    model, _ = converted(attentive(), device, shard_vocab=True)
+    for layer in model.modules():
+        getattr(layer, "quantize_weight_", lambda: None)()
+    (result, count), (eager, _) = (
+        generated(model, device),
+        generated(model, device, disable_compile=True),
+    )
+    assert count == NEW - 2 and torch.equal(logits_of(result), logits_of(eager))
