@@ -188,6 +188,8 @@ class Block(NamedTuple):
     down: Stage
     activation: str
     residual: bool
+    #: See ``run.Site``.
+    x_is_kept: bool = False
 
     @property
     def stages(self) -> tuple[Stage, ...]:
@@ -200,6 +202,11 @@ class Block(NamedTuple):
     @property
     def shards_tokens(self) -> bool:
         return self.sequence_parallel and self.tokens.world > 1
+
+    @property
+    def casts_x_again(self) -> bool:
+        """A layer that gathers x saves only its own tokens in FP8, and sends those again."""
+        return self.x_is_kept and not (self.shards_tokens and self.first.kind == "column")
 
     def roles(self, tensors: Tensors) -> Roles:
         return _roles(self.first.role, self.first.num_weights, *tensors)

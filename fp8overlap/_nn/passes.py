@@ -43,9 +43,11 @@ class Forward(NamedTuple):
 
     @property
     def keeps_x(self) -> bool:
-        """Whether backward needs the input itself: for its norm, or since nothing is quantised."""
+        """Whether backward needs the input itself: for its norm, or since it has no FP8 copy."""
         block = self.block
-        return self.saves if block.norm.kind else self.saves_x and not block.first.scaling
+        if block.norm.kind:
+            return self.saves
+        return self.saves_x and (block.casts_x_again or not block.first.scaling)
 
     def results(self, tensors: Tensors) -> dict[str, Result]:
         block, x = self.block, tensors["x"]
@@ -83,6 +85,8 @@ class Forward(NamedTuple):
             return None, num_stats(scaling) + num_scales
         if not self.saves_x:
             return None, num_stats(scaling)
+        if block.casts_x_again:
+            return None, num_stats(scaling) + (scaling == "tensor")
         gathers = block.shards_tokens and stage.kind == "column"
         return linear.saved_shapes(scaling, gathers, tokens, shape[-1])
 

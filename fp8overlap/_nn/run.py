@@ -72,6 +72,9 @@ class Site(NamedTuple):
     token_counts: Sequence[int] | None = None
     #: The calling layer's. Compiled code ignores it, so that all layers can share one graph.
     serial: Serial | None = None
+    #: Whether x stays in memory until backward anyway. Backward then casts it again, which takes a
+    #: pass over it, and no FP8 copy is saved.
+    x_is_kept: bool = False
 
 
 class Down(NamedTuple):
@@ -99,7 +102,7 @@ def run_block(
         weights: they share their input and their recipe. An MLP's are [gate, up] or [up].
         norm: is applied to ``x`` first.
     """
-    name, ranks, sequence_parallel, dim, method, counts, serial = site
+    name, ranks, sequence_parallel, dim, method, counts, serial, x_is_kept = site
     if norm is not None and isinstance(norm, nn.Module) and norms.must_be_called(norm):
         inner = norms.call(name, norm, x, sequence_parallel and ranks.world > 1)
         outputs = run_block(
@@ -132,7 +135,7 @@ def run_block(
         (method, dtype, out_dtype, form),
         first,
         second,
-        (down.activation, bool(down.residual)) if down else ("", False),
+        (*((down.activation, bool(down.residual)) if down else ("", False)), x_is_kept),
     )
     both, group = passes.MLP if down else passes.LINEAR, ranks.name if ranks.world > 1 else ""
     if compiles:

@@ -63,7 +63,10 @@ class Arguments:
         regions = [
             key for key, each in self.tensors.items() if each.data_ptr() % GEMM_ALIGNMENT_BYTES
         ]
-        return Builder(self.topology, num_gemm_streams, regions, one_collective)
+        sizes = {
+            key: math.prod(each.shape) * each.dtype.itemsize for key, each in self._results.items()
+        }
+        return Builder(self.topology, num_gemm_streams, regions, one_collective, sizes)
 
     def matrix(self, region: str, dtype: torch.dtype | None = None, dense: bool = False) -> View:
         """A tensor to read, with its leading dimensions as rows; in that type, if one is named."""

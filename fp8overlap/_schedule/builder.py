@@ -6,9 +6,9 @@ Planners emit into a builder that they are given, so any of them can share a sch
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
-from . import scaled_gemm
+from . import packing, scaled_gemm
 from .memory import HEAP, SCRATCH, Operand, Scales, Type, View, round_up, scale_grid
 from .steps import (
     GEMM_STREAMS,
@@ -45,6 +45,8 @@ from .topology import Topology
 ALIGNMENT_BYTES = 256
 #: cuBLASLt's advice for Hopper. GEMMs that run at the same time each get an aligned slice.
 WORKSPACE_BYTES = 32 << 20
+#: Packing takes about as long as planning, so a schedule with less scratch than this goes without.
+_PACKED_BYTES = 96 << 20
 
 
 class Builder:
@@ -54,6 +56,7 @@ class Builder:
         num_gemm_streams: on how many streams GEMMs may run; 0 for a schedule without any.
         misaligned: the caller's regions that do not start on a multiple of 16 bytes.
         one_collective: the call has only one, and computes all its outputs from what that brings.
+        results: the bytes of each tensor that the call allocates. It is scratch until it is used.
     """
 
     def __init__(
@@ -62,6 +65,7 @@ class Builder:
         num_gemm_streams: int = 2,
         misaligned: Collection[str] = (),
         one_collective: bool = False,
+        results: Mapping[str, int] | None = None,
     ) -> None:
         self.topology, self.misaligned, self.one_collective = topology, misaligned, one_collective
         # On Blackwell some cuBLAS releases give wrong results when two GEMMs run at once.
@@ -70,7 +74,8 @@ class Builder:
         self.trials: list[Trial] = []
         self._steps: list[Step] = []
         self._used = {HEAP: 0, SCRATCH: 0}
-        self._peak_scratch_bytes = 0
+        self._results = results or {}
+        self._reserved: list[packing.Span] = []
         self._num_events = self._num_channels = 0
         self._side_streams: set[int] = set()
         self._begun = False
@@ -84,7 +89,8 @@ class Builder:
     def reserve(self, region: str, num_bytes: int) -> int:
         offset = self._used[region]
         self._used[region] += round_up(num_bytes, ALIGNMENT_BYTES)
-        self._peak_scratch_bytes = max(self._peak_scratch_bytes, self._used[SCRATCH])
+        if region == SCRATCH:
+            self._reserved.append((offset, self._used[region]))
         return offset
 
     def matrix(self, rows: int, cols: int, type: Type, region: str = SCRATCH) -> View:
@@ -282,10 +288,12 @@ class Builder:
             filled = tuple(out for out in outputs if out.num_bytes)
             self.add(Finish(MAIN, filled, self._num_channels))
         self.join([SEND])
-        return Schedule(
-            tuple(self._steps), self._peak_scratch_bytes, self._used[HEAP], tuple(self.choices),
-            tuple(outputs), tuple(self.trials),
-        )  # fmt: skip
+        scratch_bytes = max(stop for _, stop in self._reserved)
+        sizes, choices = (scratch_bytes, self._used[HEAP]), tuple(self.choices)
+        schedule = Schedule(tuple(self._steps), *sizes, choices, tuple(outputs), tuple(self.trials))
+        if scratch_bytes < _PACKED_BYTES:
+            return schedule
+        return packing.pack(schedule, self._reserved, self._results)
 
 
 def _staging_bytes(operand: Operand) -> int:

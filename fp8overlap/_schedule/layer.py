@@ -138,6 +138,12 @@ class Layer(NamedTuple):
         grid = scale_grid(start.region, start.offset, scaling, data.rows, data.cols)
         return Operand(data, Scales(scaling, grid))
 
+    def kept_input_scale(self) -> Scales | None:
+        """The input's tensor scale, if that is saved without its values."""
+        if self.saved_input or not self.saved_scales or self.saved_scales.cols != NUM_STATS + 1:
+            return None
+        return Scales("tensor", self.saved_scales.take_cols(NUM_STATS, 1))
+
     def saved_amax(self, role: int) -> View:
         assert self.saved_scales
         return self.saved_scales.take_cols(INPUT_AMAX if role == INPUT else WEIGHT_AMAX, 1)

@@ -21,7 +21,7 @@ from .memory import Operand, Type, View, round_up, scale_shape
 from .shared_input import multiply_each
 from .sources import Source
 from .staging import padded
-from .steps import Product
+from .steps import MAIN, Cast, CastJob, Product, Target
 from .weights import Weights
 
 #: Such an N gives the output's rows a multiple of 16 bytes.
@@ -101,11 +101,25 @@ def input_operand(builder: Builder, layer: Layer, x: View) -> Operand:
         rowwise, columnwise = saved, None
     else:
         rowwise = builder.quantized(x.rows, padded(x.cols), Type.E4M3, layer.activation_scaling)
+        rowwise = rowwise._replace(scales=layer.kept_input_scale() or rowwise.scales)
         columnwise = saved
     with builder.scope():
         part = casts.Part(_input_source(builder, layer, x), rowwise, columnwise)
         casts.quantize(builder, [part], delay=layer.delay(INPUT), bounds=bounds)
     return rowwise
+
+
+def cast_again(builder: Builder, layer: Layer, x: View) -> Operand:
+    """What forward would have saved of the input: its transpose in FP8, with the same bits."""
+    result = builder.quantized(padded(x.cols), padded(x.rows), Type.E4M3, layer.activation_scaling)
+    source = _input_source(builder, layer, x)
+    if kept := layer.kept_input_scale():
+        result = result._replace(scales=kept)
+        job = CastJob(source, None, Target(result, given=True))
+        builder.add(Cast(MAIN, (job,), power_of_two=True))
+    else:
+        casts.quantize(builder, [casts.Part(source, None, result)])
+    return result
 
 
 def _input_source(builder: Builder, layer: Layer, x: View) -> Source:

@@ -13,7 +13,7 @@ from .gather_gemm import gather_gemm
 from .gemm_scatter import SequentialScatter, fill_scatter, scatter_problem
 from .joint_casts import plan_jointly
 from .layer import GRADIENT, INPUT, WEIGHT, Layer
-from .linear import input_gather, plain_input
+from .linear import cast_again, input_gather, plain_input
 from .memory import BLOCK, Operand, Segments, Type, View
 from .scatter import Scatter
 from .senders import new_sender
@@ -37,7 +37,7 @@ class Gradients(NamedTuple):
     #: The gradient of each weight's output: a matrix, or in an MLP the activation's gradient.
     outputs: tuple[Source, ...]
     weights: tuple[Operand, ...]
-    #: The input, if the layer has 16-bit operands and a weight gradient is wanted.
+    #: The input, if a weight gradient is wanted and no FP8 copy of it was saved.
     x: View | None
     dgrad: View | None
     wgrads: tuple[WeightGrad | None, ...]
@@ -113,12 +113,13 @@ class Backward:
         """Both gradients. ``extra`` is cast with the outputs' gradients; ``filler`` may need it."""
         builder, layer = self.builder, self.layer
         gather = self._send_input() if layer.output_shards and self.wgrads else None
-        weight, outputs = plan_jointly(
+        # Where nothing is sent, an MLP's wgrads go first. dgrad then reuses their operands' memory.
+        ends_with_dgrad = layer.kind == "local" and filler is not None
+        weight, (joined, transposed) = plan_jointly(
             builder,
-            lambda: self.weights.transposed if self.has_dgrad else None,
+            lambda: self.weights.transposed if self.has_dgrad and not ends_with_dgrad else None,
             lambda: self.output_gradients(extra),
         )
-        joined, transposed = outputs
 
         def wgrad(half: int | None = None) -> None:
             if gather:
@@ -127,18 +128,24 @@ class Backward:
             elif self.wgrads:
                 self.weight_gradients(transposed, self.transposed_input(), half)
 
+        later: Callable[[int | None], None] = wgrad
+        if filler and ends_with_dgrad:
+            filler()
+            wgrad()
+            weight = self.weights.transposed if self.has_dgrad else None
+            filler, later = None, lambda half: None
         if not (joined and weight):
             if filler:
                 filler()
-            wgrad()
+            later(None)
         elif layer.norm:
             grad = builder.matrix(layer.norm.x.rows, self.k, layer.out_type)
-            late = self._dgrad(joined, Product(weight, None, grad), None, wgrad, filler)
+            late = self._dgrad(joined, Product(weight, None, grad), None, later, filler)
             self._norm_gradient(grad, late)
         else:
             assert self.given.dgrad
             with staging.written_padded(builder, [self.given.dgrad], [self.k]) as (out,):
-                self._dgrad(joined, Product(weight, None, out), self.given.residual, wgrad, filler)
+                self._dgrad(joined, Product(weight, None, out), self.given.residual, later, filler)
 
     def _send_input(self) -> Gather:
         builder, saved = self.builder, self._saved_input()
@@ -305,6 +312,8 @@ class Backward:
         if saved:
             return saved
         assert self.given.x
+        if self.layer.scaling:
+            return cast_again(self.builder, self.layer, self.given.x)
         return Operand(plain_input(self.builder, self.layer, self.given.x))
 
     def transposed_input(self) -> Operand:

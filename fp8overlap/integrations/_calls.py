@@ -95,7 +95,8 @@ def run_linear(
         parts = [
             Weight(torch.cat(weights), bias, parts[0].recipe, first.siblings.amax_history, training)
         ]
-    outputs = run_block(_site(f"{kind}_parallel_linear", first, x, dim), kind, local, parts, norm)
+    site = _site(f"{kind}_parallel_linear", first, x, dim, norm)
+    outputs = run_block(site, kind, local, parts, norm)
     if scatters:
         return [as_shard(outputs[0], first.mesh, SEQUENCE, x.shape[SEQUENCE])]
     if joins:
@@ -136,7 +137,7 @@ def run_mlp(
     decodes = is_decoding(first, x)
     weights = [layer.projection(True, decodes) for layer in firsts]
     rest = Down(down.projection(True, decodes), activation, packed, residual)
-    (result,) = run_block(_site("mlp", first, x, dim), "column", local, weights, norm, rest)
+    (result,) = run_block(_site("mlp", first, x, dim, norm), "column", local, weights, norm, rest)
     if down.sharding.sequence_parallel and dim == SEQUENCE:
         return as_shard(result, first.mesh, SEQUENCE, x.shape[SEQUENCE])
     return _final_output(down, result, dim)
@@ -185,14 +186,16 @@ def normalise(x: torch.Tensor, norm: FusedNorm) -> torch.Tensor:
     return F.rms_norm(values, [norm.width], weight, norm.eps).to(x.dtype)
 
 
-def _site(name: str, layer: Converted, x: torch.Tensor, dim: int | None) -> Site:
+def _site(
+    name: str, layer: Converted, x: torch.Tensor, dim: int | None, norm: FusedNorm | None
+) -> Site:
     """``dim`` is the dimension along which the tokens are sharded, if they are."""
     world, sharding = layer.ranks.world, layer.sharding
     is_uneven = sharding.sequence_parallel and dim == SEQUENCE and x.shape[dim] % world
     counts = chunk_sizes(x.shape[SEQUENCE], world) if is_uneven else None
-    return Site(
-        name, layer.ranks, dim is not None, dim or 0, sharding.method, counts, layer._serial
-    )
+    layout = dim is not None, dim or 0, sharding.method, counts
+    x_is_kept = sharding.input_is_kept or norm is not None  # A norm's gradient needs x.
+    return Site(name, layer.ranks, *layout, layer._serial, x_is_kept)
 
 
 def _joined_bias(

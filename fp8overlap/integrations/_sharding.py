@@ -45,6 +45,8 @@ class Sharding:
     decodes_wide: bool = False
     #: For a column layer whose ranks need other output features than they own.
     exchange: Exchange | None = None
+    #: Whether the operation before the layer saves its output for backward, as an attention does.
+    input_is_kept: bool = False
 
     def check_layouts(self) -> None:
         """Refuses what is wrong whatever the number of dimensions."""

@@ -6,7 +6,7 @@ import random
 import pytest
 from support.schedules import RECIPES, ROUTES, Block, Layer, plan
 
-from fp8overlap._schedule import casts, steps
+from fp8overlap._schedule import builder, casts, steps
 from fp8overlap._schedule.memory import OWN
 
 from .test_schedules import any_machine, methods_of, planned, prove
@@ -40,7 +40,7 @@ def any_block(rng, recipe, wants, down=True):
         **rng.choice(SHAPES),
     )  # fmt: skip
     norm = rng.choice(["RMSNorm", "LayerNorm", *[None] * down])
-    return Block(layer, norm, down, toss(), wants, cached=toss(0.2))
+    return Block(layer, norm, down, toss(), wants, cached=toss(0.2), x_is_kept=toss())
 
 
 @pytest.mark.parametrize("route", ROUTES)
@@ -51,6 +51,7 @@ def test_blocks_follow_the_protocol(world, route, monkeypatch):
     kinds = rng.sample(kinds, 120 // max(world, 2))
     for kind in kinds:
         monkeypatch.setattr(casts, "_GUESSED_BYTES", rng.choice([0, 1 << 30]))
+        monkeypatch.setattr(builder, "_PACKED_BYTES", rng.choice([0, 1 << 30]))
         case, machine = any_block(rng, *kind), any_machine(rng, world, route, rng.random() < 0.8)
         if call := planned(case, *machine):
             prove(case, [call], *machine)
@@ -84,3 +85,11 @@ def test_dgrad_is_one_gemm_where_the_wgrads_hide_its_sends():
     assert "reduce-scatter: sequential" in methods_of(call[0])
     for other in (plan(case, 2, one_queue=True), plan(case._replace(wants=WANTS[2]), 2)):
         assert "reduce-scatter: sequential" not in methods_of(other[0])
+
+
+def test_an_mlps_backward_pass_needs_no_more_scratch_than_its_largest_cast_writes():
+    tokens, hidden, ffn = 8192, 4096, 14336
+    layer = Layer(method="auto", rows=tokens, k=hidden, ns=(ffn, ffn))
+    (call,) = plan(Block(layer, "RMSNorm", wants=(True, True, "rrr", "---"), x_is_kept=True), 1)
+    written = 5 * tokens * ffn  # Two gradients both ways round, and the activation.
+    assert 0 <= call.schedule.scratch_bytes - builder.WORKSPACE_BYTES - written < 8 << 20

@@ -244,6 +244,7 @@ class Block(NamedTuple):
     #: For backward, what is wanted: a letter for x, for the norm, and for each weight; the biases.
     wants: tuple | None = None
     cached: bool = False
+    x_is_kept: bool = False
 
     def forward(self, topology):
         case, (scaling, history) = self.layer, self.layer.recipe
@@ -272,7 +273,9 @@ class Block(NamedTuple):
             calls.append((block, tensors))
             raise StopIteration
 
-        site = Site("block", ranks, case.sequence_parallel, 1, case.method, sizes)
+        site = Site(
+            "block", ranks, case.sequence_parallel, 1, case.method, sizes, None, self.x_is_kept
+        )
         down = Down(projection(case.k, case.ns[0]), "silu", residual=self.residual)
         with mock.patch.object(Passes, "run", record), contextlib.suppress(StopIteration):
             run_block(

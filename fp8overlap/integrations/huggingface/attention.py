@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import inspect
 import itertools
@@ -16,6 +17,7 @@ from ..._nn.rotary import Rotation, rotate_heads
 from ..._ops.attention import attend, can_attend
 from .. import _norms
 from .._comparison import TOKENS, Trace
+from .._linear import Sharded
 from .._replacement import Pair, WrittenOut, first_that_agrees
 from .._siblings import project
 from .._twin import Tap, map_values
@@ -241,6 +243,8 @@ def replace_attention(
     if match is None or any(_may_be_a_limit(*each) for each in match[1].settings):
         return None
     WrittenOutAttention.replace(pair.real, *match)
+    if isinstance(last := pair.real.o_proj, Sharded):
+        last.sharding = dataclasses.replace(last.sharding, input_is_kept=True)
     for name in ("q_norm", "k_norm") if match[0].has_head_norms else ():
         _norms.replace_norm(pair.child(name), (1, *TOKENS))
     return list(match[0].projections)

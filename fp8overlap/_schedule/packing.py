@@ -1,0 +1,114 @@
+"""Makes a finished schedule's scratch memory smaller, by moving its matrices.
+
+Planners reserve one matrix after another. Here two matrices share memory if all steps of one come
+before all steps of the other, and a matrix may lie in one of the call's results until that result
+is first used. An MLP's backward pass then needs half the scratch.
+
+Only the main stream has such an order. What another stream uses keeps its memory for the whole
+call.
+"""
+
+from __future__ import annotations
+
+import bisect
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from .memory import SCRATCH, View
+from .steps import MAIN, Exchange, Schedule
+
+#: Where a reservation of scratch starts and ends, in bytes.
+Span = tuple[int, int]
+
+
+@dataclasses.dataclass
+class _Piece:
+    """Reserved bytes that move together, the steps that use them, and where they go."""
+
+    start: int
+    size: int
+    first_step: int
+    last_step: int = -1
+    region: str = SCRATCH
+    offset: int = 0
+
+    def overlaps_in_time(self, other: _Piece) -> bool:
+        return self.first_step <= other.last_step and other.first_step <= self.last_step
+
+
+def pack(schedule: Schedule, reserved: Sequence[Span], results: Mapping[str, int]) -> Schedule:
+    """The same steps on less scratch.
+
+    Args:
+        reserved: all reservations, the GEMMs' workspace first. That one stays where it is.
+        results: the size in bytes of each dense tensor that the call allocates.
+    """
+    end = len(schedule.steps)
+    workspace, pieces = _Piece(0, reserved[0][1], 0, end), _pieces(reserved[1:], end)
+    starts, first_use = [piece.start for piece in pieces], dict.fromkeys(results, end)
+
+    def piece_of(view: View) -> _Piece | None:
+        is_movable = view.region == SCRATCH and view.num_bytes and view.offset >= workspace.size
+        return pieces[bisect.bisect(starts, view.offset) - 1] if is_movable else None
+
+    for index, step in enumerate(schedule.steps):
+        views: list[View] = []
+        _map_views(views.append, step)
+        is_ordered = step.stream == MAIN and not isinstance(step, Exchange)
+        first, last = (index, index) if is_ordered else (0, end)
+        for view in views:
+            if piece := piece_of(view):
+                piece.first_step = min(piece.first_step, first)
+                piece.last_step = max(piece.last_step, last)
+            elif view.region in first_use:
+                first_use[view.region] = min(first_use[view.region], first)
+
+    placed = [workspace]
+    for piece in sorted(pieces, key=lambda piece: -piece.size):
+        # The results that stay free the longest are left for the pieces that need that.
+        free = [name for name in results if piece.last_step < first_use[name]]
+        for piece.region in (*sorted(free, key=first_use.__getitem__), SCRATCH):
+            piece.offset = _first_gap(piece, placed)
+            if piece.offset + piece.size <= results.get(piece.region, 0):
+                break
+        placed.append(piece)
+
+    def moved(view: View) -> View:
+        if not (piece := piece_of(view)):
+            return view
+        return view._replace(region=piece.region, offset=view.offset - piece.start + piece.offset)
+
+    used = max(piece.offset + piece.size for piece in placed if piece.region == SCRATCH)
+    return schedule._replace(steps=_map_views(moved, schedule.steps), scratch_bytes=used)
+
+
+def _pieces(reserved: Sequence[Span], num_steps: int) -> list[_Piece]:
+    """A builder's scope hands memory out again, and such reservations become one piece."""
+    pieces: list[_Piece] = []
+    for start, stop in sorted(span for span in reserved if span[0] < span[1]):
+        if pieces and start < pieces[-1].start + pieces[-1].size:
+            pieces[-1].size = max(pieces[-1].size, stop - pieces[-1].start)
+        else:
+            pieces.append(_Piece(start, stop - start, num_steps))
+    return pieces
+
+
+def _first_gap(piece: _Piece, placed: Sequence[_Piece]) -> int:
+    """The lowest offset in the piece's region at which nothing else lies while it is used."""
+    offset = 0
+    for other in sorted(placed, key=lambda other: other.offset):
+        is_in_the_way = other.region == piece.region and other.overlaps_in_time(piece)
+        if is_in_the_way and other.offset < offset + piece.size:
+            offset = max(offset, other.offset + other.size)
+    return offset
+
+
+def _map_views(function: Callable[[View], Any], value: Any) -> Any:
+    """Applies a function to the views in nested tuples, and builds those anew."""
+    if isinstance(value, View):
+        return function(value)
+    if not isinstance(value, tuple | list):
+        return value
+    items = [_map_views(function, each) for each in value]
+    return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
