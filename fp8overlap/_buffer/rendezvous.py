@@ -7,7 +7,9 @@ Only a rank that saw everyone waits for the reports, and those are due within th
 
 from __future__ import annotations
 
+import contextlib
 import itertools
+import math
 from collections.abc import Callable
 
 from .._errors import PeerError
@@ -56,3 +58,22 @@ def meet(sockets: Sockets, call: str, limit_s: float, check: Callable[[], None])
     if not wait_until(lambda: not undecided(), sockets.timeout):
         raise PeerError(failures.stalled(call, undecided(), sockets.timeout))
     return all(notice.get("seen") == seen for notice in notices().values())
+
+
+def hear_the_same(sockets: Sockets, call: str, fact: int, gives_up: Callable[[], bool]) -> bool:
+    """Tells the peers a number, and waits until all have told the same one or ``gives_up`` says so.
+
+    Each rank counts these calls, so a peer's earlier number is never taken for its present one. One
+    rank may give up while another does not.
+    """
+    sockets.num_facts += 1
+    # To ``meet`` this says that the rank has left.
+    notice: Record = {"serial": -1, "seen": [], "fact": [sockets.num_facts, fact]}
+    sockets.post(notice)
+
+    def are_the_same() -> bool:
+        return list(sockets.notices(call).values()) == [notice] * len(sockets.peers)
+
+    with contextlib.suppress(PeerError):  # The caller's next call on the buffer reports it.
+        return wait_until(lambda: are_the_same() or gives_up(), math.inf) and are_the_same()
+    return False

@@ -108,6 +108,8 @@ class Sockets:
         self._outgoing: dict[int, socket.socket] = {}
         self._unread: dict[int, Record] = {}
         self._notices: dict[int, Record] = {}
+        #: How often this rank has called ``rendezvous.hear_the_same``.
+        self.num_facts = 0
         self._last_words: dict[int, LastWords] = {}
         self._last_words_lock = threading.RLock()
         self._left = False

@@ -14,6 +14,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard
 
 import fp8overlap as fo
+from fp8overlap._buffer.deadline import Deadline
+from fp8overlap._buffer.rendezvous import hear_the_same
 
 from .test_dtensor import Block, gradient_errors, grid, whole
 from .test_huggingface import (
@@ -258,6 +260,33 @@ def test_ranks_with_different_batches_all_raise_and_can_go_on(device):
             call()
     model(inputs_embeds=x * (1 + 1e-3 * rank))
     assert_trains_alike(model, plain, device, tokens(1))
+
+
+@pytest.mark.gpu
+@pytest.mark.ranks(2)
+def test_the_forward_pass_is_queued_before_the_gpu_has_compared_the_batches(device):
+    model, _ = converted(tiny(num_hidden_layers=1), device, recipe=BF16, shard_vocab=True)
+    ids, woke, was_awake = tokens(1, device), torch.cuda.Event(), []
+    model.lm_head.register_forward_hook(lambda *_: was_awake.append(woke.query()))
+    for cycles in (0, 0, 0, 10**9):  # The first calls set up, and time their GEMMs.
+        torch.cuda._sleep(cycles)
+        woke.record()
+        model(ids, labels=ids).loss.backward()
+    assert not was_awake[-1]
+
+
+@pytest.mark.ranks(2)
+def test_hosts_hear_that_their_shapes_are_the_same_and_never_an_earlier_one(device):
+    sockets, rank = fo.shared_buffer(device=device)._transport.sockets, dist.get_rank()
+    assert hear_the_same(sockets, "test", 7, lambda: False)
+    dist.all_reduce(torch.zeros(1))
+    assert not hear_the_same(sockets, "test", 7 + rank, Deadline(0.05).passed)
+    dist.all_reduce(torch.zeros(1))
+    if rank == 0:
+        assert not hear_the_same(sockets, "test", 8, Deadline(0.05).passed)
+    dist.all_reduce(torch.zeros(1))
+    if rank == 1:
+        assert hear_the_same(sockets, "test", 8, lambda: False)
 
 
 class Cached(nn.Module):

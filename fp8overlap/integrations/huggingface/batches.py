@@ -14,6 +14,8 @@ import torch
 from torch import nn
 
 from ... import _migrations
+from ..._buffer.registry import buffer_of
+from ..._buffer.rendezvous import hear_the_same
 from ..._nn import peers
 from ..._nn.dtensors import device_for
 from ..._nn.run import Site, Weight, run_block
@@ -28,6 +30,7 @@ _DIFFERENT = (
     "ranks of the group must get the same batch: give their samplers one seed and one rank. In a "
     "sampling loop of your own, broadcast each token."
 )
+_CALL = "parallelize: comparing the ranks' inputs"
 #: How many values of a floating-point input are compared.
 _SAMPLES = 4096
 #: Such inputs may come from kernels whose rounding differs between runs.
@@ -115,7 +118,7 @@ def _enter(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    """Compares the ranks' inputs, for which the host waits, and runs on the first rank's stream.
+    """Compares the ranks' inputs, and runs on the first rank's random stream.
 
     Of a module of the user's own, only the first input is compared. The others may be each rank's
     own, such as the cache of its heads.
@@ -131,16 +134,47 @@ def _enter(
         return forward(*args, **kwargs)
     if entry.is_inside or tensors[0].is_meta or randomness.is_capturing(tensors[0].device):
         return forward(*args, **kwargs)
-    if not _agree(tensors, entry.ranks):
-        raise ValueError(_DIFFERENT)
     # With FSDP's offloading, the parameters are on the CPU between the calls.
     device = next((each for each in tensors if each.is_cuda), next(model.parameters())).device
     entry.is_inside = True
     try:
-        with randomness.on_first_streams(entry.ranks, device):
+        with _compared(tensors, entry.ranks), randomness.on_first_streams(entry.ranks, device):
             return forward(*args, **kwargs)
     finally:
         entry.is_inside = False
+
+
+@contextlib.contextmanager
+def _compared(tensors: Sequence[torch.Tensor], ranks: peers.Peers) -> Iterator[None]:
+    """Raises on all ranks if their tensors differ. On a GPU it may do so only after the block.
+
+    Waiting for the GPU's answer would leave it idle, so the block's work is queued first. But
+    collectives of different sizes may hang, so the hosts tell each other the shapes before that.
+    """
+    answers = _compare(tensors, ranks)
+    if not answers.is_cuda:
+        if not answers.all():
+            raise ValueError(_DIFFERENT)
+        yield
+        return
+    on_host, arrived = answers.to("cpu", non_blocking=True), torch.cuda.Event()
+    arrived.record(torch.cuda.current_stream(answers.device))
+
+    def check(count: int, cause: Exception | None = None) -> None:
+        arrived.synchronize()
+        if not on_host[:count].all():
+            raise ValueError(_DIFFERENT) from cause
+
+    buffer = buffer_of(ranks.name, answers.device)
+    with buffer._lock:
+        if not hear_the_same(buffer._transport.sockets, _CALL, _shapes(tensors), arrived.query):
+            check(1)
+    try:
+        yield
+    except Exception as error:
+        check(2, error)
+        raise
+    check(2)
 
 
 def _assert_on_device(entry: _Entry, model: nn.Module, tensors: Sequence[torch.Tensor]) -> None:
@@ -159,38 +193,51 @@ def _continues_a_sequence(values: Sequence[Any], tensors: Sequence[torch.Tensor]
     return has_cache and any(each.dim() == 2 and each.shape[1] == 1 for each in tensors)
 
 
-@torch.no_grad()
+def _shapes(tensors: Sequence[torch.Tensor]) -> int:
+    """A checksum of the tensors' shapes."""
+    sizes = [size for each in tensors for size in (each.dim(), *each.shape)]
+    return sum(
+        size * (1_000_003 ** (index + 1) % 2_147_483_647) for index, size in enumerate(sizes)
+    )
+
+
 def _agree(tensors: Sequence[torch.Tensor], ranks: peers.Peers) -> torch.Tensor:
+    return _compare(tensors, ranks).all()
+
+
+@torch.no_grad()
+def _compare(tensors: Sequence[torch.Tensor], ranks: peers.Peers) -> torch.Tensor:
+    """Two truth values: whether all ranks have the same shapes, and the same values."""
     device = next((each.device for each in tensors if each.is_cuda), tensors[0].device)
-    # An exact checksum of shapes and integers; then of the rest, two projections and its norm.
+    # Exact checksums of the shapes and of the integers; of the rest, two projections and a norm.
     checksum = torch.zeros((), dtype=torch.int64, device=device)
+    shapes = checksum + _shapes(tensors)
     samples = [torch.zeros(1, dtype=torch.float32, device=device)]
     for tensor in tensors:
         flat = tensor.flatten().to(device)
-        checksum = checksum * 31 + flat.numel()
         if flat.is_floating_point():
             samples.append(flat[:: flat.numel() // _SAMPLES + 1].float().nan_to_num(0, 0, 0))
         else:
             positions = torch.arange(1, flat.numel() + 1, device=device)
-            checksum = checksum + (flat.long() * (positions**3 % 1_000_003 + 1)).sum()
+            checksum = checksum * 31 + (flat.long() * (positions**3 % 1_000_003 + 1)).sum()
     sample = torch.cat(samples).double()
     angles = torch.arange(len(sample), dtype=torch.float64, device=device).square()
     sums = torch.stack(
         [(sample * angles.sin()).sum(), (sample * angles.cos()).sum(), sample.norm()]
     )
-    everyone = _gather(
-        torch.cat([checksum.view(1).view(torch.uint8), sums.view(torch.uint8)]), ranks
-    )
-    exact, rounded = everyone[:, :8], everyone[:, 8:].contiguous().view(torch.float64)
+    checksums = torch.stack([shapes, checksum])
+    everyone = _gather(torch.cat([checksums.view(torch.uint8), sums.view(torch.uint8)]), ranks)
+    exact, rounded = everyone[:, :16], everyone[:, 16:].contiguous().view(torch.float64)
     is_close = (rounded - rounded[0]).abs() <= _TOLERANCE * rounded[0, -1]
-    return (exact == exact[0]).all() & is_close.all()
+    is_equal = exact == exact[0]
+    return torch.stack([is_equal[:, :8].all(), is_equal[:, 8:].all() & is_close.all()])
 
 
 def _gather(data: torch.Tensor, ranks: peers.Peers) -> torch.Tensor:
     """A row of bytes from each rank. A layer carries them, so a missing rank is a ``PeerError``."""
     identity = torch.eye(len(data), dtype=torch.bfloat16, device=data.device)
     with torch.autocast(data.device.type, enabled=False):
-        site = Site("parallelize: comparing the ranks' inputs", ranks, sequence_parallel=True)
+        site = Site(_CALL, ranks, sequence_parallel=True)
         x = data.bfloat16().unsqueeze(0)
         (rows,) = run_block(site, "column", x, [Weight(identity, None, WIDE)])
     return rows.to(torch.uint8)
