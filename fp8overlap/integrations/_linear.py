@@ -18,6 +18,7 @@ from .._nn.replicas import own_class
 from .._nn.run import Weight
 from .._nn.sharded import Fp8Format
 from .._nn.state import LayerState, moved_history
+from .._schedule.memory import BLOCK
 from .._torch import mesh_on
 from ._calls import SharedOutputs, run_linear
 from ._classes import extend, qualified_name
@@ -51,6 +52,8 @@ class Sharded(LayerState):
     transposed = False
     #: A history may belong to several siblings, so the first step after loading measures.
     _saves_history = False
+    #: Whether its FP8 slice is thinner than a 128x128 block. Each rank then holds all scales.
+    _shares_blocks = False
 
     @property
     def fp8(self) -> Fp8Format | None:
@@ -67,7 +70,7 @@ class Sharded(LayerState):
             self._check_ranks()
         part, exchange = self._operand(), self.sharding.exchange if exchanged else None
         if part.scaling:
-            return part
+            return part._replace(scale=self.own_scales(part.scale)) if self._shares_blocks else part
         weight, bias = part.data, part.bias
         if self.transposed or exchange is not None:
             weight = dtensors.local(weight, to_main_grad=True)
@@ -77,6 +80,12 @@ class Sharded(LayerState):
             bias = None if bias is None else exchange(dtensors.local(bias), 0, self.mesh)
         recipe = WIDE if is_decoding else part.recipe
         return Weight(weight, bias, recipe, part.history, part.training)
+
+    def own_scales(self, scales: Any) -> torch.Tensor:
+        """Of the whole weight's scales, those of the blocks in which this rank's slice lies."""
+        dim = self._sharded_dims["weight"]
+        start = self.ranks.rank * (self.out_features, self.in_features)[dim] // self.ranks.world
+        return cast(torch.Tensor, dtensors.local(scales).narrow(dim, start // BLOCK, 1))
 
     def quantize_weight_(self) -> Sharded:
         if self.transposed:
@@ -218,22 +227,30 @@ def convert(module: nn.Module, sharding: Sharding, mesh: DeviceMesh, source: int
     return layer
 
 
-def expect_fp8(layer: Sharded, fp8: Fp8Weight) -> None:
-    """Gives a converted layer on "meta" an FP8 weight and its scales, for a checkpoint to fill."""
+def expect_fp8(layer: Any, name: str, fp8: Fp8Weight) -> None:
+    """Gives a converted module on "meta" an FP8 weight and its scales, for a checkpoint to fill."""
 
     def empty(shape: Sequence[int], dtype: torch.dtype, placement: Placement) -> DTensor:
         values = torch.empty(shape, dtype=dtype, device="meta")
         return distribute_tensor(values, layer.mesh, [placement], src_data_rank=None)
 
+    weight = getattr(layer, name)
     # PEFT gives its adapters this type, and otherwise the weight's.
-    vars(layer)["compute_dtype"] = layer.weight.dtype
-    (placement,) = layer.weight.placements
-    layer.weight = nn.Parameter(empty(layer.weight.shape, fp8.dtype, placement), False)
+    vars(layer)["compute_dtype"] = weight.dtype
+    (placement,) = weight.placements
+    setattr(layer, name, nn.Parameter(empty(weight.shape, fp8.dtype, placement), False))
     is_sliced = isinstance(placement, Shard) and (*fp8.scale_shape, 1, 1)[placement.dim] > 1
+    if isinstance(layer, Sharded) and isinstance(placement, Shard) and fp8.scaling == "128x128":
+        size, world = weight.shape[placement.dim], layer.ranks.world
+        layer._shares_blocks = world > 1 and size // world < BLOCK
+        is_sliced = is_sliced and not layer._shares_blocks
     scale = empty(fp8.scale_shape, torch.float32, placement if is_sliced else Replicate())
     layer.register_buffer(fp8.scale, scale)
     if fp8.input_scale is not None:
         scale = empty(fp8.input_scale_shape, torch.float32, Replicate())
         layer.register_buffer(fp8.input_scale, scale)
-    layer._declare_fp8("weight", Fp8Format(fp8.scaling, fp8.scale, fp8.input_scale or ""))
-    layer.amax_history = None
+    if isinstance(layer, Sharded):
+        layer._declare_fp8(name, Fp8Format(fp8.scaling, fp8.scale, fp8.input_scale or ""))
+        layer.amax_history = None
+    else:  # Experts always scale their inputs by token, and keep static scales only to save them.
+        layer._declare_fp8(name, Fp8Format(fp8.scaling, fp8.scale))

@@ -237,6 +237,8 @@ class Twin:
         is_method = isinstance(patch, types.MethodType) and patch.__self__ is module
         if patch and is_method and getattr(patch.__func__, "__closure__", ()) is None:
             vars(twin)["forward"] = functools.partial(_try_patch, patch.__func__, twin)
+        # transformers collects router logits with hooks, which it has to install again.
+        vars(twin).pop("_output_capturing_hooks_installed", None)
         if "gradient_checkpointing" in vars(twin):
             vars(twin)["gradient_checkpointing"] = False
         return twin

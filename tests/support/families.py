@@ -123,11 +123,15 @@ def _shrunk(config):
     return changes | _CHANGES.get(config.model_type, {})
 
 
-def build(family):
-    """In FP32 and in training mode. It raises if the family cannot be built that small."""
+def build(family, changes=lambda sizes: {}):
+    """In FP32 and in training mode. It raises if the family cannot be built that small.
+
+    ``changes`` gets the config's arguments, and returns those that should be different.
+    """
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    config = AutoConfig.for_model(family, **_shrunk(AutoConfig.for_model(family)))
+    sizes = _shrunk(AutoConfig.for_model(family))
+    config = AutoConfig.for_model(family, **sizes | changes(sizes))
     with torch.device("meta"):
         count = AutoModelForCausalLM.from_config(config).num_parameters()
     if count > _MAX_PARAMETERS:

@@ -121,7 +121,7 @@ class ShardedExperts(ShardedState):
         if (form := self.fp8_weights.get(name)) is None:
             return cast(torch.Tensor, data)
         scale = dtensors.local(self._buffers[form.scale])
-        scale = scale.view(scale.shape[0], scale.shape[1], -1)
+        scale = scale.view(*scale.shape, 1, 1).flatten(2)
         if form.scaling == "row" and scale.shape[1] != data.shape[1]:
             # The gate, the up and the down projection each have one scale.
             scale = scale.repeat_interleave(data.shape[1] // scale.shape[1], 1)

@@ -24,6 +24,7 @@ from transformers.core_model_loading import (
 )
 from transformers.modeling_utils import load_state_dict, str_to_torch_dtype
 
+from . import stacks
 from .formats import Entry
 
 # For a config without a dtype, transformers looks up every tensor's type, and it lacks this one.
@@ -60,7 +61,7 @@ class Translation:
     keys: Iterable[str]
 
     def __call__(self, entries: Mapping[str, Entry], device: str) -> dict[str, Entry]:
-        """Tensors that are split or stacked are computed on ``device``, which may be "meta"."""
+        """Tensors that are split or permuted are computed on ``device``, which may be "meta"."""
         conversions = copy.deepcopy(self.conversions)  # They remember what they have matched.
         renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
         converters = [each for each in conversions if isinstance(each, WeightConverter)]
@@ -68,6 +69,8 @@ class Translation:
         known, prefix = dict.fromkeys(self.keys, True), self.model.base_model_prefix
         translated: dict[str, Entry] = {}
         pending: dict[str, Any] = {}
+        stacking = {pattern for pattern, each in by_pattern.items() if stacks.is_stacking(each)}
+        parts: dict[str, dict[str, list[str]]] = {}
         for source in sorted(entries, key=dot_natural_key):
             key, pattern = rename_source_key(source, renamings, converters, prefix, known)
             if key not in known:
@@ -75,11 +78,18 @@ class Translation:
             if pattern is None:
                 translated[key] = entries[source]
                 continue
+            if pattern in stacking:
+                if key not in parts:
+                    parts[key] = {each: [] for each in by_pattern[pattern].source_patterns}
+                parts[key][pattern].append(source)
+                continue
             if key not in pending:
                 pending[key] = copy.deepcopy(by_pattern[pattern])
             pending[key].add_tensor(key, source, pattern, entries[source].tensor.to(device))
         for key, converter in pending.items():
             translated |= self._convert(key, converter)
+        for key, names in parts.items():
+            translated[key] = stacks.stack(key, [*names.values()], entries)
         return translated
 
     def _convert(self, key: str, converter: Any) -> dict[str, Entry]:

@@ -5,12 +5,13 @@
 | compressed-tensors | ``weight_scale``, which may be by channel    | ``input_scale``      |
 
 The config says whether a checkpoint can be served. Its tensors say which layers are FP8.
+A mixture's checkpoint has such a weight, with its scales, for each matrix of each expert.
 """
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,8 +21,9 @@ from torch.distributed.tensor import Shard
 from ..._executor.types import FP8_DTYPES
 from ..._nn.recipe import Recipe
 from ..._ops.quantized import why_not_input_scale
-from ..._schedule.memory import BLOCK
+from ..._schedule.memory import BLOCK, scale_shape
 from .._linear import Fp8Weight, Sharded
+from .experts import ShardedExperts, is_experts, weight_names, why_not_converted
 
 _WEIGHT_SCALES = ("weight_scale_inv", "weight_scale", "scale", "qscale_weight")
 _INPUT_SCALES = ("input_scale", "activation_scale")
@@ -41,9 +43,38 @@ class Entry:
     origin: str
     #: Whether transformers computes it from the file's tensors, and does not just rename one.
     is_converted: bool = False
+    #: For a stack of experts: the file's tensors, in the order in which they fill it. ``tensor`` is
+    #: then on "meta".
+    pieces: Sequence[Entry] = ()
 
     def __str__(self) -> str:
         return self.origin
+
+    def values(self) -> torch.Tensor:
+        """The whole tensor, on the CPU."""
+        if not self.pieces:
+            return self.tensor
+        return self.read_experts(torch.empty_like(self.tensor, device="cpu"), 0)
+
+    def read_experts(self, target: torch.Tensor, first: int) -> torch.Tensor:
+        """Fills a contiguous tensor with as many of a stack's experts as it has room for."""
+        start = first * len(self.pieces) // len(self.tensor)
+        for index, place in enumerate(target.view(-1, *self.pieces[0].tensor.shape), start):
+            place.copy_(self.pieces[index].tensor)
+        return target
+
+
+def scale_of_stack(weight: str, scale: str) -> str:
+    """transformers' name for a stack of scales, such as ``down_proj_scale_inv``."""
+    return f"{weight}_{scale.removeprefix('weight_')}"
+
+
+def scale_keys(model: nn.Module) -> Iterator[str]:
+    """All names that a checkpoint's scales may have, beside the model's own keys."""
+    for name, module in model.named_modules():
+        yield from (f"{name}.{scale}" for scale in SCALES)
+        for weight in weight_names(module) if is_experts(module) else ():
+            yield from (scale_of_stack(f"{name}.{weight}", scale) for scale in SCALES)
 
 
 def check_config(quantization: Mapping[str, Any]) -> None:
@@ -85,45 +116,64 @@ def _other_than(config: Mapping[str, Any], **allowed: tuple[object, ...]) -> str
     return next((f"{key}={config.get(key)!r}" for key in others), "")
 
 
-def fp8_layers(model: nn.Module, entries: Mapping[str, Entry]) -> dict[str, Fp8Weight]:
-    """The layers that the checkpoint holds in FP8, by module name. Refuses other quantisations."""
-    layers, own_keys = {}, model.state_dict().keys()
+def fp8_weights(model: nn.Module, entries: Mapping[str, Entry]) -> dict[str, Fp8Weight]:
+    """The weights that the checkpoint holds in FP8, by their keys. Refuses other quantisations."""
+    weights, own_keys = {}, model.state_dict().keys()
 
-    def first_of(layer: str, names: tuple[str, ...]) -> str | None:
-        keys = {name: f"{layer}.{name}" for name in names}
-        return next((n for n, key in keys.items() if key in entries and key not in own_keys), None)
+    def first_of(key: str, names: tuple[str, ...]) -> tuple[str | None, Entry | None]:
+        """The name that the weight's owner gives such scales, and their entry."""
+        owner, _, last = key.rpartition(".")
+        for name in names if last == "weight" else (scale_of_stack(last, n) for n in names):
+            if f"{owner}.{name}" in entries and f"{owner}.{name}" not in own_keys:
+                return name, entries[f"{owner}.{name}"]
+        return None, None
 
     for key, parameter in model.named_parameters(remove_duplicate=False):
         if key not in entries or not parameter.is_floating_point():
             continue
-        weight, (name, _, last) = entries[key], key.rpartition(".")
-        scale = first_of(name, _WEIGHT_SCALES) if last == "weight" else None
-        if _is_wide(weight.tensor) and scale is None:
+        weight, (scale, scales) = entries[key], first_of(key, _WEIGHT_SCALES)
+        if is_wide(weight.tensor) and scales is None:
             continue
-        _check_weight(weight, model.get_submodule(name), has_scales=scale is not None)
-        scales, input_scale = entries[f"{name}.{scale}"], first_of(name, _INPUT_SCALES)
-        scaling, input_shape = _scaling(weight, scales), torch.Size()
-        if input_scale is not None:
-            _check_input_scale(entries[f"{name}.{input_scale}"], scaling)
-            input_shape = entries[f"{name}.{input_scale}"].tensor.shape
-        assert scale is not None
-        layers[name] = Fp8Weight(
+        owner = model.get_submodule(key.rpartition(".")[0])
+        _check_weight(weight, owner, has_scales=scales is not None)
+        assert scale and scales
+        _check_scales(scales)
+        input_scale, static = first_of(key, _INPUT_SCALES)
+        # The scaling of experts is decided below, for both of their weights together.
+        scaling = "" if is_experts(owner) else _scaling(weight, scales)
+        if static and scaling:
+            _check_input_scale(static, scaling)
+        input_shape = static.tensor.shape if static else ()
+        weights[key] = Fp8Weight(
             weight.tensor.dtype, scaling, scale, scales.tensor.shape, input_scale, input_shape
         )
-    return layers
+    for name in {key.rpartition(".")[0]: 0 for key, each in weights.items() if not each.scaling}:
+        keys = [f"{name}.{last}" for last in weight_names(model.get_submodule(name))]
+        scaling = _scaling_of_experts([entries[key] for key in keys], [*map(weights.get, keys)])
+        weights |= {key: weights[key]._replace(scaling=scaling) for key in keys}
+    return weights
 
 
-def _is_wide(tensor: torch.Tensor) -> bool:
+def is_wide(tensor: torch.Tensor) -> bool:
     return tensor.is_floating_point() and tensor.dtype.itemsize > 1
 
 
+def takes_fp8(module: Any) -> bool:
+    """Whether checkpoints have a format for the module's weights in FP8."""
+    if is_experts(module):
+        is_served = isinstance(module, ShardedExperts) or not why_not_converted(module, 1)
+        return is_served and not module.is_transposed
+    return isinstance(module, nn.Linear)
+
+
 def _check_weight(weight: Entry, owner: nn.Module, has_scales: bool) -> None:
-    dtype = weight.tensor.dtype
-    if dtype not in FP8_DTYPES or not isinstance(owner, nn.Linear) or weight.is_converted:
+    dtype, is_matrix = weight.tensor.dtype, weight.tensor.dim() == 2 + is_experts(owner)
+    if dtype not in FP8_DTYPES or not (takes_fp8(owner) and is_matrix) or weight.is_converted:
         raise ValueError(
             f"from_pretrained: {weight} is {dtype}{' and has scales' * has_scales}. Only the "
-            "weights of nn.Linear layers may be quantised, each on its own, and only to FP8. Have "
-            "transformers dequantise the checkpoint, and call parallelize."
+            "weights of nn.Linear layers, and of experts that are stored like those, may be "
+            "quantised, and only to FP8. Have transformers dequantise the checkpoint, and call "
+            "parallelize."
         )
     if not has_scales:
         raise ValueError(
@@ -134,29 +184,60 @@ def _check_weight(weight: Entry, owner: nn.Module, has_scales: bool) -> None:
 
 def scale_values(scales: Entry) -> torch.Tensor:
     """A copy in FP32. Bytes are E8M0 numbers: exponents of two."""
-    tensor = scales.tensor
+    tensor = scales.values()
     tensor = tensor.view(torch.float8_e8m0fnu) if tensor.dtype == torch.uint8 else tensor
     return tensor.to(torch.float32, copy=True)
 
 
-def _scaling(weight: Entry, scales: Entry) -> str:
-    rows, shape = len(weight.tensor), tuple(scales.tensor.shape)
-    blocks = tuple(-(-size // BLOCK) for size in weight.tensor.shape)
-    kinds = {blocks: "128x128", (rows,): "row", (rows, 1): "row"}
-    scaling = "tensor" if scales.tensor.numel() == 1 else kinds.get(shape)
-    is_e8m0 = scales.tensor.dtype in (torch.uint8, torch.float8_e8m0fnu)
-    if scaling is None or not (is_e8m0 or _is_wide(scales.tensor)):
+def _check_scales(scales: Entry) -> None:
+    dtype = scales.tensor.dtype
+    if not (dtype in (torch.uint8, torch.float8_e8m0fnu) or is_wide(scales.tensor)):
         raise ValueError(
-            f"from_pretrained: {scales} is {scales.tensor.dtype} of shape {list(shape)}. For a "
-            f"weight of {list(weight.tensor.shape)} it must hold E8M0, 16- or 32-bit numbers: one, "
-            f"{[rows, 1]} or {list(blocks)}."
+            f"from_pretrained: {scales} is {dtype}; it must hold E8M0, 16- or 32-bit numbers."
         )
     if not scale_values(scales).isfinite().all():
+        for piece in scales.pieces:
+            _check_scales(piece)
         raise ValueError(
             f"from_pretrained: {scales} holds a NaN or an infinity, which would spread to all of "
             "the model's outputs. Download the checkpoint again, or quantise the model again."
         )
+
+
+def _scaling(weight: Entry, scales: Entry) -> str:
+    rows, shape = len(weight.tensor), tuple(scales.tensor.shape)
+    blocks = scale_shape("128x128", *weight.tensor.shape)
+    kinds = {blocks: "128x128", (rows,): "row", (rows, 1): "row"}
+    scaling = "tensor" if scales.tensor.numel() == 1 else kinds.get(shape)
+    if scaling is None:
+        raise ValueError(
+            f"from_pretrained: {scales} is {scales.tensor.dtype} of shape {list(shape)}. A weight "
+            f"of {list(weight.tensor.shape)} must have one scale, {[rows, 1]} or {list(blocks)}."
+        )
     return scaling
+
+
+def _scaling_of_experts(weights: Sequence[Entry], formats: Sequence[Fp8Weight | None]) -> str:
+    """One scale for each of an expert's matrices counts as "row": a call repeats it."""
+    fitting, found = {"128x128", "row"}, []
+    for weight, fp8 in zip(weights, formats, strict=True):
+        (count, rows, cols), shape = weight.tensor.shape, tuple(fp8.scale_shape) if fp8 else ()
+        parts, grid = len(weight.pieces) // count or 1, (*shape, 1, 1)[:3]
+        if grid != (count, *scale_shape("128x128", rows, cols)) or (
+            parts > 1 and rows // parts % BLOCK
+        ):
+            fitting.discard("128x128")
+        if grid not in ((count, rows, 1), (count, parts, 1)):
+            fitting.discard("row")
+        scales = f"scales of {list(shape)}" if fp8 else "no scales"
+        found.append(f"{weight} has the shape {[count, rows, cols]} and {scales}")
+    if not fitting or None in formats:
+        raise ValueError(
+            f"from_pretrained: {', and '.join(found)}. An expert's matrices must all be FP8, with "
+            "scales by tensor, by channel, or by 128x128 blocks that the gate's rows fill. Have "
+            "transformers dequantise the checkpoint, and call parallelize."
+        )
+    return min(fitting)
 
 
 def _check_input_scale(scale: Entry, scaling: str) -> None:
@@ -181,8 +262,10 @@ def check_slices(name: str, layer: Sharded) -> None:
     if not (layer.fp8 and layer.fp8.scaling == "128x128" and isinstance(placement, Shard)):
         return
     size = layer.weight.shape[placement.dim]
-    if world > 1 and size > BLOCK and size % (BLOCK * world):
-        fits = [count for count in range(1, 33) if count == 1 or size % (BLOCK * count) == 0]
+    # A slice must consist of whole blocks, or lie within one.
+    shares = {count: size // count for count in range(1, max(world, 32) + 1) if size % count == 0}
+    fits = [n for n, share in shares.items() if n == 1 or not (share % BLOCK and BLOCK % share)]
+    if size > BLOCK and world not in fits:
         raise ValueError(
             f"from_pretrained: each of the {world} ranks would get {size // world} "
             f"{('rows', 'columns')[placement.dim]} of {name}.weight, which cuts its 128x128 "

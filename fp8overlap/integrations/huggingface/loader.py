@@ -24,10 +24,12 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ..._nn import peers
-from ..._nn.dtensors import with_local
+from ..._nn.dtensors import device_for, with_local
+from ..._ops.quantized import quantize
 from ..._torch import local_of
 from .._linear import Fp8Weight
-from . import files, formats, quantizing
+from . import files, formats, quantizing, stacks
+from .regions import child_name, parent_of
 from .report import Report
 from .saving import shard_like
 
@@ -37,7 +39,7 @@ class Request(QuantizationConfigMixin):
     """What ``from_pretrained`` asks of the loader. It is passed as ``quantization_config``."""
 
     quant_method: Any = dataclasses.field(default="fp8overlap", init=False)
-    #: Shards a model on "meta", given the layers that the checkpoint holds in FP8.
+    #: Shards a model on "meta", given the weights that the checkpoint holds in FP8.
     shard: Callable[[nn.Module, Mapping[str, Fp8Weight]], Report]
     quantize: bool
     weights_only: bool
@@ -65,28 +67,42 @@ class ShardLoader(HfQuantizer):
         """Shards the model. This is the first hook that learns how tensors will be renamed."""
         model, request = self._model, self.quantization_config
         _complete(model, self._dtype)
-        scales = (f"{name}.{each}" for name, _ in model.named_modules() for each in formats.SCALES)
-        translate = files.Translation(model, weight_conversions, [*model.state_dict(), *scales])
-        self._entries = translate(files.open_files(self._files, request.weights_only), "meta")
-        fp8 = formats.fp8_layers(model, self._entries)
+        stored = files.open_files(self._files, request.weights_only)
+        keys = [*model.state_dict(), *formats.scale_keys(model)]
+        conversions = [*weight_conversions, *stacks.for_scales(weight_conversions, stored)]
+        self._entries = files.Translation(model, conversions, keys)(stored, "meta")
         files.check_complete(model, self._entries)
+        fp8 = formats.fp8_weights(model, self._entries)
 
         model.parallelize_report = request.shard(model, fp8)
-        self._scale_keys = {
-            f"{name}.{scale}"
-            for name, each in fp8.items()
-            for scale in filter(None, (each.scale, each.input_scale))
-        }
-        quantized = quantizing.prepare_layers(model) if request.quantize and not fp8 else {}
-        self._to_quantize = {f"{name}.weight": each for name, each in quantized.items()}
-        if quantized:
-            model.config.quantization_config = quantizing.config_for(model, quantized)
+        self._scale_keys = _scale_keys(fp8)
+        self._stacked = {key for key, entry in self._entries.items() if entry.pieces}
+        quantizes = request.quantize and not fp8
+        self._to_quantize = quantizing.prepare(model, self._stacked) if quantizes else {}
+        if self._to_quantize:
+            model.config.quantization_config = quantizing.config_for(model, self._to_quantize)
         self._templates = self._expose_plain_tensors(model)
-        for name in fp8 | quantized:  # transformers 5.17 would try to draw FP8 weights at random.
-            model.get_submodule(name)._is_hf_initialized = True
-        unused = model._keys_to_ignore_on_load_unexpected or ()
-        model._keys_to_ignore_on_load_unexpected = {*unused, formats.CACHE_SCALES}
-        return weight_conversions
+        for key in fp8 | self._to_quantize:  # transformers 5.17 would draw FP8 weights at random.
+            model.get_submodule(parent_of(key))._is_hf_initialized = True
+        self._stacking = [each for each in conversions if stacks.is_stacking(each)]
+        self._hide_stacks(model)
+        return [each for each in weight_conversions if not stacks.is_stacking(each)]
+
+    def _hide_stacks(self, model: Any) -> None:
+        """Has transformers skip the experts' tensors in silence. They are read after the others."""
+        quantized = {key: each for key, each in self._to_quantize.items() if key in self._stacked}
+        hidden = (self._stacked | _scale_keys(quantized)) & self._templates.keys()
+        for key in hidden:
+            template = self._templates[key]
+            empty = torch.empty([0] * template.dim(), dtype=self._dtype, device="meta")
+            _put(model, key, _in_role_of(template, empty))
+        self._computed = model._keys_to_ignore_on_load_missing
+        model._keys_to_ignore_on_load_missing = {*(self._computed or ()), *map(re.escape, hidden)}
+        model._keys_to_ignore_on_load_unexpected = {
+            *(model._keys_to_ignore_on_load_unexpected or ()),
+            *stacks.source_patterns(self._stacking),
+            formats.CACHE_SCALES,
+        }
 
     def _expose_plain_tensors(self, model: nn.Module) -> dict[str, DTensor]:
         """Leaves a DTensor only where transformers can read a slice. Returns all DTensors.
@@ -126,24 +142,47 @@ class ShardLoader(HfQuantizer):
         local = local_of(shard_like(values, template)) if is_whole else values
         results = {}
         if fp8 := self._to_quantize.get(key):
-            quantized = quantizing.quantize_slice(local, template, fp8.scaling)
-            local, scale_key = quantized.data, key.removesuffix("weight") + fp8.scale
-            results[scale_key] = with_local(
-                self._templates[scale_key], quantized.scale.contiguous()
-            )
+            layer, scale_key = parent_of(key), child_name(parent_of(key), fp8.scale)
+            local, scales = quantizing.quantize_slice(local, self._model.get_submodule(layer))
+            results[scale_key] = with_local(self._templates[scale_key], scales)
         # Where the model holds a DTensor, transformers wraps the slice by itself.
         return results | {key: with_local(template, local) if is_whole else local}
 
     @torch.no_grad()
     def postprocess_model(self, model: Any, **_: Any) -> None:
         """Turns the plain tensors into DTensors again. Tied ones stay tied."""
+        for key in sorted(self._stacked & self._templates.keys() - self._scale_keys):
+            for name, values in self._read_stack(key).items():
+                _put(model, name, values)
         state, finished = model.state_dict(keep_vars=True), {}
         for key, template in self._templates.items():
             if id(state[key]) not in finished:
                 finished[id(state[key])] = self._finish(key, state[key], template)
             _put(model, key, finished[id(state[key])])
         del model.hf_quantizer
+        model._keys_to_ignore_on_load_missing = self._computed
+        if self._stacked:  # With these, save_pretrained splits the stacks again.
+            model._weight_conversions = [*model._weight_conversions, *self._stacking]
         self._entries = {}  # This closes the files.
+
+    def _read_stack(self, key: str) -> dict[str, torch.Tensor]:
+        """This rank's experts, with their scales if they are quantised here."""
+        entry, template = self._entries[key], self._templates[key]
+        mesh = template.device_mesh
+        local = torch.empty_like(local_of(template), device=device_for(mesh))
+        first = mesh.get_local_rank() * len(local) if _is_sliced(template) else 0
+        if (fp8 := self._to_quantize.get(key)) is None:
+            return {key: with_local(template, entry.read_experts(local, first))}
+        wide, scales = torch.empty_like(local[:1], dtype=self._dtype), []
+        for index in range(len(local)):
+            quantized = quantize(entry.read_experts(wide, first + index)[0], fp8.scaling)
+            local[index] = quantized.data
+            scales.append(quantized.scale)
+        scale_key = child_name(parent_of(key), fp8.scale)
+        return {
+            key: with_local(template, local),
+            scale_key: with_local(self._templates[scale_key], torch.stack(scales)),
+        }
 
     def _finish(self, key: str, values: torch.Tensor, template: DTensor) -> torch.Tensor:
         if key in self._scale_keys:
@@ -186,6 +225,14 @@ def _complete(model: Any, dtype: torch.dtype) -> None:
     model.initialize_weights()
     for module in model.modules():
         vars(module).pop("_is_hf_initialized", None)  # transformers must compute the buffers again.
+
+
+def _scale_keys(weights: Mapping[str, Fp8Weight]) -> set[str]:
+    return {
+        child_name(parent_of(key), scale)
+        for key, each in weights.items()
+        for scale in filter(None, (each.scale, each.input_scale))
+    }
 
 
 def _is_sliced(template: DTensor) -> bool:

@@ -36,6 +36,7 @@ from .saving import mesh_of_model, wrap_saving
 from .sequence import run_on_own_tokens
 
 _LORA_LAYERS = ("peft.tuners.lora.layer.Linear", "peft.tuners.lora.layer.Embedding")
+_ON_PARAMETERS = "peft.tuners.lora.layer.ParamWrapper"
 _TRAINED_COPIES = "peft.utils.other.ModulesToSaveWrapper"
 #: The names under which PEFT's wrappers hold the model's own module.
 _WRAPPED = ("base_layer", "original_module")
@@ -137,6 +138,13 @@ def _refuse(module: object) -> NoReturn:
 
 
 def _check_kind(wrapper: nn.Module) -> None:
+    if qualified_name(wrapper) == _ON_PARAMETERS:
+        raise NotImplementedError(
+            "parallelize: LoRA on the experts of a mixture, or on its router, cannot be sharded. "
+            "PEFT adds it for target_parameters, and in a mixture also for the target_modules "
+            '"all-linear", "gate_proj", "up_proj" and "down_proj". Name only the attention\'s '
+            'layers, as in target_modules=["q_proj", "v_proj", "o_proj"].'
+        )
     if qualified_name(wrapper) not in (*_LORA_LAYERS, _TRAINED_COPIES):
         _refuse(wrapper)
 

@@ -175,10 +175,15 @@ def shard_like(values: torch.Tensor, like: DTensor) -> torch.Tensor:
     return with_local(like, part.to(device, copy=True, memory_format=torch.contiguous_format))
 
 
+def fit_to(given: Any, own: Any) -> Any:
+    """``shard_like``, if ``given`` is the whole of the DTensor ``own``. Otherwise ``given``."""
+    is_plain = isinstance(given, torch.Tensor) and not isinstance(given, DTensor)
+    fits = is_plain and isinstance(own, DTensor) and given.shape == own.shape
+    return shard_like(given, own) if fits else given
+
+
 def _shard_whole_tensors(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
     """A hook that lets ``load_state_dict`` take the state dict of the plain model."""
     for name, own in model.state_dict(prefix=prefix, keep_vars=True).items():
-        given = state.get(name)
-        is_plain = isinstance(given, torch.Tensor) and not isinstance(given, DTensor)
-        if is_plain and isinstance(own, DTensor) and state[name].shape == own.shape:
-            state[name] = shard_like(state[name], own)
+        if name in state:
+            state[name] = fit_to(state[name], own)

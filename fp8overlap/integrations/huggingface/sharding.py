@@ -33,10 +33,10 @@ from . import (
     sequence,
     vocabulary,
 )
-from .experts import EXPERTS, convert_experts
+from .experts import EXPERTS, convert_experts, is_experts, weight_names
 from .plan import WHOLE, Resolved, resolve, sharding_of
 from .recipes import Recipes, check_patterns, check_recipes, recipe_of
-from .regions import head_size, parent_of, share_features
+from .regions import child_name, head_size, parent_of, share_features
 from .report import Report, whole_shares
 from .trial import Examples
 
@@ -112,7 +112,7 @@ class Options(NamedTuple):
 def shard(
     model: nn.Module, mesh: DeviceMesh, options: Options, fp8: Mapping[str, Fp8Weight]
 ) -> Report:
-    """``fp8`` names the layers of a model on "meta" that a checkpoint will fill in FP8."""
+    """``fp8`` names the weights of a model on "meta" that a checkpoint will fill in FP8."""
     world = mesh.size()
     check_patterns(model, options.recipe)
     resolved = resolve(model, options.plan, options.example_inputs, world)
@@ -120,7 +120,7 @@ def shard(
     if options.sequence_parallel and world > 1:
         layout = sequence.check(model, resolved, layout)
     words = vocabulary.find(model, resolved, world) if options.shard_vocab else None
-    if words and words.head in fp8:
+    if words and f"{words.head}.weight" in fp8:
         raise ValueError(
             f"from_pretrained: shard_vocab is set, but {words.head} is FP8. Leave the option out."
         )
@@ -222,10 +222,11 @@ def _convert_layers(
     fp8: Mapping[str, Fp8Weight],
 ) -> dict[str, Sharded]:
     layers = {}
-    for name in dict.fromkeys((*resolved.layers, *fp8)):
+    stored = {parent_of(key): each for key, each in fp8.items() if key.endswith(".weight")}
+    for name in dict.fromkeys((*resolved.layers, *stored)):
         style, recipe = resolved.layers.get(name, WHOLE), recipe_of(name, options.recipe)
-        if name in fp8:
-            recipe = formats.recipe_for(fp8[name], recipe)
+        if name in stored:
+            recipe = formats.recipe_for(stored[name], recipe)
         module, exchange = model.get_submodule(name), None
         features, region = features_of(module), resolved.regions.get(parent_of(name))
         needs = region and region.needs.get(name.rpartition(".")[2])
@@ -238,8 +239,8 @@ def _convert_layers(
             decodes_wide=hasattr(model, "generate"),
         )
         layers[name] = convert(module, sharding, mesh, 0)
-        if name in fp8:
-            expect_fp8(layers[name], fp8[name])
+        if name in stored:
+            expect_fp8(layers[name], "weight", stored[name])
             formats.check_slices(name, layers[name])
     for name, region in resolved.regions.items():
         region.set_attributes(model.get_submodule(name))
@@ -253,9 +254,15 @@ def _convert_experts(
     options: Options,
     fp8: Mapping[str, Fp8Weight],
 ) -> None:
-    for name in resolved.experts:
-        recipe = recipe_of(name, options.recipe)
-        convert_experts(model.get_submodule(name), mesh, recipe, True)
+    """Experts that stay whole are converted too if their weights are FP8."""
+    for name, module in model.named_modules():
+        keys = weight_names(module) if is_experts(module) else ()
+        stored = {key: each for key in keys if (each := fp8.get(child_name(name, key)))}
+        if stored or name in resolved.experts:
+            recipe = recipe_of(name, options.recipe)
+            layer = convert_experts(module, mesh, recipe, name in resolved.experts)
+            for key, each in stored.items():
+                expect_fp8(layer, key, each)
 
 
 def _join_siblings(model: nn.Module, layers: Mapping[str, Sharded], resolved: Resolved) -> None:

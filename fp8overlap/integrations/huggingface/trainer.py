@@ -222,14 +222,17 @@ class _GroupTrainer(Trainer):
 
     def _load_weights(self, paths: list[Path]) -> None:
         """Saving renames and splits some models' tensors. ``Trainer`` would skip those."""
-        model, keys = self.model, self.model.state_dict().keys()
+        model, own = self.model, self.model.state_dict()
         conversions = getattr(model, "_weight_conversions", None)
         translate = files.Translation(
-            model, conversions or get_model_conversion_mapping(model), keys
+            model, conversions or get_model_conversion_mapping(model), own
         )
         entries = translate(files.open_files(paths, weights_only=True), "cpu")
         files.check_complete(model, entries)
-        model.load_state_dict({key: entries[key].tensor for key in keys & entries}, strict=False)
+        # Each stack of experts is cut to this rank's share before the next one is read.
+        keys = own.keys() & entries
+        state = {key: saving.fit_to(entries[key].values(), own[key]) for key in keys}
+        model.load_state_dict(state, strict=False)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         """Writes what a ``Trainer`` of the plain model would, so any number of ranks can resume."""

@@ -1,0 +1,298 @@
+"""transformers' mixtures of experts: sharded, loaded from FP8 checkpoints, and saved again."""
+
+import copy
+import re
+
+import pytest
+import torch
+from support import families
+from support.operations import relative_error
+from torch import nn
+from torch.distributed.tensor import Shard
+
+import fp8overlap as fo
+
+from .test_dtensor import gradient_errors, whole
+from .test_full_size import BOTH, assert_generates_alike, assert_trains_alike
+from .test_huggingface import BF16, FP8_ERROR, converted, tokens
+from .test_lora import assert_adapters_train_alike, on_plain_peft, with_lora
+from .test_pretrained import (
+    INPUT_ERROR,
+    checkpoint,
+    dequantised,
+    edit_config,
+    edit_tensors,
+)
+
+FAMILIES = ["qwen3_moe", "deepseek_v3", "mixtral", "glm4_moe", "gpt_oss"]
+#: The router reads only these features of a token.
+ROUTED = slice(8)
+#: Widths that fill 128x128 blocks on two ranks. DeepSeek's latent layer ends in half a block.
+BLOCKS = {
+    "qwen3_moe": {"head_dim": 128, "num_attention_heads": 2},
+    "deepseek_v3": {
+        "q_lora_rank": 128, "kv_lora_rank": 128, "qk_rope_head_dim": 64, "head_dim": 64,
+        "qk_nope_head_dim": 64, "v_head_dim": 64,
+    },
+}  # fmt: skip
+WIDE = {"hidden_size": 256, "intermediate_size": 256, "moe_intermediate_size": 256}
+
+
+def mixture(family, **changes):
+    """Each token chooses two of eight experts, and rounding cannot change its choice.
+
+    For that, the router reads only features to which the layers add next to nothing.
+    """
+    counts = ("n_routed_experts", "num_experts", "num_local_experts")
+    plain = families.build(
+        family, lambda sizes: {name: 8 for name in counts if name in sizes}
+        | {"num_experts_per_tok": 2, "initializer_range": 0.05, "eos_token_id": None} | changes,
+    )  # fmt: skip
+    with torch.no_grad():
+        for name, parameter in plain.named_parameters():
+            if re.search(r"\.(gate|router)\.weight", name):
+                parameter[:, ROUTED.stop :] = 0
+                parameter.mul_(10)
+            elif name.endswith("router.bias"):
+                parameter.zero_()
+            elif name.endswith("experts.down_proj"):
+                parameter.transpose(1, 1 + (family == "gpt_oss"))[:, ROUTED] *= 1e-3
+            elif re.search(r"(o|down)_proj\.(weight|bias)", name):
+                parameter[ROUTED] *= 1e-3
+    return plain
+
+
+@pytest.mark.ranks(2, 4)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_matches_its_plain_self(device, world, family):
+    plain = mixture(family, router_aux_loss_coef=1.0)
+    for options in ({}, BOTH):
+        plain.config.output_router_logits = True  # The loss then includes the auxiliary one.
+        model, report = converted(plain.train(), device, recipe=BF16, **options)
+        layer = model.model.layers[1]
+        assert report.converted["model.layers.1.self_attn.o_proj"] == "rowwise"
+        assert report.converted["model.layers.1.mlp.experts"] == "experts"
+        assert len(layer.mlp.experts.down_proj.to_local()) == 8 // world
+        assert family != "gpt_oss" or layer.self_attn.sinks.placements == (Shard(0),)
+        assert_trains_alike(model, plain, device, tokens(1))
+        model.config.output_router_logits = plain.config.output_router_logits = False
+        assert_generates_alike(model, plain, device)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(("family", "scaling"), [("qwen3_moe", "delayed"), ("gpt_oss", "row")])
+def test_experts_train_in_fp8(device, family, scaling):
+    plain = mixture(family)
+    recipes = {"*.experts": fo.Recipe(scaling), "*": BF16}
+    model, _ = converted(plain, device, recipe=recipes, **BOTH)
+    assert_trains_alike(model, plain, device, tokens(1), FP8_ERROR)
+    assert gradient_errors(model, plain)["model.layers.1.mlp.experts.down_proj"] > 0.02
+
+
+@pytest.mark.ranks(2)
+def test_experts_follow_a_later_change_of_their_activation(device):
+    plain = mixture("mixtral", num_hidden_layers=1)
+    model, _ = converted(plain, device, recipe=BF16)
+    for each in (plain, model):
+        each.model.layers[0].mlp.experts.act_fn = nn.Tanh()
+    assert_trains_alike(model, plain, device, tokens(1))
+
+
+@pytest.mark.ranks(2)
+def test_experts_with_code_of_their_own_stay_whole_or_are_refused(device):
+    plain = mixture("mixtral", num_hidden_layers=1)
+    experts = plain.model.layers[0].mlp.experts
+
+    class Doubled(type(experts)):
+        def forward(self, *args):
+            return 2 * super().forward(*args)
+
+    experts.__class__ = Doubled
+    with pytest.raises(ValueError, match="style 'experts', but its code is not"):
+        converted(plain, device, plan={"*.experts": "experts"})
+    model, report = converted(plain, device, recipe=BF16)
+    assert "its code is not" in report.left_alone["model.layers.0.mlp.experts"]
+    assert_trains_alike(model, plain, device, tokens(1))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_the_experts_implementation_needs_no_parallelize(device, family):
+    import fp8overlap.integrations.huggingface  # noqa: F401
+
+    plain = mixture(family)
+    model = copy.deepcopy(plain).to(device)
+    model.set_experts_implementation("fp8overlap")
+    assert_trains_alike(model, plain, device, tokens(1), FP8_ERROR)
+    assert gradient_errors(model, plain)["model.layers.1.mlp.experts.down_proj"] > 0.02
+    assert_generates_alike(model, plain, device)
+
+
+def write_published(plain, scaling, folder):
+    """A tensor for each expert, in DeepSeek's format or in that of compressed-tensors.
+
+    The subfolder "exact" gets the same values in FP32.
+    """
+    exact = {}
+
+    def quantise(state):
+        for key in [key for key in state if re.search(r"(proj\w*|w\d)\.weight", key)]:
+            value = state[key]
+            extents = {"block": (128, 128), "channel": (1, value.shape[1]), "tensor": value.shape}
+            rows, cols = extents[scaling]
+            blocks = torch.nn.functional.pad(value, (0, 0, 0, -len(value) % rows))
+            blocks = blocks.unflatten(0, (-1, rows)).unflatten(2, (-1, cols))
+            # Scales that differ by up to four times show any that is misplaced.
+            scale = blocks.abs().amax((1, 3), keepdim=True) / 448
+            scale *= 1 + 3 * torch.rand_like(scale)
+            data = (blocks / scale).to(torch.float8_e4m3fn)
+            state[key], exact[key] = (
+                each.flatten(2).flatten(0, 1)[: len(value)] for each in (data, data.float() * scale)
+            )
+            scale = scale.view(1) if scaling == "tensor" else scale[:, 0, :, 0].clone()
+            state[f"{key}_scale{'_inv' * (scaling == 'block')}"] = scale
+        if plain.config.model_type == "deepseek_v3":  # Its layer for predicting a second token.
+            last = {key: each for key, each in state.items() if ".layers.1." in key}
+            state |= {k.replace("layers.1.", "layers.61."): v.clone() for k, v in last.items()}
+
+    for target, change in ((folder, quantise), (folder / "exact", lambda s: s.update(exact))):
+        plain.save_pretrained(target)
+        edit_tensors(target, change)
+    fp8 = {"type": "float", "num_bits": 8, "symmetric": True}
+    inputs = fp8 | {"strategy": "token", "dynamic": True}
+    group = {"weights": fp8 | {"strategy": scaling}, "input_activations": inputs}
+    config = {"quant_method": "compressed-tensors", "format": "float-quantized"}
+    config |= {"quantization_status": "compressed", "ignore": ["lm_head"]}
+    config["config_groups"] = {"group_0": group | {"targets": ["Linear"]}}
+    if scaling == "block":
+        config = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}
+    edit_config(folder, quantization_config=config)
+
+
+def experts_of(model):
+    return model.model.layers[1].mlp.experts
+
+
+def assert_runs_in_fp8(model, reference, device):
+    experts = experts_of(model)
+    assert {experts.gate_up_proj.dtype, experts.down_proj.dtype} == {torch.float8_e4m3fn}
+    logits = model(tokens(1, device)).logits.cpu()
+    error = relative_error(logits, reference(tokens(1)).logits)
+    assert 0.002 < error < INPUT_ERROR, error
+    assert_generates_alike(model, reference, device, INPUT_ERROR)
+
+
+def small_outputs(family, **changes):
+    return mixture(family, **changes | {"initializer_range": 0.02})
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    ("family", "scaling", "options"),
+    [
+        ("qwen3_moe", "block", BOTH), ("deepseek_v3", "block", {}), ("glm4_moe", "channel", BOTH),
+        ("mixtral", "tensor", {}), ("mixtral", "channel", {"plan": {"*.o_proj": "rowwise_rep"}}),
+    ],
+)  # fmt: skip
+def test_published_checkpoints_stay_in_fp8_and_save_as_they_were(device, family, scaling, options):
+    from safetensors.torch import load_file
+
+    plain = small_outputs(family, **BLOCKS[family] | WIDE if scaling == "block" else {})
+    with checkpoint(lambda folder: write_published(plain, scaling, folder)) as folder:
+        model, info = fo.from_pretrained(folder, output_loading_info=True, **options)
+        assert not any(info.values())
+        assert len(experts_of(model).down_proj.to_local()) == (8 if "plan" in options else 4)
+        model.save_pretrained(folder / "saved")
+        given, saved = (
+            load_file(each / "model.safetensors") for each in (folder, folder / "saved")
+        )
+        given = {key: each for key, each in given.items() if ".layers.61." not in key}
+        torch.testing.assert_close(saved, given, rtol=0, atol=0)
+        reference = type(plain).from_pretrained(folder / "exact")
+        assert_runs_in_fp8(model, reference, device)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    ("family", "scaling"),
+    [pytest.param("mixtral", "row", marks=pytest.mark.cpu), ("qwen3_moe", "block")],
+)
+def test_quantize_stores_experts_that_transformers_loads(device, family, scaling):
+    plain = small_outputs(family, **BLOCKS[family] | WIDE if scaling == "block" else {})
+    with checkpoint(plain.save_pretrained) as folder:
+        model = fo.from_pretrained(folder, quantize=True, recipe=fo.Recipe(scaling))
+        model.save_pretrained(folder / "saved")
+        reference, again = dequantised(folder / "saved"), fo.from_pretrained(folder / "saved")
+    for mine, theirs in zip(*(experts_of(m).parameters() for m in (reference, plain)), strict=True):
+        assert 0.01 < relative_error(mine, theirs) < 0.04
+    assert_runs_in_fp8(model, reference, device)
+    assert torch.equal(again(tokens(1, device)).logits, model(tokens(1, device)).logits)
+
+
+@pytest.mark.ranks(4)
+def test_ranks_may_share_a_block(device):
+    """As the key-value heads of Qwen3's mixtures do on eight ranks."""
+    plain = small_outputs("qwen3_moe", head_dim=64, num_key_value_heads=4, **WIDE)
+    with checkpoint(lambda folder: write_published(plain, "block", folder)) as folder:
+        reference = type(plain).from_pretrained(folder / "exact")
+        assert_runs_in_fp8(fo.from_pretrained(folder), reference, device)
+        model = fo.from_pretrained(folder / "exact", quantize=True, recipe=fo.Recipe("block"))
+    for name in ("model.layers.0.self_attn.k_proj", "model.layers.0.self_attn.o_proj"):
+        expected = fo.quantize(reference.get_submodule(name).weight.detach(), "128x128")
+        assert torch.equal(whole(model.get_submodule(name).weight_scale_inv), expected.scale)
+    assert_runs_in_fp8(model, reference, device)
+
+
+UP = "model.layers.1.mlp.experts.5.up_proj.weight"
+FAULTS = {
+    f"lacks {UP}\\.": lambda state: state.pop(UP),
+    f"lacks {UP}_scale": lambda state: state.pop(f"{UP}_scale"),
+    f"{UP}_scale in .* holds a NaN": lambda state: state[f"{UP}_scale"].fill_(torch.nan),
+    f"{UP} in .* must be stored alike": lambda state: state.update({UP: state[UP].float()}),
+    r"down_proj .* has shape \[7, 64, 96\]": lambda state: state.pop(
+        "model.layers.1.mlp.experts.7.down_proj.weight"
+    ),
+    r"scales of \[8, 2, 2\].*blocks that the gate's rows fill": lambda state: state.update(
+        {key: torch.ones(1, 2) for key in state if re.search(r"experts.*_scale", key)}
+    ),
+}
+
+
+@pytest.mark.cpu
+@pytest.mark.ranks(2)
+def test_a_damaged_checkpoint_names_the_expert():
+    plain = mixture("qwen3_moe")
+    for text, damage in FAULTS.items():
+
+        def write(folder, damage=damage):
+            write_published(plain, "channel", folder)
+            edit_tensors(folder, damage)
+
+        with checkpoint(write) as folder, pytest.raises(ValueError, match=text):
+            fo.from_pretrained(folder)
+
+    def as_mxfp4(folder):
+        mixture("gpt_oss").save_pretrained(folder)
+        edit_config(folder, quantization_config={"quant_method": "mxfp4"})
+
+    with checkpoint(as_mxfp4) as folder, pytest.raises(ValueError, match="quant_method='mxfp4'"):
+        fo.from_pretrained(folder)
+
+
+@pytest.mark.ranks(2)
+def test_lora_trains_the_attention_over_frozen_fp8_experts(device):
+    plain = small_outputs("deepseek_v3")
+    layers = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj"]
+    with checkpoint(lambda folder: write_published(plain, "channel", folder)) as folder:
+        model, reference = (
+            fo.from_pretrained(folder, **BOTH),
+            type(plain).from_pretrained(folder / "exact"),
+        )
+        untouched = fo.from_pretrained(folder)
+    model = with_lora(model, target_modules=layers, lora_alpha=1)
+    assert_adapters_train_alike(model, on_plain_peft(model, reference), device, FP8_ERROR)
+    on_experts = {"target_modules": [], "target_parameters": ["experts.down_proj"]}
+    with pytest.raises(NotImplementedError, match="LoRA on the experts"):
+        with_lora(untouched, **on_experts)
+    with pytest.raises(NotImplementedError, match="LoRA on the experts"):
+        fo.parallelize(with_lora(plain.to(device), **on_experts))
