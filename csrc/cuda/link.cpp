@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "cuda/driver.h"
+#include "cuda/recorder.h"
 #include "cuda/replays.h"
 
 namespace fp8overlap {
@@ -101,10 +102,22 @@ Mailbox* Link::mailbox() const {
   return mailbox_;
 }
 
+bool Link::captured() const {
+  const std::lock_guard lock(recordings_mutex_);
+  const auto is_alive = [](const auto& life) { return !life.expired(); };
+  return captured_ || std::any_of(recordings_.begin(), recordings_.end(), is_alive);
+}
+
 void Link::enter(cudaStream_t stream) {
   DeviceGuard guard(device_);
   capture_ = capture_id(stream);
-  captured_ |= capture_ != 0;
+  if (const auto life = Recorder::life_of_recording(); !life.expired()) {
+    const std::lock_guard lock(recordings_mutex_);
+    if (!captured()) recordings_.clear();
+    recordings_.insert(life);
+  } else {
+    captured_ |= capture_ != 0;
+  }
   Mark& mark = (*marks_)[capture_ != 0];
   if (mark.recorded && mark.capture == capture_ && mark.stream != stream) mark.event.hold(stream);
 }

@@ -4,6 +4,8 @@
 #include <array>
 #include <deque>
 #include <memory>
+#include <mutex>
+#include <set>
 #include <vector>
 
 #include "cuda/runtime.h"
@@ -52,7 +54,8 @@ class Link {
   // After a call that raised half way: its memory must not be reused before its steps have run.
   void abandon(cudaStream_t stream) noexcept;
   bool idle();
-  bool captured() const { return captured_; }
+  // Whether a CUDA graph may still replay one of its calls.
+  bool captured() const;
   // Whether an attempt of the latest call gave up. That call must have ended.
   bool gave_up() const;
 
@@ -90,7 +93,10 @@ class Link {
   std::deque<Event> events_;
   std::unique_ptr<std::array<Mark, 2>> marks_;
   unsigned long long capture_ = 0;
+  // A user's graph may live for ever. The end of a Recorder's graph is known.
   bool captured_ = false;
+  std::set<std::weak_ptr<void>, std::owner_less<>> recordings_;
+  mutable std::recursive_mutex recordings_mutex_;
 };
 
 }  // namespace fp8overlap

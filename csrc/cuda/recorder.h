@@ -15,10 +15,14 @@ class Recorder {
   bool end();
   void replay(cudaStream_t stream) const;
   // Replays that have been queued still run.
-  void forget() { graph_.reset(); }
+  void forget() { graph_.reset(), life_.reset(); }
+
+  // Expires with the graph that this thread is recording. Empty if no Recorder is at work.
+  static std::weak_ptr<void> life_of_recording();
 
  private:
   int device_;
+  std::shared_ptr<void> life_;
   Owned<cudaStream_t> stream_{nullptr, cudaStreamDestroy};
   Owned<cudaGraphExec_t> graph_{nullptr, cudaGraphExecDestroy};
 };

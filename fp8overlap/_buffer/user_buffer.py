@@ -147,6 +147,10 @@ class UserBuffer:
             raise RuntimeError(f"{name}: the buffer is closed. Create a new UserBuffer.")
         return self._transport
 
+    def _has_failed(self) -> bool:
+        """Whether the next call would raise, or would have to set the buffer up again."""
+        return self._transport not in open_transports or self._transport.control.failed
+
     def _refuse(self, name: str, error: BaseException) -> None:
         """Tells the peers that this rank raised before it began the call."""
         if torch.compiler.is_compiling():

@@ -5,10 +5,12 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from support.graphs import replays
 from support.operations import relative_error
 from torch import nn
 
+import fp8overlap as fo
 from fp8overlap.integrations.huggingface import decoding
 
 from .test_huggingface import BF16, VOCABULARY, converted, tiny
@@ -181,9 +183,10 @@ def test_what_a_graph_would_skip_runs_eagerly(device):
     assert generated(model, device, do_sample=True)[1] == NEW - 2
 
     calls = []
-    with model.model.norm.register_forward_hook(lambda *_: calls.append(1)):
+    watched = model.model.norm if dist.get_rank() else nn.Identity()  # One rank's hook counts.
+    with watched.register_forward_hook(lambda *_: calls.append(1)):
         result, count = generated(model, device)
-    assert (count, len(calls)) == (0, NEW)
+    assert (count, len(calls)) == (0, NEW * dist.get_rank())
     assert_right(result, plain)
     model.model.layers[0].mlp.act_fn, Counting.calls = Counting(), 0
     assert (generated(model, device)[1], Counting.calls) == (0, NEW)
@@ -205,7 +208,7 @@ def test_a_step_that_waits_for_the_gpu_runs_eagerly_and_spoils_nothing(device):
 
 @pytest.mark.gpu
 @pytest.mark.ranks(1, 2)
-def test_fp8_weights_and_a_sharded_vocabulary_are_replayed(device):
+def test_fp8_weights_and_a_sharded_vocabulary_are_replayed(device, world):
     model, _ = converted(attentive(), device, shard_vocab=True)
     for layer in model.modules():
         getattr(layer, "quantize_weight_", lambda: None)()
@@ -214,3 +217,24 @@ def test_fp8_weights_and_a_sharded_vocabulary_are_replayed(device):
         generated(model, device, disable_compile=True),
     )
     assert count == NEW - 2 and torch.equal(logits_of(result), logits_of(eager))
+    # No graph is left, so the buffer can be freed with its group.
+    assert world == 1 or not fo.shared_buffer()._transport.link.captured
+
+
+@pytest.mark.ranks(2)
+def test_a_failed_buffer_ends_the_replays_with_its_error(device):
+    model, _ = converted(attentive(num_hidden_layers=1), device, recipe=BF16)
+    lengths = []
+
+    def processor(ids, scores):
+        lengths.append(ids.shape[1])
+        if len(lengths) == 3:
+            scores.cpu()
+            dist.barrier()
+            fo.shared_buffer()._transport.fail("a call", RuntimeError("on purpose"))
+        return scores
+
+    with pytest.raises(fo.PeerError, match="on purpose"):
+        generated(model, device, logits_processor=[processor])
+    assert len(lengths) == 3
+    assert generated(model, device)[1] == NEW - 2

@@ -101,6 +101,14 @@ def decoding_steps_trusted(model: nn.Module) -> Iterator[None]:
         entry.is_generating = before
 
 
+def are_alike(answer: bool, ranks: peers.Peers, device: torch.device) -> bool:
+    """Whether all ranks give the same answer."""
+    if ranks.world == 1:
+        return True
+    answers = _gather(torch.full((1,), answer, dtype=torch.uint8, device=device), ranks)
+    return bool((answers == answer).all())
+
+
 def check_generated(tokens: torch.Tensor, ranks: peers.Peers) -> None:
     if not _agree([tokens], ranks):
         raise ValueError(

@@ -21,8 +21,10 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from ... import _torch
+from ..._buffer.registry import buffer_of
+from ..._nn import peers
 from .._wrapping import wrap_forward, wrap_method
-from . import graphs, replayable
+from . import batches, graphs, replayable
 
 if TYPE_CHECKING:
     from .fixed_cache import FixedCache
@@ -67,8 +69,8 @@ def _note_cache(
 ) -> Any:
     result = method(generation_config, model_kwargs, generation_mode, *args, **kwargs)
     decoder = _current.get()
-    if decoder and decoder.model is model and generation_mode in _MODES:
-        decoder.expect(generation_config, model_kwargs)
+    if decoder and decoder.model is model:
+        decoder.expect(generation_config, model_kwargs, generation_mode)
     return result
 
 
@@ -112,7 +114,7 @@ class _Decoder:
     """The state of one call of ``generate``."""
 
     def __init__(self, model: Any, mesh: DeviceMesh) -> None:
-        self.model, self._mesh = model, mesh
+        self.model, self._mesh, self._ranks = model, mesh, peers.identify(mesh)
         #: The cache that transformers' loop passes on. None if its calls are left alone.
         self._cache: Any = None
         self._cache_name, self._max_length, self._may_record = "", 0, False
@@ -121,13 +123,17 @@ class _Decoder:
         self._graph: graphs.Graph | None = None
         self._is_recorded = False
 
-    def expect(self, config: Any, model_kwargs: dict[str, Any]) -> None:
-        from transformers import DynamicCache
+    def expect(self, config: Any, model_kwargs: dict[str, Any], mode: Any) -> None:
+        from .fixed_cache import is_ordinary
 
-        names = [name for name, each in model_kwargs.items() if type(each) is DynamicCache]
-        if len(names) == 1 and not config.is_assistant:
+        names = [name for name, each in model_kwargs.items() if is_ordinary(each)]
+        if mode not in _MODES or config.is_assistant:
+            self.stop("it does not add one token a step to each sequence")
+        elif len(names) != 1:
+            self.stop("its cache is no ordinary dynamic one")
+        else:
             self._cache_name, self._cache = names[0], model_kwargs[names[0]]
-            self._max_length, self._may_record = config.max_length, not config.disable_compile
+            self._max_length, self._may_record = config.max_length or 0, not config.disable_compile
 
     def stop(self, reason: str = "") -> None:
         """Leaves all further calls alone."""
@@ -143,8 +149,14 @@ class _Decoder:
             return False
         if not self._adds_one_token(kwargs):
             return False
+        device = kwargs["input_ids"].device
         if self._inputs is None:
             reason = self._obstacle(kwargs)
+            # NCCL needs all ranks to record a collective, or none.
+            if not batches.are_alike(self._may_record and not reason, self._ranks, device):
+                reason = reason or "another rank does"
+        elif self._ranks.world > 1 and buffer_of(self._ranks.name, device)._has_failed():
+            reason = "the ranks' buffer has failed"  # The layers' own calls say why.
         elif not self._inputs.fit(kwargs):
             reason = "the cache or the model's arguments were changed between two steps"
         else:
@@ -166,14 +178,12 @@ class _Decoder:
         return bool(length and is_like_the_loop and not torch.is_grad_enabled())
 
     def _obstacle(self, kwargs: dict[str, Any]) -> str:
-        from .fixed_cache import can_stand_in
+        from .fixed_cache import is_even
 
         for name in ("output_attentions", "output_hidden_states", "output_router_logits"):
             if kwargs.get(name) or getattr(self.model.config, name, False):
                 return f"{name} is set"
-        if not can_stand_in(self._cache) or (
-            kwargs.get(_MASK) is not None and kwargs[_MASK].dim() != 2
-        ):
+        if not is_even(self._cache) or (kwargs.get(_MASK) is not None and kwargs[_MASK].dim() != 2):
             return "its cache or its mask is of an unusual kind"
         return replayable.obstacle(self.model)
 

@@ -21,17 +21,17 @@ from transformers.cache_utils import (
 from ..._ops.attention import NewToken
 
 
-def can_stand_in(cache: Any) -> bool:
-    """Whether it is an ordinary cache, all of whose layers have seen the same tokens."""
-    if type(cache) is not DynamicCache or cache.offloading or not cache.get_seq_length():
+def is_ordinary(cache: Any) -> bool:
+    """Whether it is a dynamic cache that holds only keys and values, on the model's device."""
+    if type(cache) is not DynamicCache or cache.offloading:
         return False
-    layers: list[Any] = cache.layers
-    return all(
-        type(layer) in (DynamicLayer, DynamicSlidingWindowLayer)
-        and layer.get_seq_length() == cache.get_seq_length()
-        and not getattr(layer, "record_past", False)
-        for layer in layers
-    )
+    return all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in cache.layers)
+
+
+def is_even(cache: Any) -> bool:
+    """Whether all layers of an ordinary cache have seen the same tokens, and keep no older ones."""
+    lengths = {layer.get_seq_length() for layer in cache.layers}
+    return len(lengths) == 1 and not any(vars(each).get("record_past") for each in cache.layers)
 
 
 class FixedLayer(CacheLayerMixin):

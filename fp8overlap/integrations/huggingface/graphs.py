@@ -50,6 +50,8 @@ class Graph:
         return self._result
 
     def give_back(self) -> None:
+        """It waits for the replays, so that the memory that they use can be freed afterwards."""
+        torch.cuda.current_stream(self._device).synchronize()
         self._recorder.forget()
         self._result = None
         _idle[self._device].append(self)
