@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import argparse
 import statistics
+import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -52,12 +53,14 @@ def build(variant: str, options: argparse.Namespace, device: torch.device) -> An
     torch.manual_seed(0)
     with device:
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    if variant in ("fp8", "16-bit"):
-        fo.parallelize(model, recipe=fo.Recipe("block"))
-    for module in model.modules() if variant == "fp8" else ():
-        if hasattr(module, "quantize_weight_"):
-            module.quantize_weight_()
-    return model
+    if variant == "16-bit":
+        fo.parallelize(model)
+    if variant != "fp8":
+        return model
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        del model
+        return fo.from_pretrained(folder, quantize=True, recipe=fo.Recipe("block"))
 
 
 def call_us(model: Any, variant: str, ids: torch.Tensor, new_tokens: int) -> float:
