@@ -98,17 +98,18 @@ class Rotation(NamedTuple):
                 f"{_NAME}: the queries are {query.dtype} and the keys {key.dtype}; both must have "
                 "one type of bfloat16, float16 or float32."
             )
-        size, tokens = self.head_dim, tuple(query.shape[:-1])
-        fits = 0 < size <= MAX_HEAD_DIM and len(tokens) == 2
+        size = self.head_dim
+        fits = 0 < size <= MAX_HEAD_DIM and query.dim() == 3
         for names, each in zip(_PARTS, (query, key), strict=True):
-            fits = fits and each.shape[:-1] == tokens and each.shape[-1] % size == 0
+            fits = fits and each.shape[:-1] == query.shape[:-1] and each.shape[-1] % size == 0
             if self.normalizes:
                 fits = fits and tensors[names.x].shape == each.shape
                 fits = fits and tensors[names.weight].shape == (size,)
         if fits and "cos" in tensors:
-            *positions, width = shape = tensors["cos"].shape
-            fits = tensors["sin"].shape == shape and 0 < width <= size and width % 2 == 0
-            fits = fits and positions in ([*tokens], [1, tokens[1]])
+            shape = tensors["cos"].shape
+            fits = len(shape) == 3 and tensors["sin"].shape == shape and shape[1] == query.shape[1]
+            fits = fits and (shape[0] == 1 or shape[0] == query.shape[0])
+            fits = fits and 0 < shape[2] <= size and shape[2] % 2 == 0
         if not fits:
             found = ", ".join(f"{name} {list(each.shape)}" for name, each in tensors.items())
             raise ValueError(
