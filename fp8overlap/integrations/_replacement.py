@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import enum
+import functools
 import inspect
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
@@ -61,7 +62,7 @@ class Guard(NamedTuple):
                 return False
         for path, expected in self.settings:
             value = setting_of(module, path)
-            if value is expected:
+            if value is expected or _is_same_partial(value, expected):
                 continue
             if (
                 not (isinstance(expected, _VALUES) and isinstance(value, _VALUES))
@@ -69,6 +70,14 @@ class Guard(NamedTuple):
             ):
                 return False
         return self.code.kind.forward is self.code.forward
+
+
+def _is_same_partial(value: Any, expected: Any) -> bool:
+    """The compiler does not know that a partial is itself. transformers' GELU holds one."""
+    if not (isinstance(value, functools.partial) and isinstance(expected, functools.partial)):
+        return False
+    is_same_function = value.func is expected.func
+    return is_same_function and value.args == expected.args and value.keywords == expected.keywords
 
 
 class WrittenOut(nn.Module):

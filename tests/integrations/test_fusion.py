@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import re
 from unittest import mock
 
 import pytest
@@ -66,6 +67,20 @@ def test_norms_rotary_embeddings_and_the_loss_save_nothing_in_fp32(device, famil
     is_torchs = family == "qwen3" and device.type == "cpu"
     assert {shape[-1] for shape in large} == ({plain.config.hidden_size} if is_torchs else set())
     assert relative_error(loss.cpu(), plain(IDS, labels=IDS).loss) < BF16_ERROR
+
+
+@pytest.mark.ranks(2)
+def test_a_compiled_decoder_layer_fuses_what_an_eager_one_does(device):
+    model, _ = converted(tiny("gemma3_text", num_hidden_layers=1), device, recipe=BF16)
+    names = []
+
+    def note(graph, inputs):
+        names.extend(re.findall(r"fp8overlap\.(\w+)_forward", graph.code))
+        return graph
+
+    model.model.layers[0].compile(backend=note, fullgraph=True)
+    model(IDS.to(device), use_cache=False)
+    assert names == ["linear", "rotate_heads", "linear", "norm", "mlp", "norm"]
 
 
 @pytest.mark.ranks(2)

@@ -168,7 +168,9 @@ def _fused_activation(module: Any) -> str | None:
     """The name of the activation if ``fo.experts`` computes what these experts do."""
     if module.has_bias or module.is_transposed or getattr(module, "has_post_expert_norm", False):
         return None
-    if module.has_gate and module._apply_gate.__name__ != "_default_apply_gate":
+    # torch 2.11 compiles a comparison of a bound method's name wrongly.
+    gate = module.__dict__.get("_apply_gate", type(module)._apply_gate)
+    if module.has_gate and gate.__name__ != "_default_apply_gate":
         return None
     if module.act_fn is F.silu:
         return "silu"

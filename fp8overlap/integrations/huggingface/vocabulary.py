@@ -40,6 +40,8 @@ class _ShardedEmbedding(nn.Embedding):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         weight = cast(DTensor, self.weight)
         rows, mesh = weight.to_local(), weight.device_mesh
+        if mesh.size() == 1:
+            return F.embedding(input, rows, self.padding_idx)
         index, is_foreign = _local_ids(input, self.num_embeddings, mesh)
         padding = None
         if self.padding_idx is not None:
