@@ -4,8 +4,9 @@ from typing import TYPE_CHECKING
 
 from ._buffer.user_buffer import UserBuffer
 from ._errors import AlignmentError, PeerError
-from ._nn.experts import Experts, experts, grouped_linear
+from ._nn.experts import Experts, ParallelExperts
 from ._nn.functional import column_parallel_linear, mlp, row_parallel_linear
+from ._nn.grouped_run import experts, grouped_linear
 from ._nn.layers import ColumnParallelLinear, Linear, RowParallelLinear
 from ._nn.mlp import MLP
 from ._nn.peers import shared_buffer
@@ -30,6 +31,7 @@ __all__ = [
     "ColumnParallelLinear",
     "Experts",
     "Linear",
+    "ParallelExperts",
     "PeerError",
     "QuantizedTensor",
     "Recipe",

@@ -24,7 +24,7 @@ GroupedProblem problem_of(const steps::Stack& x, const steps::Stack& weight, con
   GroupedProblem problem{};
   problem.x = in_bytes(x), problem.weight = in_bytes(weight), problem.out = out;
   problem.ends = ends.at<int>(0), problem.num_groups = ends.cols;
-  problem.fast_accum = fast_accum;
+  problem.cols = weight.rows, problem.fast_accum = fast_accum;
   if (weight.in_panels) problem.weight_blocks = num_blocks(weight) / problem.num_groups;
   problem.k_steps = x.in_panels ? problem.weight_blocks * size_of(x.operand.data.type)
                                 : ceil_div(problem.x.operand.data.cols, kBlock);
@@ -45,7 +45,13 @@ void launch(const GroupedProblem& problem, bool hopper, [[maybe_unused]] const s
 }  // namespace
 
 void steps::GroupedGemm::queue(const Context& context) const {
-  launch(problem_of({x}, weight, ends, out, fast_accum), hopper, few_rows, context.stream);
+  GroupedProblem problem = problem_of({x}, weight, ends, out, fast_accum);
+  // The groups' matrices stay as far apart as they were, and each starts further down.
+  auto& [data, scales] = problem.weight.operand;
+  data = data.take_rows(first_col, data.rows - first_col);
+  scales.data = scales.at(first_col);
+  problem.cols = std::min<int64_t>(weight.rows - first_col, out.cols);
+  launch(problem, hopper, few_rows, context.stream);
 }
 
 void steps::GroupedWeightGrad::queue(const Context& context) const {

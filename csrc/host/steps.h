@@ -72,7 +72,8 @@ FO_PART(CastJob, (Source, source)(Target, rowwise)(Target, columnwise)(Matrix, s
 FO_PART(Groups, (int, num_groups)(int, size)(Matrix, ends)(Matrix, choices)(int, top_k));
 FO_PART(Stack, (Operand, operand)(int, rows)(bool, in_panels));
 FO_PART(Spread, (Matrix, rows)(Operand, target));
-FO_PART(FewRows, (int, tile_rows)(Matrix, ids));
+FO_PART(Ids, (Matrix, matrix)(int, num_experts)(int, first));
+FO_PART(FewRows, (int, tile_rows)(Ids, ids));
 FO_PART(ScaleJob, (Matrix, scales)(Groups, groups)(Matrix, target));
 FO_PART(Heads, (Matrix, x)(Matrix, grad)(Matrix, out)(Matrix, weight)(Matrix, weight_sums));
 
@@ -113,12 +114,13 @@ FO_STEP(SplitGemm, (Operand, x)(List<Product>, products)(Matrix, addend)(int, ti
 FO_STEP(Attend, (Matrix, query)(Matrix, keys)(Matrix, values)(Matrix, mask)(Matrix, out)
                 (int, kv_heads)(float, scale)(bool, in_clusters)(Matrix, key)(Matrix, value)
                 (Matrix, position)(int64_t, first_position));
-FO_STEP(Route, (Matrix, ids)(Matrix, ends)(Matrix, rows)(Matrix, choices)(Matrix, counts));
+FO_STEP(Route, (Ids, ids)(Matrix, ends)(Matrix, rows)(Matrix, choices)(Matrix, counts));
 FO_STEP(CheckOffsets, (Matrix, offsets)(Matrix, ends)(Matrix, out));
+FO_STEP(SpreadRows, (Operand, source)(Spread, spread));
 FO_STEP(LargestScales, (List<ScaleJob>, jobs));
 FO_STEP(GroupCast, (Operand, source)(Groups, groups)(Stack, target));
 FO_STEP(GroupedGemm, (Operand, x)(Stack, weight)(Matrix, ends)(Matrix, out)(bool, fast_accum)
-                     (bool, hopper)(FewRows, few_rows));
+                     (bool, hopper)(FewRows, few_rows)(int, first_col));
 FO_STEP(GroupedWeightGrad, (Stack, grad)(Stack, x)(Matrix, ends)(Matrix, out)(bool, fast_accum)
                            (bool, hopper)(bool, accumulate));
 FO_STEP(ActivationGradient, (Activated, source)(Matrix, end)(Matrix, choices)(Matrix, weights)
@@ -131,12 +133,13 @@ FO_STEP(LogSumExpGradient, (Matrix, logits)(Matrix, targets)(Matrix, totals)(Mat
                            (Matrix, chosen_grad)(Matrix, out));
 // clang-format on
 
-using Step = std::variant<RecordEvent, WaitEvent, Begin, Share, Finish, Copy, Signal,
-                          StreamWaitFlag, KernelWaitFlag, Exchange, SmallCollective, Zero, Repack,
-                          Gemm, FusedGemm, Reduce, Rescale, SetScalar, SmallCast, RowCast, Amax,
-                          Cast, NormStatistics, NormGradient, SumRows, UpdateAmaxHistory, NormCast, SplitGemm, Attend, Route,
-                          CheckOffsets, LargestScales, GroupCast, GroupedGemm, GroupedWeightGrad,
-                          ActivationGradient, Combine, RotateHeads, LogSumExp, LogSumExpGradient>;
+using Step =
+    std::variant<RecordEvent, WaitEvent, Begin, Share, Finish, Copy, Signal, StreamWaitFlag,
+                 KernelWaitFlag, Exchange, SmallCollective, Zero, Repack, Gemm, FusedGemm, Reduce,
+                 Rescale, SetScalar, SmallCast, RowCast, Amax, Cast, NormStatistics, NormGradient,
+                 SumRows, UpdateAmaxHistory, NormCast, SplitGemm, Attend, Route, CheckOffsets,
+                 SpreadRows, LargestScales, GroupCast, GroupedGemm, GroupedWeightGrad,
+                 ActivationGradient, Combine, RotateHeads, LogSumExp, LogSumExpGradient>;
 
 // Thousands of schedules are cached, and most of their steps are far smaller than the largest kind.
 // So a schedule holds each step in memory of its own size.

@@ -18,6 +18,7 @@ struct GroupedProblem {
   Matrix out;
   const int* ends;
   int num_groups;
+  int cols;           // Those of the output that are computed.
   int k_steps;        // In a weight gradient, the most that the average group can have.
   int weight_blocks;  // Of each group, if the weight is in panels and `x` is not.
   bool fast_accum, accumulate;
@@ -35,7 +36,7 @@ void launch_portable_gemm(const GroupedProblem& problem, cudaStream_t stream);
 namespace sm90 {
 
 void launch_persistent(const GroupedProblem& problem, cudaStream_t stream);
-void launch_few_rows(const GroupedProblem& problem, int tile_rows, const Matrix& ids,
+void launch_few_rows(const GroupedProblem& problem, int tile_rows, const steps::Ids& ids,
                      cudaStream_t stream);
 
 }  // namespace sm90

@@ -42,16 +42,18 @@ __device__ __forceinline__ void accumulate_counts(int* counts, int num_groups) {
   }
 }
 
-// The expert of one of the choices in `ids`, or what it has in place of a row. It reads past L1, so
-// that a kernel may call it before the previous one has ended.
-__device__ __forceinline__ int expert_of(const Matrix& ids, uint32_t choice, int num_experts) {
-  const uint32_t top_k = ids.cols, token = choice / top_k;
-  if (token >= ids.rows) return kNoRow;
-  const char* at = ids.at<char>(token, choice % top_k);
-  const int64_t id = ids.type == Type::kInt64 ? __ldcg(reinterpret_cast<const int64_t*>(at))
-                                              : __ldcg(reinterpret_cast<const int*>(at));
-  if (id == -1 || id == num_experts) return kNoRow;
-  return id < 0 || id > num_experts ? kBadId : id;
+// The group of one of the choices, or what it has in place of a row. It reads past L1, so that a
+// kernel may call it before the previous one has ended.
+__device__ __forceinline__ int expert_of(const steps::Ids& ids, uint32_t choice, int num_groups) {
+  const Matrix& matrix = ids.matrix;
+  const uint32_t top_k = matrix.cols, token = choice / top_k;
+  if (token >= matrix.rows) return kNoRow;
+  const char* at = matrix.at<char>(token, choice % top_k);
+  const int64_t id = matrix.type == Type::kInt64 ? __ldcg(reinterpret_cast<const int64_t*>(at))
+                                                 : __ldcg(reinterpret_cast<const int*>(at));
+  if (id < -1 || id > ids.num_experts) return kBadId;
+  const int group = id - ids.first;
+  return group >= 0 && group < num_groups ? group : kNoRow;
 }
 
 // Where the scales of one of a stack's matrices start, if those lie one below the other.

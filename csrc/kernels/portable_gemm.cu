@@ -212,7 +212,7 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1)
   Product& product = *reinterpret_cast<Product*>(room);
   if (threadIdx.x == 0) {
     product = {factor_of(problem.x, group.x, group.rows, group.k_steps),
-               factor_of(problem.weight, group.weight, problem.weight.rows, group.k_steps), nullptr,
+               factor_of(problem.weight, group.weight, problem.cols, group.k_steps), nullptr,
                problem.out.take_rows(group.out_top, group.rows), problem.accumulate};
   }
   __syncthreads();

@@ -107,7 +107,7 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 void steps::Route::queue(const Context& context) const {
-  const int num_choices = ids.rows * ids.cols, blocks = counts.rows;
+  const int num_choices = rows.rows * rows.cols, blocks = counts.rows;
   RouteParams params{*this, num_choices,
                      static_cast<int>(ceil_div(num_choices, blocks * kThreads)) * 32};
   for (int launches = blocks > 1 ? 2 : 1; launches; --launches) {

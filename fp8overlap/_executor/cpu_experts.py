@@ -76,15 +76,25 @@ class ExpertMachine(Memory):
         return values
 
     def run_route(self, step: steps.Route) -> None:
-        ids, num_experts = self.tensor(step.ids).flatten(), step.ends.cols
-        is_real = (ids >= 0) & (ids < num_experts)
-        choices = is_real.nonzero().flatten()
-        choices = choices[ids[choices].argsort(stable=True)]
-        rows = torch.where((ids == -1) | (ids == num_experts), steps.NO_ROW, steps.BAD_ID)
+        ids, num_groups = self.tensor(step.ids.matrix).flatten().long(), step.ends.cols
+        groups = ids - step.ids.first
+        is_here = (groups >= 0) & (groups < num_groups)
+        choices = is_here.nonzero().flatten()
+        choices = choices[groups[choices].argsort(stable=True)]
+        rows = torch.where((ids < -1) | (ids > step.ids.num_experts), steps.BAD_ID, steps.NO_ROW)
         rows[choices] = torch.arange(len(choices), device="cpu")
-        self.tensor(step.ends).copy_(ids[is_real].bincount(minlength=num_experts).cumsum(0))
+        self.tensor(step.ends).copy_(groups[is_here].bincount(minlength=num_groups).cumsum(0))
         self.tensor(step.rows).copy_(rows.view(step.rows.rows, -1))
         self.tensor(step.choices)[: len(choices), 0] = choices
+
+    def run_spread_rows(self, step: steps.SpreadRows) -> None:
+        rows, source, target = self.tensor(step.spread.rows), step.source, step.spread.target
+        tokens, choices = (rows >= 0).nonzero(as_tuple=True)
+        pairs = [(source.data, target.data)]
+        if source.scales and target.scales:
+            pairs.append((source.scales.grid, target.scales.grid))
+        for old, new in pairs:
+            self.tensor(new)[rows[tokens, choices]] = self.tensor(old)[tokens]
 
     def run_check_offsets(self, step: steps.CheckOffsets) -> None:
         offsets, out = self.tensor(step.offsets)[0], self.tensor(step.out)
@@ -155,6 +165,7 @@ class ExpertMachine(Memory):
             else:
                 matrix = self.values(_matrix_of(weight, group))
             rows = slice(span.start, span.stop)
+            matrix = matrix[step.first_col :][: step.out.cols]
             out[rows] = _spoil_padding(x[rows] @ matrix.t(), step.out)
 
     def run_grouped_weight_grad(self, step: steps.GroupedWeightGrad) -> None:

@@ -9,7 +9,7 @@ differentiable and compilable, and gives them DTensor parameters, ``main_grad`` 
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -106,13 +106,21 @@ class Passes:
         backward: one with the fields (forward, x_shape, returned, accumulated), whose last two are
             sets of inputs' names. Its property ``histories`` names those that it adds to, and
             ``written`` also the main gradients.
+        prologue: runs before an eager forward call on several ranks. It takes what ``prepared.run``
+            takes, may add tensors, and returns the call to make.
     """
 
     #: Whether the descriptions have ``weight_casts``.
     has_weights = True
 
-    def __init__(self, name: str, forward: type[Any], backward: type[Any]) -> None:
-        self.forward_call, self.backward_call = forward, backward
+    def __init__(
+        self,
+        name: str,
+        forward: type[Any],
+        backward: type[Any],
+        prologue: Callable[[Any, Tensors, str, int], Any] | None = None,
+    ) -> None:
+        self.forward_call, self.backward_call, self._prologue = forward, backward, prologue
         self.forward = Operator(
             f"{name}_forward", forward, autograd=self._derivative, body=_forward
         )
@@ -160,6 +168,8 @@ class Passes:
             if _torch.will_be_recomputed() and type(tensors["x"]) in PLAIN_TYPES:
                 saves = saves or bool(description.roles(tensors).histories)
             call = self.forward_call(description, saves, saves_x)
+            if self._prologue and peers and not traced:
+                call = self._prologue(call, tensors, peers, identity)
             if _needs_operator(tensors):
                 return _dispatch(self.forward, call, tensors, peers, identity)
             drop_stale(tensors)
@@ -170,6 +180,8 @@ class Passes:
         for key in () if saves_x else roles.need_saving:
             saves = saves or given[key].requires_grad
         call = self.forward_call(description, saves or saves_x, saves_x)
+        if self._prologue and peers and not traced:
+            call = self._prologue(call, tensors, peers, identity)
         state = self, call, tensors, owners, peers, identity, roles
         outputs = _apply(state, *map(given.get, roles.names))
         return tensors.update(zip(roles.outputs, outputs))  # noqa: B905

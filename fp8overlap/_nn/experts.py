@@ -1,143 +1,48 @@
-"""``Experts``, ``experts`` and ``grouped_linear``: a mixture's experts on one rank."""
+"""``Experts`` and ``ParallelExperts``: a mixture's experts on one rank, and on several."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
-from .._executor.plan import Tensors
 from .._ops.operands import Input
+from .._ops.overlap import check_method
 from .._ops.quantized import describe_value, quantize
 from .._schedule.expert_steps import MAX_EXPERTS
 from .._schedule.memory import scale_shape
 from .._torch import is_dtensor, local_of
 from . import dtensors, peers, replicas
-from .grouped_block import (
-    DOWN,
-    GATE_UP,
-    ROUTING_WEIGHTS,
-    GroupedBlock,
-    check_weight_type,
-    stack_scales,
-)
-from .grouped_passes import PASSES, check_expert_shapes
+from .grouped_block import DOWN, GATE_UP, check_weight_type, stack_scales
+from .grouped_passes import check_expert_shapes
+from .grouped_run import check_experts_recipe, run_experts, scaling_of
 from .layers import Device
-from .recipe import DEFAULT_RECIPE, Recipe, check_recipe
-from .run import Weight, check_activation, compute_dtype
-from .sharded import ShardedState
+from .own_layer import OwnLayer
+from .recipe import DEFAULT_RECIPE, Recipe
+from .run import Site, Weight, check_activation
 
-ExpertsT = TypeVar("ExpertsT", bound="Experts")
-
-#: A DTensor among the weights must be whole on this rank.
-_WHOLE = dict.fromkeys((GATE_UP, DOWN, "weight"))
+ExpertsT = TypeVar("ExpertsT", bound="ParallelExperts")
 
 
-def experts(
-    x: torch.Tensor,
-    expert_ids: torch.Tensor,
-    expert_weights: torch.Tensor,
-    gate_up_proj: Input,
-    down_proj: Input,
-    *,
-    activation: str = "silu",
-    recipe: Recipe = DEFAULT_RECIPE,
-) -> torch.Tensor:
-    """``Experts`` on the caller's own weights. The result has the shape of ``x``.
+class ParallelExperts(OwnLayer):
+    """A mixture's experts, shared out over ranks: rank r holds the r-th run of whole experts.
 
-    Args:
-        x: [..., hidden].
-        expert_ids: int32 or int64 [..., top_k]. -1 and the number of experts mean no expert. Any
-            other id out of range makes its token's output NaN.
-        expert_weights: floating-point [..., top_k].
-        gate_up_proj: [experts, 2 * ffn, hidden] with the gate's rows first, or [experts, ffn,
-            hidden] without a gate.
-        down_proj: [experts, hidden, ffn]. Both weights may be ``QuantizedTensor``s.
-        activation, recipe: see ``Experts``.
-    """
-    check_activation("experts", activation)
-    tensors = {"x": x, "expert_ids": expert_ids, ROUTING_WEIGHTS: expert_weights}
-    weights = {
-        GATE_UP: Weight.of(gate_up_proj, None, recipe),
-        DOWN: Weight.of(down_proj, None, recipe),
-    }
-    return _run("experts", tensors, weights, recipe, activation)
-
-
-def grouped_linear(
-    x: torch.Tensor, weight: Input, offsets: torch.Tensor, *, recipe: Recipe = DEFAULT_RECIPE
-) -> torch.Tensor:
-    """``F.linear`` with a weight for each run of rows. Returns [rows, N].
-
-    Args:
-        x: [rows, K], sorted by expert. Rows past the last end are not read, and give zeros.
-        weight: [experts, N, K], a tensor or a ``QuantizedTensor``.
-        offsets: int32 [experts], on the device of ``x``: where each expert's rows end. If they
-            decrease or exceed the rows, the whole output is NaN.
-        recipe: see ``Experts``.
-    """
-    weights = {"weight": Weight.of(weight, None, recipe)}
-    return _run("grouped_linear", {"x": x, "offsets": offsets}, weights, recipe, "")
-
-
-def _check_recipe(name: str, recipe: Recipe) -> None:
-    check_recipe(name, recipe)
-    if recipe.scaling == "delayed":
-        raise ValueError(
-            f'{name}: the "delayed" recipe is not offered for experts, whose scales need no '
-            'measuring pass. Use Recipe("tensor").'
-        )
-
-
-def _run(
-    name: str, tensors: Tensors, weights: Mapping[str, Weight], recipe: Recipe, activation: str
-) -> torch.Tensor:
-    _check_recipe(name, recipe)
-    scaling = _scaling_of(name, weights)
-    for key, weight in weights.items():
-        data, scale = weight.data, weight.scale
-        tensors[key] = data
-        main_grad = getattr(data, "main_grad", None)
-        if scale is not None:
-            tensors[f"{key}_scale"] = scale
-        elif main_grad is not None and data.requires_grad and torch.is_grad_enabled():
-            tensors[f"main_grad_{key}"] = main_grad
-    compiles = torch.compiler.is_compiling()
-    owners = dtensors.unwrap(name, tensors, _WHOLE, peers.ALONE, compiles)
-    # Each row of a gradient has a scale of its own, so the range of E5M2 is not needed.
-    precision = recipe._precision._replace(grad_dtype=recipe.grad_dtype or torch.float8_e4m3fn)
-    block = GroupedBlock(
-        name, precision, scaling, compute_dtype(tensors["x"], compiles), activation
-    )
-    if compiles:
-        PASSES.trace(block, tensors, "")
-    else:
-        PASSES.run(block, tensors, owners, "", 0)
-    return tensors["out"]
-
-
-def _scaling_of(name: str, weights: Mapping[str, Weight]) -> str:
-    first, *others = (weight.scaling for weight in weights.values())
-    if others and others != [first]:
-        raise ValueError(
-            f"{name}: quantise both {GATE_UP} and {DOWN} with one scaling, or neither."
-        )
-    return first
-
-
-class Experts(ShardedState):
-    """A mixture's experts: the sum of ``weight * down(activation(gate(x)) * up(x))`` over choices.
-
+    It computes the sum of ``weight * down(activation(gate(x)) * up(x))`` over a token's choices.
     The router is the caller's. No token is dropped, and results repeat bit for bit.
 
     Args:
+        num_experts: those of all ranks, which must divide it.
         hidden_size, ffn_size: the widths of a token, and of one expert.
         gated: without a gate an expert is ``down(activation(up(x)))``.
         activation: "silu", "gelu", "gelu_tanh", "relu" or "relu2" (squared).
         recipe: how to quantise: any but "delayed". Gradients are E4M3 unless it names a type.
+        sequence_parallel: each rank brings its own tokens. Otherwise all bring the same ones.
+        method: "auto"; "sequential", which overlaps nothing; or "split" or "fused", which both
+            send the output in slabs even where it is small.
+        group, sequence_dim, dtensor: as for ``ColumnParallelLinear``.
     """
 
     #: [experts, 2 * ffn, hidden] with the gate's rows first; [experts, ffn, hidden] without a gate.
@@ -156,35 +61,51 @@ class Experts(ShardedState):
         recipe: Recipe = DEFAULT_RECIPE,
         device: Device = None,
         dtype: torch.dtype | None = None,
+        group: object = None,
+        sequence_parallel: bool = True,
+        sequence_dim: int = 0,
+        method: str = "auto",
+        dtensor: bool = True,
     ) -> None:
         super().__init__()
         name, sizes = type(self).__name__, (num_experts, hidden_size, ffn_size)
         check_activation(name, activation)
-        _check_recipe(name, recipe)
-        if (
-            not all(isinstance(size, int) and size > 0 for size in sizes)
-            or num_experts > MAX_EXPERTS
-        ):
+        check_experts_recipe(name, recipe)
+        check_method(name, method)
+        self._join(group, {GATE_UP: 0, DOWN: 0}, "experts", *sizes)
+        world = self.ranks.world
+        are_sizes = all(isinstance(size, int) and size > 0 for size in sizes)
+        if not are_sizes or num_experts > MAX_EXPERTS * world:
             raise ValueError(
                 f"{name}: num_experts, hidden_size and ffn_size are {sizes}; they must be positive "
-                f"integers, with at most {MAX_EXPERTS} experts."
+                f"integers, with at most {MAX_EXPERTS} experts on a rank."
             )
-        self._join(peers.ALONE, {}, "experts", *sizes)
+        if num_experts % world:
+            raise ValueError(
+                f"{name}: num_experts is {num_experts}; it must be a multiple of the {world} "
+                "ranks, which each hold whole experts. Pass a group whose size divides it."
+            )
         self.num_experts, self.hidden_size, self.ffn_size = sizes
-        self.gated, self.activation, self.recipe = gated, activation, recipe
+        self.gated, self.activation, self.recipe, self.method = gated, activation, recipe, method
+        self.sequence_parallel, self.sequence_dim = sequence_parallel, sequence_dim
         shapes = {
             GATE_UP: ((2 if gated else 1) * ffn_size, hidden_size),
             DOWN: (hidden_size, ffn_size),
         }
+        mesh = dtensors.mesh_of(group) if dtensor and world > 1 else None
         for key, shape in shapes.items():
-            self._hold(key, torch.empty(num_experts, *shape, device=device, dtype=dtype), None)
+            local = torch.empty(num_experts // world, *shape, device=device, dtype=dtype)
+            self._hold(key, local, mesh)
         self.reset_parameters()
+
+    def _has_whole_shape(self) -> bool:
+        return len(self.down_proj) == self.num_experts
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
         """Draws each expert's matrices as ``nn.Linear`` draws its weight.
 
-        Under FSDP the ranks' experts differ even if all ranks have one seed. Replicas agree.
+        The ranks' experts differ even if all ranks have one seed. Replicas agree.
         """
         if self.fp8_weights:
             raise RuntimeError(
@@ -195,9 +116,9 @@ class Experts(ShardedState):
             if weight.is_meta:
                 return
             bound, generator = 1 / math.sqrt(weight.shape[-1]), None
-            if is_dtensor(weight):
-                seed = int(torch.randint(2**62, (), device="cpu")) + dtensors.shard_index(weight)
-                generator = torch.Generator(weight.device).manual_seed(seed)
+            if is_dtensor(weight) or self.ranks.world > 1:
+                index = dtensors.shard_index(weight, self.ranks.rank)
+                generator = dtensors.slice_generator(weight.device, index)
             local_of(weight).uniform_(-bound, bound, generator=generator)
         if "_sums_gradients" in vars(self):
             replicas.synchronize(self.parameters())
@@ -206,10 +127,11 @@ class Experts(ShardedState):
     def from_weights(
         cls: type[ExpertsT], gate_up_proj: Input, down_proj: Input, **options: Any
     ) -> ExpertsT:
-        """A layer with copies of all experts' weights, which are as for ``experts``.
+        """A layer with copies of its share of all experts' weights, which are as for ``experts``.
 
-        ``QuantizedTensor``s stay in FP8, and are frozen. ``options`` are the constructor's. Device,
-        type and ``gated`` follow from the weights by default.
+        On several ranks all call it, and rank 0's values count. ``QuantizedTensor``s stay in FP8,
+        and are frozen. ``options`` are the constructor's. Device, type and ``gated`` follow from
+        the weights by default.
         """
         weights = {GATE_UP: gate_up_proj, DOWN: down_proj}
         for key, weight in weights.items():
@@ -223,7 +145,7 @@ class Experts(ShardedState):
             if isinstance(weight, torch.Tensor):
                 check_weight_type("from_weights", key, weight, has_scales=False)
         given = {key: Weight.of(weight, None, DEFAULT_RECIPE) for key, weight in weights.items()}
-        scaling, shape = _scaling_of("from_weights", given), given[DOWN].data.shape
+        scaling, shape = scaling_of("from_weights", given), given[DOWN].data.shape
         check_expert_shapes("from_weights", given[GATE_UP].data.shape, shape)
         device, dtype = options.pop("device", None), options.pop("dtype", None)
         gated = given[GATE_UP].data.shape[1] > shape[2]
@@ -237,12 +159,19 @@ class Experts(ShardedState):
             data, scale = each.data, each.scale
             if scale is None:
                 is_frozen = isinstance(data, nn.Parameter) and not data.requires_grad
-                layer._hold(key, layer._slice(key, data), None, requires_grad=not is_frozen)
+                mesh = getattr(getattr(layer, key), "device_mesh", None)
+                layer._hold(key, layer._share_of(key, data), mesh, requires_grad=not is_frozen)
             else:
                 grid = stack_scales("from_weights", key, data, scale, scaling)
-                scale = scale.reshape(-1, *grid[1:]).expand(grid)
-                layer._store_fp8(key, layer._slice(key, data), layer._slice(key, scale), scaling)
+                scale = layer._share_of(key, scale.reshape(-1, *grid[1:]).expand(grid))
+                layer._store_fp8(key, layer._share_of(key, data), scale, scaling)
         return layer.to(device=device, dtype=dtype)
+
+    def _share_of(self, key: str, stack: torch.Tensor) -> torch.Tensor:
+        """Rank 0's stack travels a share at a time, so that no rank holds a second whole one."""
+        shares = (self._of_rank_0(each) for each in stack.chunk(self.ranks.world))
+        (own,) = (each for rank, each in enumerate(shares) if rank == self.ranks.rank)
+        return own if self.ranks.world > 1 else self._slice(key, own)
 
     def quantize_weight_(self: ExpertsT) -> ExpertsT:
         """For inference: quantises the weights once, and drops the 16-bit copies.
@@ -270,21 +199,63 @@ class Experts(ShardedState):
         return self
 
     def forward(
-        self, x: torch.Tensor, expert_ids: torch.Tensor, expert_weights: torch.Tensor
+        self,
+        x: torch.Tensor,
+        expert_ids: torch.Tensor,
+        expert_weights: torch.Tensor,
+        token_counts: Sequence[int] | None = None,
     ) -> torch.Tensor:
-        """``x`` is [..., hidden], and the ids and weights are [..., top_k]. See ``experts``."""
-        name, weights = type(self).__name__, {}
-        check_activation(name, self.activation)
+        """``x`` is [..., hidden], and the ids and weights are [..., top_k]. See ``experts``.
+
+        ``token_counts`` is each rank's size along ``sequence_dim``, if they differ.
+        """
+        if self._is_doubtful:
+            self._check_ranks()
+        weights = []
         for key in (GATE_UP, DOWN):
             data, form = dtensors.read(self, key, self.ranks, True), self.fp8_weights.get(key)
             scaling, scale = (form.scaling, self._buffers[form.scale]) if form else ("", None)
-            weights[key] = Weight(data, None, self.recipe, scaling=scaling, scale=scale)
-        tensors = {"x": x, "expert_ids": expert_ids, ROUTING_WEIGHTS: expert_weights}
-        return _run(name, tensors, weights, self.recipe, self.activation)
+            weights.append(Weight(data, None, self.recipe, scaling=scaling, scale=scale))
+        layout = self.sequence_parallel, self.sequence_dim, self.method, token_counts
+        site = Site(type(self).__name__, self.ranks, *layout, self._serial)
+        tokens = x, expert_ids, expert_weights
+        return run_experts(site, tokens, weights, self.recipe, self.activation)
 
     def extra_repr(self) -> str:
-        return (
+        text = (
             f"num_experts={self.num_experts}, hidden_size={self.hidden_size}, "
             f"ffn_size={self.ffn_size}, gated={self.gated}, activation={self.activation!r}, "
             f"scaling={self.recipe.scaling!r}"
+        )
+        if isinstance(self, Experts):
+            return text
+        place = f"rank {self.ranks.rank} of {self.ranks.world}"
+        return f"{text}, {place}, sequence_parallel={self.sequence_parallel}"
+
+
+class Experts(ParallelExperts):
+    """All of a mixture's experts on this rank. The arguments are those of ``ParallelExperts``."""
+
+    def __init__(
+        self,
+        num_experts: int,
+        hidden_size: int,
+        ffn_size: int,
+        *,
+        gated: bool = True,
+        activation: str = "silu",
+        recipe: Recipe = DEFAULT_RECIPE,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(
+            num_experts,
+            hidden_size,
+            ffn_size,
+            gated=gated,
+            activation=activation,
+            recipe=recipe,
+            device=device,
+            dtype=dtype,
+            group=peers.ALONE,
         )

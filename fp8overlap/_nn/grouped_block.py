@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,9 +12,12 @@ import torch
 from .._executor.plan import Tensors
 from .._executor.types import FP8_DTYPES, TYPES, WIDE_DTYPES
 from .._ops.arguments import Arguments, Result
+from .._ops.tokens import Tokens
 from .._schedule.expert_steps import MAX_EXPERTS, Stack
 from .._schedule.grouped import Arena, Arithmetic, GroupedWeight
 from .._schedule.memory import BLOCK, Operand, Scales, Type, scale_shape
+from .._schedule.parallel_experts import Journey
+from .._schedule.shards import Shards
 from .._schedule.steps import Schedule
 from .autograd import Input, Roles
 from .recipe import Precision
@@ -34,6 +38,12 @@ class GroupedBlock(NamedTuple):
     out_dtype: torch.dtype
     #: Empty for ``grouped_linear``.
     activation: str
+    tokens: Tokens
+    #: Whether each of several ranks brings only its own tokens.
+    gathers: bool
+    method: str
+    #: The room for this rank's rows, if they have been counted. With 0 every choice has room.
+    num_rows: int = 0
 
     @property
     def weights(self) -> tuple[str, ...]:
@@ -56,11 +66,26 @@ class GroupedBlock(NamedTuple):
         types = TYPES[self.precision.grad_dtype], TYPES[self.wide_dtype]
         return Arithmetic(self.scaling, *types, self.precision.fast_accum)
 
+    def num_tokens(self, x_shape: Sequence[int]) -> int:
+        """Those of all ranks."""
+        shape = self.tokens.gathered(self.name, x_shape) if self.gathers else x_shape
+        return math.prod(shape[:-1])
+
+    def journey(self, x_shape: Sequence[int]) -> Journey:
+        if self.gathers:  # No token depends on another, so their order does not matter.
+            shards = Shards(self.tokens.shards(self.tokens.gathered(self.name, x_shape)).rows)
+        else:
+            shards = Shards.cut(self.num_tokens(x_shape), self.tokens.world)
+        return Journey(shards, self.gathers, self.method)
+
     def roles(self, tensors: Tensors) -> Roles:
         return _roles(self.weights, bool(self.weight_scaling), *tensors)
 
     def weight_casts(self) -> list[CastWeights]:
-        return [CastWeights(self)] if self.scaling and not self.weight_scaling else []
+        if not self.scaling or self.weight_scaling:
+            return []
+        # The casts do not depend on the tokens, so calls with other counts share them.
+        return [CastWeights(self._replace(tokens=self.tokens._replace(counts=None)))]
 
     def check_weights(self, tensors: Tensors) -> None:
         for key in self.weights:
@@ -73,6 +98,14 @@ class GroupedBlock(NamedTuple):
                 )
             if self.weight_scaling:
                 stack_scales(self.name, key, weight, tensors[f"{key}_scale"], self.weight_scaling)
+
+    def shaped_weights(self, tensors: Tensors) -> list[GroupedWeight]:
+        """Weights that have only their shapes, for laying out their casts."""
+        stacks = [
+            Stack(Operand(Arena("").matrix(count * rows, cols, Type.BF16)), rows)
+            for count, rows, cols in (tensors[key].shape for key in self.weights)
+        ]
+        return [GroupedWeight(each, self.arithmetic) for each in stacks]
 
     def planned_weights(self, arguments: Arguments) -> list[GroupedWeight]:
         """The weights as the planners take them, with their casts if those are cached."""
@@ -170,9 +203,8 @@ class CastWeights(NamedTuple):
     def results(self, tensors: Tensors) -> dict[str, Result]:
         self.block.check_weights(tensors)
         cache = Arena(CACHED)
-        for count, rows, cols in (tensors[key].shape for key in self.weights):
-            given = Stack(Operand(Arena("").matrix(count * rows, cols, Type.BF16)), rows)
-            GroupedWeight(given, self.block.arithmetic).with_cache(cache)
+        for weight in self.block.shaped_weights(tensors):
+            weight.with_cache(cache)
         return {CACHED: Result((cache.num_bytes,), torch.uint8)}
 
     def plan(self, arguments: Arguments) -> Schedule:

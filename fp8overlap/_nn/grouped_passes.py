@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,33 +9,42 @@ import torch
 
 from .._executor.plan import Tensors
 from .._executor.types import INDEX_TYPES, TYPES, WIDE_DTYPES
+from .._ops import prepared
 from .._ops.arguments import Arguments, Result, check_devices
 from .._ops.operators import Sizes
-from .._schedule import experts, grouped
+from .._schedule import experts, grouped, parallel_experts
 from .._schedule.builder import Builder
-from .._schedule.grouped import Arena, WeightGradient
+from .._schedule.expert_steps import Ids, Stack
+from .._schedule.experts import Incoming, Mixture, Outgoing
+from .._schedule.grouped import HANDED_ON, Arena, WeightGradient
 from .._schedule.memory import Operand, Segments, Type, View
 from .._schedule.sources import Activation
 from .._schedule.staging import padded
 from .._schedule.steps import MAIN, Move, Schedule
-from .autograd import Passes, check_backward_tensors
-from .grouped_block import DOWN, GATE_UP, HIDDEN, ROUTING_WEIGHTS, SAVED, GroupedBlock
+from .autograd import check_backward_tensors
+from .grouped_block import CACHED, DOWN, GATE_UP, HIDDEN, ROUTING_WEIGHTS, SAVED, GroupedBlock
 
 _MAX_ROWS = 2**31 - 1
 
 
-class Saved(NamedTuple):
-    """What forward leaves for backward in one tensor of bytes."""
+class Layout(NamedTuple):
+    """Where forward puts what backward needs, and what it computes while the tokens travel."""
 
     #: None for ``grouped_linear``.
     routing: experts.Routing | None
-    #: The input in FP8, if the first weight may want a gradient.
+    #: All ranks' routing weights, if they are gathered.
+    routing_weights: View | None
+    #: The cast input, if it is gathered or the first weight may want a gradient.
     x: Operand | None
     #: With the "tensor" recipe, a column for each weight: see ``GroupedWeight``.
     largest_scales: list[View]
+    #: The weights that are cast early.
+    casts: list[Stack]
 
 
 class GroupedForward(NamedTuple):
+    """The whole forward pass; or its second call, if the block's rows have been counted."""
+
     block: GroupedBlock
     #: Whether a backward pass may follow, and whether that may want the first weight's gradient.
     saves: bool
@@ -48,9 +56,9 @@ class GroupedForward(NamedTuple):
 
     @property
     def keeps_x(self) -> bool:
-        return self.saves_x and not self.block.scaling
+        return self.saves_x and not (self.block.scaling or self.block.gathers)
 
-    def results(self, tensors: Tensors) -> dict[str, Result]:
+    def check(self, tensors: Tensors) -> None:
         block, x = self.block, tensors["x"]
         if x.dtype not in WIDE_DTYPES:
             raise TypeError(
@@ -59,82 +67,135 @@ class GroupedForward(NamedTuple):
         check_devices(self.name, {key: each for key, each in tensors.items() if "main_" not in key})
         block.check_weights(tensors)
         (_check_experts if block.activation else _check_grouped_linear)(self.name, tensors)
+        if block.tokens.counts is not None and not block.gathers:
+            block.tokens.scattered(self.name, x.shape)
+
+    def results(self, tensors: Tensors) -> dict[str, Result]:
+        self.check(tensors)
+        block, x = self.block, tensors["x"]
         out = Result((*x.shape[:-1], tensors[block.weights[-1]].shape[1]), block.out_dtype)
-        return {"out": out, **self.saved_results(tensors, x.shape)}
+        saved = self.saved_results(tensors, x.shape)
+        return {"out": out, **{key: each for key, each in saved.items() if key not in tensors}}
 
     def saved_results(self, tensors: Tensors, x_shape: Sequence[int]) -> dict[str, Result]:
         if not self.saves:
             return {}
-        self._lay_out(arena := Arena(SAVED), tensors, x_shape)
+        self.lay_out(arena := Arena(SAVED), Arena(""), tensors, x_shape)
         results = {SAVED: Result((arena.num_bytes,), torch.uint8)}
         if self.block.activation:
-            results[HIDDEN] = Result(_hidden_shape(tensors), self.block.wide_dtype)
+            results[HIDDEN] = Result(self._hidden_shape(tensors, x_shape), self.block.wide_dtype)
         return results
 
-    def _lay_out(self, arena: Arena, tensors: Tensors, x_shape: Sequence[int]) -> Saved:
-        block, tokens = self.block, math.prod(x_shape[:-1])
-        count, routing, x, largest = tensors[block.weights[0]].shape[0], None, None, []
+    def num_choices(self, tensors: Tensors, x_shape: Sequence[int]) -> int:
+        return self.block.num_tokens(x_shape) * tensors[ROUTING_WEIGHTS].shape[-1]
+
+    def _hidden_shape(self, tensors: Tensors, x_shape: Sequence[int]) -> tuple[int, int]:
+        """That of gate and up's output."""
+        rows = self.block.num_rows or self.num_choices(tensors, x_shape)
+        return rows, padded(tensors[GATE_UP].shape[1])
+
+    def lay_out(
+        self, saved: Arena, passing: Arena, tensors: Tensors, x_shape: Sequence[int]
+    ) -> Layout:
+        """What is not saved goes into ``passing``."""
+        block, tokens = self.block, self.block.num_tokens(x_shape)
+        count, arena = tensors[block.weights[0]].shape[0], saved if self.saves else passing
+        routing = factors = x = None
+        largest, casts = [], []
         if block.activation:
             top_k = tensors[ROUTING_WEIGHTS].shape[-1]
             routing = experts.Routing.lay_out(arena, tokens, top_k, count)
+            factors = arena.matrix(tokens, top_k, Type.FP32) if block.gathers else None
         if self.saves and block.scaling == "tensor":
             largest = [arena.matrix(count, 1, Type.FP32) for _ in block.weights]
-        if self.saves_x and block.scaling:
-            x = block.arithmetic.input_rows(arena, tokens, x_shape[-1])
-        return Saved(routing, x, largest)
+        if block.gathers or (self.saves_x and block.scaling):
+            x = block.arithmetic.input_rows(saved if self.saves_x else passing, tokens, x_shape[-1])
+        if (block.gathers or block.num_rows) and block.weight_casts() and CACHED not in tensors:
+            casts = [each.lay_out_forward(passing) for each in block.shaped_weights(tensors)]
+        return Layout(routing, factors, x, largest, casts)
 
     def planned(
-        self, arguments: Arguments, builder: Builder, x_shape: Sequence[int]
-    ) -> tuple[experts.Mixture | grouped.SortedRows, list[Move]]:
-        """The block as the planners take it, and the moves that save its cached weights' scales."""
-        block, tensors, scratch = self.block, arguments.tensors, grouped.Scratch(builder)
+        self, arguments: Arguments, passing: Arena, x_shape: Sequence[int], hidden: Arena
+    ) -> tuple[Mixture | grouped.SortedRows, list[Move]]:
+        """The block as the planners take it, and the moves that save its cached weights' scales.
+
+        The output of gate and up goes into ``hidden``, unless the call has a tensor for it.
+        """
+        block, tensors = self.block, arguments.tensors
         if self.saves:  # Saved-tensor hooks may bring it back with other strides or alignment.
             arguments.matrix(SAVED, torch.uint8, dense=True)
-        saved = self._lay_out(Arena(SAVED) if self.saves else scratch, tensors, x_shape)
-        x = Operand(arguments.matrix("x")) if self.keeps_x else saved.x
+        layout = self.lay_out(Arena(SAVED), passing, tensors, x_shape)
+        x = Operand(arguments.matrix("x")) if self.keeps_x else layout.x
         weights, moves = block.planned_weights(arguments), []
-        for index, (weight, kept) in enumerate(zip(weights, saved.largest_scales, strict=False)):
+        for index, (weight, kept) in enumerate(zip(weights, layout.largest_scales, strict=False)):
             if weight.largest_scales:  # A checkpoint's backward pass may lack the cache.
                 moves.append(Move(Segments(weight.largest_scales), Segments(kept)))
             else:
                 weights[index] = weight._replace(largest_scales=kept)
-        if saved.routing is None:
-            return grouped.SortedRows(
-                arguments.matrix("offsets", torch.int32), weights[0], x
-            ), moves
-        if self.saves:
-            hidden = arguments.matrix(HIDDEN, block.wide_dtype, dense=True)
+        for index, cast in enumerate(layout.casts):
+            weights[index] = weights[index]._replace(early=cast)
+        if layout.routing is None:
+            offsets = arguments.matrix("offsets", torch.int32)
+            return grouped.SortedRows(offsets, weights[0], x), moves
+        if HIDDEN in arguments:
+            outputs = arguments.matrix(HIDDEN, block.wide_dtype, dense=True)
         else:
-            hidden = scratch.matrix(*_hidden_shape(tensors), TYPES[block.wide_dtype])
-        activation, factors = (
-            Activation[block.activation.upper()],
-            arguments.matrix(ROUTING_WEIGHTS),
-        )
-        mixture = experts.Mixture(
-            weights[0], weights[1], activation, factors, saved.routing, x, hidden
-        )
-        return mixture, moves
+            outputs = hidden.matrix(*self._hidden_shape(tensors, x_shape), TYPES[block.wide_dtype])
+        activation = Activation[block.activation.upper()]
+        factors = layout.routing_weights or arguments.matrix(ROUTING_WEIGHTS)
+        rest = factors, layout.routing, x, outputs, block.tokens.world
+        return Mixture(weights[0], weights[1], activation, *rest), moves
 
-    def plan(self, arguments: Arguments) -> Schedule:
-        builder, tensors = arguments.builder(num_gemm_streams=0), arguments.tensors
+    def own_arguments(self, arguments: Arguments) -> parallel_experts.Dispatch:
+        block, tensors = self.block, arguments.tensors
         # In ``results`` this check would bound the token count of a traced graph.
-        if self.block.activation and (choices := tensors["expert_ids"].numel()) > _MAX_ROWS:
+        if (choices := self.num_choices(tensors, tensors["x"].shape)) > _MAX_ROWS:
             raise ValueError(
                 f"{self.name}: the tokens make {choices} choices; the limit is {_MAX_ROWS}. Split "
                 "them."
             )
-        layer, moves = self.planned(arguments, builder, tensors["x"].shape)
-        x, out = arguments.matrix("x"), arguments.output("out")
-        if isinstance(layer, experts.Mixture):
-            ids = arguments.matrix("expert_ids", tensors["expert_ids"].dtype)
-            experts.forward(builder, layer, x, ids, out)
+        matrix = arguments.matrix("expert_ids", tensors["expert_ids"].dtype, dense=block.gathers)
+        count, (rank, world, *_) = len(tensors[DOWN]), block.tokens
+        weights = arguments.matrix(ROUTING_WEIGHTS, torch.float32) if block.gathers else None
+        ids = Ids(matrix, count * world, count * rank)
+        return parallel_experts.Dispatch(arguments.matrix("x"), ids, weights)
+
+    def plan(self, arguments: Arguments) -> Schedule:
+        block, x_shape = self.block, arguments.tensors["x"].shape
+        builder = new_builder(self, block, arguments, one_collective=not block.gathers)
+        is_second, scratch = HANDED_ON in arguments, grouped.Scratch(builder)
+        passing = Arena(HANDED_ON) if is_second else scratch
+        layer, moves = self.planned(arguments, passing, x_shape, scratch)
+        out = arguments.output("out")
+        if not isinstance(layer, Mixture):
+            grouped.linear_forward(builder, layer, arguments.matrix("x"), out)
+        elif block.tokens.world == 1:
+            x, ids, *_ = self.own_arguments(arguments)
+            experts.forward(builder, layer, Incoming(builder, Operand(x)), ids, Outgoing(out))
         else:
-            grouped.linear_forward(builder, layer, x, out)
-        builder.repack(MAIN, moves)
+            own, journey = self.own_arguments(arguments), block.journey(x_shape)
+            parallel_experts.forward(builder, journey, layer, own, out, is_second)
+        builder.repack(MAIN, [] if is_second else moves)
         return builder.finish([out])
 
-    def describe(self, tensors: Tensors) -> str:
-        return ""
+    def describe(self, tensors: Tensors, x_shape: Sequence[int] | None = None) -> str:
+        block, shape = self.block, tensors["x"].shape if x_shape is None else x_shape
+        weights = tensors[ROUTING_WEIGHTS]
+        ids = f", {tensors['expert_ids'].dtype} ids" if block.gathers and x_shape is None else ""
+        return (
+            f"x {block.tokens.describe(shape) if block.gathers else list(shape)}, "
+            f"top_k={weights.shape[-1]}{ids}, {GATE_UP} {list(tensors[GATE_UP].shape)}, "
+            f"{block.activation}, scaling={block.scaling}, {block.precision.grad_dtype} gradients, "
+            f"out {block.out_dtype}, sequence_parallel={block.gathers}, method={block.method}"
+        )
+
+
+def new_builder(
+    call: prepared.Call, block: GroupedBlock, arguments: Arguments, one_collective: bool = False
+) -> Builder:
+    if block.tokens.world > 1 and prepared.communicates(call):
+        block.tokens.check_place(call.name, arguments.topology)
+    return arguments.builder(0, one_collective)
 
 
 class GroupedBackward(NamedTuple):
@@ -148,6 +209,10 @@ class GroupedBackward(NamedTuple):
     @property
     def name(self) -> str:
         return f"{self.forward.name} backward"
+
+    @property
+    def communicates(self) -> bool:
+        return self.forward.block.gathers or bool(self.returned & {"x", ROUTING_WEIGHTS})
 
     @property
     def histories(self) -> list[str]:
@@ -177,31 +242,40 @@ class GroupedBackward(NamedTuple):
         return results
 
     def plan(self, arguments: Arguments) -> Schedule:
-        def returned(key: str) -> View | None:
-            return arguments.output(f"grad_{key}") if key in self.returned else None
+        block, written = self.forward.block, []
+        builder, grad = new_builder(self, block, arguments), arguments.matrix("grad")
+        layer, _ = self.forward.planned(arguments, Arena(""), self.x_shape, Arena(""))
+
+        def result(key: str) -> View | None:
+            if key not in self.returned | self.accumulated:
+                return None
+            written.append(arguments.output(f"{'main_' * (key in self.accumulated)}grad_{key}"))
+            return written[-1]
 
         def of_weight(key: str) -> WeightGradient | None:
-            if key in self.accumulated:
-                return WeightGradient(arguments.output(f"main_grad_{key}"), accumulate=True)
-            return (out := returned(key)) and WeightGradient(out, accumulate=False)
+            return (out := result(key)) and WeightGradient(out, key in self.accumulated)
 
-        builder, grad = arguments.builder(num_gemm_streams=0), arguments.matrix("grad")
-        layer, _ = self.forward.planned(arguments, builder, self.x_shape)
-        if isinstance(layer, experts.Mixture):
-            inputs = returned("x"), returned(ROUTING_WEIGHTS)
-            wanted = experts.Gradients(*inputs, of_weight(GATE_UP), of_weight(DOWN))
-            experts.backward(builder, layer, grad, wanted)
-        else:
-            grouped.linear_backward(builder, layer, grad, returned("x"), of_weight("weight"))
-        return builder.finish()
+        def of_tokens(key: str) -> Outgoing | None:
+            if (out := result(key)) and block.tokens.world > 1:
+                return parallel_experts.RankSums(builder, block.journey(self.x_shape), out)
+            return out and Outgoing(out)
+
+        if not isinstance(layer, Mixture):
+            grouped.linear_backward(builder, layer, grad, result("x"), of_weight("weight"))
+            return builder.finish()
+        tokens = Incoming(builder, Operand(grad))
+        if block.gathers:
+            journey, lay_out = block.journey(self.x_shape), block.arithmetic.gradient_rows
+            tokens = parallel_experts.Gathered(builder, journey, grad, lay_out)
+        inputs = of_tokens("x"), of_tokens(ROUTING_WEIGHTS)
+        wanted = experts.Gradients(*inputs, of_weight(GATE_UP), of_weight(DOWN))
+        experts.backward(builder, layer, tokens, wanted)
+        return builder.finish(written)
 
     def describe(self, tensors: Tensors) -> str:
-        return ""
-
-
-def _hidden_shape(tensors: Tensors) -> tuple[int, int]:
-    """That of gate and up's output: a row for each choice."""
-    return tensors[ROUTING_WEIGHTS].numel(), padded(tensors[GATE_UP].shape[1])
+        """The ranks need not agree on which of their own experts' weights they train."""
+        names = " and ".join(sorted(self.returned & {"x", ROUTING_WEIGHTS})) or "the experts"
+        return f"{self.forward.describe(tensors, self.x_shape)}, gradients of {names}"
 
 
 def check_expert_shapes(name: str, gate_up: Sequence[int], down: Sequence[int]) -> None:
@@ -252,6 +326,3 @@ def _check_grouped_linear(name: str, tensors: Tensors) -> None:
             f"{name}: offsets has shape {list(offsets.shape)}; it must be [{weight.shape[0]}], and "
             "say where each expert's rows end. Leave out a leading 0."
         )
-
-
-PASSES = Passes("grouped", GroupedForward, GroupedBackward)

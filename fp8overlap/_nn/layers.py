@@ -13,9 +13,10 @@ from torch import nn
 from .._ops.overlap import check_method
 from .._ops.quantized import QuantizedTensor, describe_value, why_not_input_scale
 from .._schedule.memory import BLOCK, scale_shape
-from .._torch import FSDP_MARK, is_dtensor, local_of
+from .._torch import is_dtensor, local_of
 from . import dtensors, norms, peers, replicas
 from .norms import NormModule
+from .own_layer import OwnLayer
 from .recipe import DEFAULT_RECIPE, Recipe
 from .run import Site, run_block
 from .sharded import SCALE_EXTENTS, Fp8Format
@@ -28,7 +29,7 @@ Device = torch.device | str | int | None
 SHARDED_DIMS = {"column": {"weight": 0, "bias": 0}, "row": {"weight": 1}}
 
 
-class Layer(LayerState):
+class Layer(LayerState, OwnLayer):
     """What the three classes share."""
 
     #: "column" or "row".
@@ -81,35 +82,8 @@ class Layer(LayerState):
         self.reset_parameters()
         self.norm = self._adopt_norm(name, norm, device, dtype)
 
-    def register_parameter(self, name: str, param: Any) -> None:
-        """Refuses a whole plain tensor, which the DTensor's shape invites, in a slice's place."""
-        old: Any = self._parameters.get(name)
-        is_plain = isinstance(param, torch.Tensor) and not is_dtensor(param)
-        if is_plain and is_dtensor(old) and param.shape == old.shape != local_of(old).shape:
-            raise ValueError(
-                f"{type(self).__name__}: the new {name} is a plain tensor of the full shape "
-                f"{list(old.shape)}, but each rank holds only a slice. Assign a DTensor with "
-                f"{old.placements}, or use from_linear to copy the values."
-            )
-        super().register_parameter(name, param)
-
-    @property
-    def _is_fsdp_managed_module(self) -> bool:
-        """``fully_shard`` has no hook, but it sets this when it has sharded the parameters."""
-        return bool(self.__dict__.get(FSDP_MARK))
-
-    @_is_fsdp_managed_module.setter
-    def _is_fsdp_managed_module(self, is_managed: bool) -> None:
-        self.__dict__[FSDP_MARK] = is_managed
-        weight: Any = self._parameters.get("weight")
-        if not is_dtensor(weight) or weight.shape == (self.out_features, self.in_features):
-            return
-        if len(set(weight.device_mesh.mesh.flatten().tolist()) & set(self._members or ())) > 1:
-            raise ValueError(
-                f"fully_shard: a {type(self).__name__} with dtensor=False has a different slice on "
-                f"each of the ranks {self._members}, and FSDP would mix them. Build the model "
-                "again, and give fully_shard a mesh of ranks that hold the same slices."
-            )
+    def _has_whole_shape(self) -> bool:
+        return self.weight.shape == (self.out_features, self.in_features)
 
     def _adopt_norm(
         self, name: str, norm: NormModule | None, device: Device, dtype: torch.dtype | None
@@ -261,14 +235,6 @@ class Layer(LayerState):
     def _take(self, name: str, whole: torch.Tensor) -> None:
         mesh = getattr(self.weight, "device_mesh", None)
         self._hold(name, self._slice(name, self._of_rank_0(whole)), mesh, whole.requires_grad)
-
-    def _of_rank_0(self, whole: Any) -> torch.Tensor:
-        """Ranks that were seeded differently have built different full layers."""
-        values: torch.Tensor = (whole.full_tensor() if is_dtensor(whole) else whole).detach()
-        if self.ranks.world > 1:
-            values = values.clone(memory_format=torch.contiguous_format)
-            peers.broadcast(values, self.ranks)
-        return values
 
     def extra_repr(self) -> str:
         text = (

@@ -307,15 +307,9 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
 def _new_builder(
     call: Forward | Backward, block: Block, arguments: Arguments, one_collective: bool
 ) -> Builder:
-    """It checks the layer's place first: torch gives a destroyed group's name to a new one."""
-    built, here = block.tokens, arguments.topology
-    if built.world > 1 and call.communicates and (here.rank, here.world) != built[:2]:
-        raise RuntimeError(
-            f"{call.name}: the layer was built as rank {built.rank} of {built.world}, but its "
-            f"group has been replaced, and this is rank {here.rank} of {here.world}. Build it "
-            "again, and load a distributed checkpoint."
-        )
-    return arguments.builder(1 if built.world == 1 else 2, one_collective)
+    if block.tokens.world > 1 and call.communicates:
+        block.tokens.check_place(call.name, arguments.topology)
+    return arguments.builder(1 if block.tokens.world == 1 else 2, one_collective)
 
 
 #: The same calls under two names, so that profiles and checkpoint policies can tell them apart.

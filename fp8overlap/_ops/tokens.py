@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from .._schedule.shards import Shards
+from .._schedule.topology import Topology
 from .operators import Sizes
 
 
@@ -36,6 +37,15 @@ class Tokens(NamedTuple):
     dim: int
     #: Each rank's size along ``dim``; None for equal shards.
     counts: Sizes | None
+
+    def check_place(self, name: str, here: Topology) -> None:
+        """torch gives a destroyed group's name to a new one, which may have other ranks."""
+        if (here.rank, here.world) != (self.rank, self.world):
+            raise RuntimeError(
+                f"{name}: the layer was built as rank {self.rank} of {self.world}, but its group "
+                f"has been replaced, and this is rank {here.rank} of {here.world}. Build it "
+                "again, and load a distributed checkpoint."
+            )
 
     def axis(self, name: str, shape: Sequence[int]) -> int:
         """``dim`` counted from the front."""

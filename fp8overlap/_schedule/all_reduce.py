@@ -41,11 +41,16 @@ def _small(
 ) -> None:
     """A small collective, in place."""
     weight, bias, out = product
-    one_shot = costs.is_one_shot(builder.topology, out.num_bytes)
-    builder.choices.append(Choice(f"all-reduce: {'one' if one_shot else 'two'}-shot stores"))
     builder.gemm(MAIN, x, Product(weight, None, out), options.fast_accum)
     meanwhile(0)
     meanwhile(1)
+    sum_by_stores(builder, out, bias)
+
+
+def sum_by_stores(builder: Builder, out: View, bias: View | None = None) -> None:
+    """Replaces a small matrix by the sum of every rank's."""
+    one_shot = costs.is_one_shot(builder.topology, out.num_bytes)
+    builder.choices.append(Choice(f"all-reduce: {'one' if one_shot else 'two'}-shot stores"))
     channels = [builder.channel() for _ in range(1 if one_shot else 2)]
     pattern = Pattern.ONE_SHOT if one_shot else Pattern.TWO_SHOT
     builder.small_collective(pattern, Operand(out), Operand(out), bias, (), channels[0])
@@ -83,14 +88,22 @@ def _two_shot(
     shards = Shards.cut(out.rows, topology.world)
     scatter = gemm_scatter(builder, shards, x, weight, out.type, options)
     meanwhile(0)
+    scatter.reduce(bias, out.take_rows(*shards.span(topology.rank)))
+    gather_sums(builder, shards, out, lambda: meanwhile(1))
+
+
+def gather_sums(
+    builder: Builder, shards: Shards, out: View, meanwhile: Callable[[], None] = lambda: None
+) -> None:
+    """Each rank has its own shard of ``out``, and gets the others."""
+    topology = builder.topology
     spans = [shards.span(rank) for rank in range(topology.world)]
     own = out.take_rows(*spans[topology.rank])
-    scatter.reduce(bias, own)
     sender = new_sender(builder)
     inbox = sender.inbox(out.rows, out.cols, out.type)
     sender.open("stream")
     sender.broadcast(own, [inbox.take_rows(*span) for span in spans])
-    meanwhile(1)
+    meanwhile()
     for distance in range(1, topology.world):
         sender.wait(MAIN, [distance])
         span = spans[topology.sender(distance)]

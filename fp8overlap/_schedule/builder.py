@@ -104,16 +104,18 @@ class Builder:
         return Operand(self.matrix(rows, cols, type), self.scales(scaling, rows, cols))
 
     @contextlib.contextmanager
-    def scope(self) -> Iterator[None]:
+    def scope(self, joins: bool = True) -> Iterator[None]:
         """Scratch memory that is reserved in the block is handed out again after it.
 
-        The main stream then waits for the streams that the block used. The heap is never reused
-        within a call, since no peer would know when it may write there again.
+        The main stream then waits for the streams that the block used. Turn ``joins`` off if those
+        use none of the block's memory. The heap is never reused within a call, since no peer would
+        know when it may write there again.
         """
         used, start = self._used[SCRATCH], len(self._steps)
         dequantized = dict(self._dequantized)
         yield
-        self.join(sorted({step.stream for step in self._steps[start:]}))
+        if joins:
+            self.join(sorted({step.stream for step in self._steps[start:]}))
         self._used[SCRATCH], self._dequantized = used, dequantized
 
     def channel(self) -> int:

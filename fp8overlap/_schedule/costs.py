@@ -43,6 +43,8 @@ _SKEW_US = 200.0
 _SHORT_MATRIX_FACTOR, _SHORT_SHARD_FACTOR = 1.6, 1.3
 #: From a shard's last tile to the start of its send, and a stream wait between two sends.
 _SIGNAL_US, _WAIT_US = 8.0, 3.0
+#: What the ends of a slab's kernels cost.
+_SLAB_US = 20.0
 #: Weights up to this size stay in L2 from one shard to the next.
 _CACHED_WEIGHT_BYTES = 24 << 20
 
@@ -193,6 +195,18 @@ def patience_us(topology: Topology, message_bytes: int) -> float:
     """
     send_us = _COPY_LATENCY_US + message_bytes / (topology.link_rate * 1e3)
     return _SKEW_US + 1.5 * topology.world * send_us
+
+
+def work_us(topology: Topology, mode: str, flops: int, moved_bytes: int) -> float:
+    """A GEMM, and then a kernel that reads and writes that many bytes."""
+    return flops / (_FLOPS_PER_SM_US[mode] * topology.num_sms) + moved_bytes / _MEMORY_BYTES_PER_US
+
+
+def slabs_us(topology: Topology, num_slabs: int, shard_bytes: int, work_us: float) -> float:
+    """Computing slabs of columns, and scattering each while the next is computed."""
+    copy_us = _COPY_LATENCY_US + shard_bytes / num_slabs / (topology.link_rate * 1e3)
+    times = work_us / num_slabs + _SLAB_US, (topology.world - 1) * copy_us
+    return num_slabs * max(times) + min(times)
 
 
 def accumulation(x: Operand, fast_accum: bool) -> str:

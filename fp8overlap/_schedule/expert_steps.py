@@ -1,9 +1,9 @@
 """The steps of a mixture of experts. csrc/host/steps.h declares the same fields.
 
 Each of ``T`` tokens makes ``top_k`` *choices* of an expert, which are numbered token by token.
-Every choice of a real expert becomes a *row*, and the rows are sorted by expert, with no gaps. One
-expert's rows are a *group*. Only the device knows where the groups end, so matrices have room for
-``T * top_k`` rows, and no step writes or uses those after the last group.
+Every choice of one of this rank's experts becomes a *row*, and the rows are sorted by expert, with
+no gaps. One expert's rows are a *group*. Only the device knows where the groups end, so matrices
+have room for more rows, and no step writes or uses those after the last group.
 
 A weight gradient sums over a group's rows, and an FP8 GEMM needs that dimension to be contiguous.
 So its operands are transposed into *panels*: a *block* of 128 rows of one group, filled up with
@@ -20,7 +20,8 @@ from .memory import BLOCK, Operand, View, ceil_div
 from .sources import Activated
 
 MAX_EXPERTS = 1024
-#: What a choice has in place of a row: if it names no expert, and if its id is out of range.
+#: What a choice has in place of a row: if it names none of this rank's experts, and if its id is
+#: out of range.
 NO_ROW, BAD_ID = -1, -2
 
 
@@ -56,13 +57,23 @@ class Stack(NamedTuple):
     in_panels: bool = False
 
 
+class Ids(NamedTuple):
+    """The experts that the tokens have chosen. -1 and ``num_experts`` mean no expert."""
+
+    #: INT32 or INT64 [T, top_k].
+    matrix: View
+    #: Of all ranks.
+    num_experts: int
+    #: The id of this rank's first expert.
+    first: int = 0
+
+
 class Route(NamedTuple):
     """Sorts the choices by expert, and those of one expert by their number."""
 
     stream: int
-    #: INT32 or INT64 [T, top_k]. -1 and the number of experts mean no expert.
-    ids: View
-    #: INT32 [1, experts].
+    ids: Ids
+    #: INT32 [1, this rank's experts].
     ends: View
     #: INT32 [T, top_k]: each choice's row, or NO_ROW or BAD_ID.
     rows: View
@@ -85,10 +96,18 @@ class CheckOffsets(NamedTuple):
 
 
 class Spread(NamedTuple):
-    """Where a ``RowCast`` copies each token: to the ``rows`` of its choices in ``target``."""
+    """Where each token is copied: to the ``rows`` of its choices in ``target``."""
 
     rows: View
     target: Operand
+
+
+class SpreadRows(NamedTuple):
+    """Spreads tokens that are cast already. They have the target's type, scaling and columns."""
+
+    stream: int
+    source: Operand
+    spread: Spread
 
 
 class ScaleJob(NamedTuple):
@@ -129,13 +148,14 @@ class FewRows(NamedTuple):
 
     tile_rows: int
     #: Where ``Route`` is that step: its ids, from which the kernel counts the rows by itself.
-    ids: View | None
+    ids: Ids | None
 
 
 class GroupedGemm(NamedTuple):
     """``out[rows of g] = x[rows of g] @ weight[g].T`` for each group ``g``.
 
-    Columns of ``out`` beyond the weight's rows may get anything.
+    ``out`` holds that product's columns from ``first_col`` on, as many as it has room for. Any
+    columns beyond the weight's rows may get anything.
     """
 
     stream: int
@@ -147,6 +167,8 @@ class GroupedGemm(NamedTuple):
     #: Whether the Hopper kernels run it. Otherwise the portable kernel does.
     hopper: bool
     few_rows: FewRows | None = None
+    #: A multiple of 128. It is 0 if the weight is in panels.
+    first_col: int = 0
 
 
 class GroupedWeightGrad(NamedTuple):
@@ -203,6 +225,7 @@ class Combine(NamedTuple):
 ExpertStep = (
     Route
     | CheckOffsets
+    | SpreadRows
     | LargestScales
     | GroupCast
     | GroupedGemm

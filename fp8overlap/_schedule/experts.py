@@ -1,4 +1,4 @@
-"""Plans both passes of a mixture's experts on one rank. expert_steps.py explains the words.
+"""Plans both passes of one rank's experts. expert_steps.py explains the words.
 
 ::
 
@@ -7,16 +7,20 @@
 
 The routing weights are applied last in forward, so the rows of ``dy`` need none. Their gradient is
 the dot product of the activation with its gradient, so the output of down need not be saved.
+
+Tokens come from an ``Incoming``, and their sums go to an ``Outgoing``. On one rank those are plain
+matrices. parallel_experts.py has the ones that communicate.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from . import grouped
 from .builder import Builder
-from .expert_steps import ActivationGradient, Combine, Groups, Route, Spread
-from .grouped import Arena, GroupedWeight, Rows, Scratch, WeightGradient
+from .expert_steps import ActivationGradient, Combine, Groups, Ids, Route, Spread, SpreadRows
+from .grouped import Arena, GroupedWeight, Grouping, Rows, Scratch, WeightGradient
 from .memory import BLOCK, Operand, Type, View, ceil_div
 from .sources import Activated, Activation
 from .steps import MAIN, RowCast
@@ -38,6 +42,13 @@ class Routing(NamedTuple):
         shapes = (1, num_experts), (tokens, top_k), (tokens * top_k, 1)
         return cls(*(arena.matrix(*shape, Type.INT32) for shape in shapes))
 
+    def sort(self, builder: Builder, ids: Ids) -> None:
+        """Queues ``Route``."""
+        num_choices, num_blocks = self.rows.rows * self.rows.cols, 1
+        if num_choices > _CHOICES_OF_ONE_BLOCK:
+            num_blocks = min(ceil_div(num_choices, _CHOICES_A_BLOCK), _MAX_ROUTING_BLOCKS)
+        builder.add(Route(MAIN, ids, *self, builder.matrix(num_blocks, self.ends.cols, Type.INT32)))
+
     def of_rows(self) -> Groups:
         return Groups(self.ends.cols, ends=self.ends)
 
@@ -46,7 +57,7 @@ class Routing(NamedTuple):
 
 
 class Mixture(NamedTuple):
-    """What both passes work on. ``rows`` is the number of tokens times ``top_k``."""
+    """What both passes work on. The tokens are all ranks', and the experts this rank's."""
 
     #: [experts, 2 * ffn, hidden] with the gate's rows first, or without a gate half as many.
     gate_up: GroupedWeight
@@ -60,6 +71,14 @@ class Mixture(NamedTuple):
     x: Operand | None
     #: 16-bit [rows, gate_up's rows, padded]: their output.
     hidden: View
+    #: Over how many ranks the experts are shared out.
+    world: int = 1
+
+    @property
+    def grouping(self) -> Grouping:
+        rows = self.routing.rows
+        usual_rows = ceil_div(rows.rows * rows.cols, self.world)
+        return Grouping(self.routing.ends, usual_rows, self.down.arithmetic.fast_accum)
 
     @property
     def ffn_size(self) -> int:
@@ -75,106 +94,158 @@ class Mixture(NamedTuple):
         return Activated(self.activation, self.hidden.take_cols(0, ffn), up)
 
 
+class Incoming:
+    """The input or the output's gradient, [tokens, hidden], on its way to the experts' rows."""
+
+    def __init__(self, builder: Builder, source: Operand) -> None:
+        self._builder, self._source = builder, source
+        self._kept: Operand | None = None
+
+    def keep(self, room: Callable[[], Operand | None]) -> None:
+        """Says that a weight's gradient needs the tokens in FP8. ``room`` allocates them."""
+        self._kept = None if self._source.scales else room()
+
+    def spread(self, rows: View, target: Operand) -> None:
+        if self._source.scales:
+            self._builder.add(SpreadRows(MAIN, self._source, Spread(rows, target)))
+        else:
+            spread = Spread(rows, target)
+            self._builder.add(RowCast(MAIN, self._source, self._kept, True, spread=spread))
+
+    def whole(self) -> Operand:
+        """All tokens, as a weight's gradient takes them."""
+        return self._kept or self._source
+
+
+class Outgoing:
+    """The output or a gradient, which has a row for each token."""
+
+    def __init__(self, out: View) -> None:
+        #: The matrices to write, by their first columns.
+        self.slabs = {0: out}
+
+    def send(self, first_col: int = 0) -> None:
+        """Says that a slab has been written."""
+
+    def finish(self) -> None:
+        """Completes the result, once all slabs have been sent."""
+
+    def zero(self, builder: Builder) -> None:
+        for first_col, slab in self.slabs.items():
+            grouped.zero(builder, slab)
+            self.send(first_col)
+        self.finish()
+
+
 class Gradients(NamedTuple):
     """Those that backward is to compute."""
 
-    x: View | None
+    x: Outgoing | None
     #: FP32 [tokens, top_k].
-    weights: View | None
+    weights: Outgoing | None
     gate_up: WeightGradient | None
     down: WeightGradient | None
 
 
-def forward(builder: Builder, mixture: Mixture, x: View, ids: View, out: View) -> None:
-    """``x`` and ``out`` are [tokens, hidden], and ``ids`` is [tokens, top_k]."""
+def forward(
+    builder: Builder,
+    mixture: Mixture,
+    x: Incoming,
+    ids: Ids | None,
+    out: Outgoing,
+    is_sorted: bool = False,
+) -> None:
+    """``ids`` may be absent if the choices are sorted, and the tokens cast, already."""
     gate_up, down, routing = mixture.gate_up, mixture.down, mixture.routing
-    scratch, ends, num_rows = Scratch(builder), routing.ends, routing.choices.rows
+    scratch, grouping, num_rows = Scratch(builder), mixture.grouping, mixture.hidden.rows
     if not num_rows:
-        grouped.zero(builder, out)
+        out.zero(builder)
         return
     with scratch.scope():
         # The longest kernel comes first, so that the host can queue the short ones meanwhile.
         weight = gate_up.forward(builder, scratch)
-        counts = scratch.matrix(_num_routing_blocks(num_rows), ends.cols, Type.INT32)
-        builder.add(Route(MAIN, ids, *routing, counts))
-        rows = gate_up.arithmetic.input_rows(scratch, num_rows, x.cols)
-        saved = mixture.x if rows.scales else None
-        builder.add(RowCast(MAIN, Operand(x), saved, True, spread=Spread(routing.rows, rows)))
-        grouped.multiply(
-            builder, rows, weight, ends, mixture.hidden, gate_up.arithmetic.fast_accum, ids
-        )
+        if ids and not is_sorted:
+            routing.sort(builder, ids)
+        rows = gate_up.arithmetic.input_rows(scratch, num_rows, gate_up.in_features)
+        x.keep(lambda: mixture.x if rows.scales else None)
+        x.spread(routing.rows, rows)
+        grouping._replace(ids=ids).multiply(builder, rows, weight, mixture.hidden)
     weight = down.forward(builder, scratch)
     rows = down.arithmetic.input_rows(scratch, num_rows, mixture.ffn_size)
-    builder.add(RowCast(MAIN, mixture.activated(), rows, True, grouped.last_end(ends)))
-    outputs = down.arithmetic.output_rows(scratch, num_rows, x.cols)
-    grouped.multiply(builder, rows, weight, ends, outputs, down.arithmetic.fast_accum)
-    builder.add(Combine(MAIN, outputs, routing.rows, mixture.weights, out))
+    builder.add(RowCast(MAIN, mixture.activated(), rows, True, grouped.last_end(routing.ends)))
+    for first_col, slab in out.slabs.items():
+        with scratch.scope():
+            outputs = down.arithmetic.output_rows(scratch, num_rows, slab.cols)
+            grouping.multiply(builder, rows, weight, outputs, first_col)
+            builder.add(Combine(MAIN, outputs, routing.rows, mixture.weights, slab))
+        out.send(first_col)
+    out.finish()
 
 
-def _num_routing_blocks(num_choices: int) -> int:
-    if num_choices <= _CHOICES_OF_ONE_BLOCK:
-        return 1
-    return min(ceil_div(num_choices, _CHOICES_A_BLOCK), _MAX_ROUTING_BLOCKS)
-
-
-def backward(builder: Builder, mixture: Mixture, grad: View, wanted: Gradients) -> None:
-    """``grad`` is that of the output, [tokens, hidden]."""
+def backward(builder: Builder, mixture: Mixture, grad: Incoming, wanted: Gradients) -> None:
+    """``grad`` is that of the output."""
     gate_up, down, routing = mixture.gate_up, mixture.down, mixture.routing
-    if not routing.choices.rows:
-        grouped.zero(builder, *wanted)
+    num_rows, hidden_size, value = mixture.hidden.rows, gate_up.in_features, None
+    sums = [each for each in (wanted.weights, wanted.x) if each]
+    if not num_rows:
+        grad.whole()  # The peers' messages have to be awaited, even if they are empty.
+        grouped.zero(builder, wanted.gate_up, wanted.down)
+        for each in sums:
+            each.zero(builder)
         return
     # Until a weight's gradient is written, its memory serves as scratch. That of down comes last.
     early, late = (
         Scratch(builder, each.out if each and not each.accumulate else None)
         for each in (wanted.gate_up, wanted.down)
     )
-    num_rows, tokens, value = routing.choices.rows, Operand(grad), None
     if wanted.down:
         value = down.arithmetic.input_rows(late, num_rows, mixture.ffn_size)
         if value.scales:
-            tokens = down.arithmetic.gradient_rows(late, grad.rows, grad.cols)
-    with builder.scope():
+            grad.keep(lambda: down.arithmetic.gradient_rows(late, routing.rows.rows, hidden_size))
+    with builder.scope(joins=False):
         hidden_grad = _hidden_gradient(early, mixture) if wanted.x or wanted.gate_up else None
         with early.scope():
-            value_grad = _value_gradient(builder, early, mixture, grad, tokens)
-            grouped.zero(builder, wanted.weights)
-            step = ActivationGradient(
-                MAIN,
-                mixture.activated()._replace(grad=value_grad),
-                grouped.last_end(routing.ends),
-                routing.choices,
-                mixture.weights,
-                value,
-                _halves(mixture, hidden_grad) if hidden_grad else (),
-                wanted.weights,
-            )
-            builder.add(step)
-        if wanted.x and hidden_grad:
+            # On several ranks the tokens are still on their way, and this fills the time.
+            is_early = wanted.x and mixture.world > 1
+            transposed = gate_up.transposed(builder, early) if is_early else None
             with early.scope():
-                _input_gradient(builder, early, mixture, hidden_grad, wanted.x)
+                value_grad = _value_gradient(builder, early, mixture, grad)
+                weight_grads = wanted.weights.slabs[0] if wanted.weights else None
+                grouped.zero(builder, weight_grads)
+                step = ActivationGradient(
+                    MAIN,
+                    mixture.activated()._replace(grad=value_grad),
+                    grouped.last_end(routing.ends),
+                    routing.choices,
+                    mixture.weights,
+                    value,
+                    _halves(mixture, hidden_grad) if hidden_grad else (),
+                    weight_grads,
+                )
+                builder.add(step)
+            if wanted.weights:
+                wanted.weights.send()
+            if wanted.x and hidden_grad:
+                rows = gate_up.arithmetic.output_rows(early, num_rows, hidden_size)
+                transposed = transposed or gate_up.transposed(builder, early)
+                mixture.grouping.multiply(builder, hidden_grad, transposed, rows)
+                builder.add(Combine(MAIN, rows, routing.rows, None, wanted.x.slabs[0]))
+                wanted.x.send()
         if wanted.gate_up and hidden_grad:
             assert mixture.x
             factors = (
                 Rows(hidden_grad, routing.of_rows(), gate_up.given.rows),
-                Rows(mixture.x, routing.of_tokens(), grad.cols),
+                Rows(mixture.x, routing.of_tokens(), hidden_size),
             )
             grouped.weight_gradient(builder, late, gate_up.arithmetic, factors, wanted.gate_up)
     if wanted.down and value:
         factors = (
-            Rows(tokens, routing.of_tokens(), grad.cols),
+            Rows(grad.whole(), routing.of_tokens(), hidden_size),
             Rows(value, routing.of_rows(), mixture.ffn_size),
         )
         grouped.weight_gradient(builder, Scratch(builder), down.arithmetic, factors, wanted.down)
-
-
-def _input_gradient(
-    builder: Builder, scratch: Scratch, mixture: Mixture, hidden_grad: Operand, out: View
-) -> None:
-    routing, arithmetic = mixture.routing, mixture.gate_up.arithmetic
-    rows = arithmetic.output_rows(scratch, routing.choices.rows, out.cols)
-    weight = mixture.gate_up.transposed(builder, scratch)
-    grouped.multiply(builder, hidden_grad, weight, routing.ends, rows, arithmetic.fast_accum)
-    builder.add(Combine(MAIN, rows, routing.rows, None, out))
+    for each in sums:
+        each.finish()
 
 
 def _hidden_gradient(scratch: Scratch, mixture: Mixture) -> Operand:
@@ -193,15 +264,12 @@ def _halves(mixture: Mixture, whole: Operand) -> tuple[Operand, ...]:
     return whole.take_cols(0, ffn), whole.take_cols(ffn, whole.data.cols - ffn)
 
 
-def _value_gradient(
-    builder: Builder, scratch: Scratch, mixture: Mixture, grad: View, tokens: Operand
-) -> View:
-    """The gradient of down's input, without the routing weights. FP8 ``tokens`` get ``grad``."""
-    routing, arithmetic = mixture.routing, mixture.down.arithmetic
-    result = arithmetic.output_rows(scratch, routing.choices.rows, mixture.ffn_size)
+def _value_gradient(builder: Builder, scratch: Scratch, mixture: Mixture, grad: Incoming) -> View:
+    """The gradient of down's input, without the routing weights."""
+    arithmetic, num_rows = mixture.down.arithmetic, mixture.hidden.rows
+    result = arithmetic.output_rows(scratch, num_rows, mixture.ffn_size)
     weight = mixture.down.transposed(builder, scratch)
-    rows = arithmetic.gradient_rows(scratch, routing.choices.rows, grad.cols)
-    kept = tokens if tokens.scales else None
-    builder.add(RowCast(MAIN, Operand(grad), kept, True, spread=Spread(routing.rows, rows)))
-    grouped.multiply(builder, rows, weight, routing.ends, result, arithmetic.fast_accum)
+    rows = arithmetic.gradient_rows(scratch, num_rows, mixture.down.given.rows)
+    grad.spread(mixture.routing.rows, rows)
+    mixture.grouping.multiply(builder, rows, weight, result)
     return result.take_cols(0, mixture.ffn_size)

@@ -21,6 +21,7 @@ from .expert_steps import (
     GroupedGemm,
     GroupedWeightGrad,
     Groups,
+    Ids,
     LargestScales,
     ScaleJob,
     Stack,
@@ -42,6 +43,8 @@ from .steps import MAIN, Move, RowCast, Zero
 
 #: The most rows that groups may have on average for the kernel for few rows.
 _FEW_ROWS = 48
+#: The region in which a forward pass that is cut into two calls hands on what it does not save.
+HANDED_ON = "handed_on"
 
 
 class Arena:
@@ -88,9 +91,9 @@ class Scratch(Arena):
 
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:
-        """What is placed in the block is handed out again after it."""
+        """What is placed in the block is handed out again after it. Only MAIN may use that."""
         used = self.num_bytes
-        with self._builder.scope():
+        with self._builder.scope(joins=False):
             yield
         self.num_bytes = used
 
@@ -138,6 +141,8 @@ class GroupedWeight(NamedTuple):
     #: With the "tensor" recipe: FP32 [experts, 1], where forward leaves what backward scales by.
     largest_scales: View | None = None
     cached: CastWeight | None = None
+    #: Where ``cast_early`` puts the forward GEMM's operand.
+    early: Stack | None = None
 
     @property
     def groups(self) -> Groups:
@@ -172,11 +177,17 @@ class GroupedWeight(NamedTuple):
         self._cast_forward(builder, self.cached.forward)
         builder.add(GroupCast(MAIN, self.given.operand, self.groups, self.cached.transposed))
 
+    def cast_early(self, builder: Builder) -> None:
+        if self.early:
+            self._cast_forward(builder, self.early)
+
     def forward(self, builder: Builder, scratch: Scratch) -> Stack:
         """Queues whatever the forward GEMM's operand needs."""
         (data, scales), rows = self.given.operand, self.given.rows
         if self.cached:
             return self.cached.forward
+        if self.early:
+            return self.early
         if scales or not self.arithmetic.scaling:
             type = data.type if scales else self.arithmetic.wide_type
             data = staging.for_gemm(builder, data, data.rows, padded(data.cols), type)
@@ -202,31 +213,39 @@ class GroupedWeight(NamedTuple):
             builder.add(LargestScales(MAIN, (job,)))
 
 
-def multiply(
-    builder: Builder,
-    x: Operand,
-    weight: Stack,
-    ends: View,
-    out: View,
-    fast_accum: bool,
-    ids: View | None = None,
-) -> None:
-    """``out`` [rows, N] gets ``x`` [rows, K] times each group's weight. Both are padded.
+class Grouping(NamedTuple):
+    """What the GEMMs of one pass share."""
 
-    The step before must be the cast of ``x``. ``ids`` are as for ``FewRows``.
-    """
-    hopper = builder.topology.hopper
-    tile_rows = _few_rows(x, weight, ends.cols) if hopper else 0
-    few_rows = FewRows(tile_rows, ids) if tile_rows else None
-    builder.add(GroupedGemm(MAIN, x, weight, ends, out, fast_accum, hopper, few_rows))
+    ends: View
+    #: How many rows to expect. The room for them has no say, so that it changes no bit.
+    usual_rows: int
+    fast_accum: bool
+    #: As for ``FewRows``.
+    ids: Ids | None = None
+
+    def multiply(
+        self, builder: Builder, x: Operand, weight: Stack, out: View, first_col: int = 0
+    ) -> None:
+        """``out`` [rows, N] gets ``x`` [rows, K] times each group's weight. Both are padded.
+
+        The step before must not be the one that writes the weight.
+        """
+        hopper = builder.topology.hopper
+        tile_rows = _few_rows(self.usual_rows, weight, self.ends.cols) if hopper and x.scales else 0
+        few_rows = FewRows(tile_rows, self.ids) if tile_rows else None
+        builder.add(
+            GroupedGemm(
+                MAIN, x, weight, self.ends, out, self.fast_accum, hopper, few_rows, first_col
+            )
+        )
 
 
-def _few_rows(x: Operand, weight: Stack, num_groups: int) -> int:
+def _few_rows(num_rows: int, weight: Stack, num_groups: int) -> int:
     """The tile that holds most groups whole, if the kernel for few rows suits; otherwise 0."""
-    is_ready = weight.operand.data.region != SCRATCH and not weight.in_panels
-    if not (is_ready and x.scales) or x.data.rows > _FEW_ROWS * num_groups:
+    is_ready = weight.operand.data.region not in (SCRATCH, HANDED_ON) and not weight.in_panels
+    if not is_ready or num_rows > _FEW_ROWS * num_groups:
         return 0
-    return next((rows for rows in (16, 32) if 2 * x.data.rows <= rows * num_groups), 64)
+    return next((rows for rows in (16, 32) if 2 * num_rows <= rows * num_groups), 64)
 
 
 class Rows(NamedTuple):
@@ -364,5 +383,6 @@ def _multiply_sorted(
         if rows.data != source:
             builder.add(RowCast(MAIN, Operand(source), rows, True, last_end(ends)))
         if weight:
-            multiply(builder, rows, weight, ends, filled, layer.weight.arithmetic.fast_accum)
+            grouping = Grouping(ends, source.rows, layer.weight.arithmetic.fast_accum)
+            grouping.multiply(builder, rows, weight, filled)
     return ends

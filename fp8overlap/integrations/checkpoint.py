@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from .._nn import dtensors, peers
 from .._nn.layers import Layer
+from .._nn.own_layer import OwnLayer
 from .._torch import is_dtensor, local_of
 
 __all__ = ["sharded_state_dict"]
@@ -37,12 +38,13 @@ def sharded_state_dict(
     for name, module in model.named_modules():
         name = name or type(module).__name__
         _check_module(name, module, listed)
-        if isinstance(module, Layer):
+        if isinstance(module, OwnLayer):
             meshes[module] = _mesh_of(name, module, group)
     entries: dict[int, tuple[str, torch.Tensor]] = {}
     for layer, mesh in meshes.items():
-        entries |= _entries(layer, mesh)
-    histories = {id(each.weight): each.amax_history for each in meshes if is_dtensor(each.weight)}
+        entries |= _entries(layer, mesh) if isinstance(layer, Layer) else _stacks(layer, mesh)
+    linear = (each for each in meshes if isinstance(each, Layer) and is_dtensor(each.weight))
+    histories = {id(each.weight): each.amax_history for each in linear}
     result = {}
     for key, value in state.items():
         label, entry = entries.get(id(value), ("", value))
@@ -59,11 +61,10 @@ def _check_module(name: str, module: nn.Module, listed: set[int]) -> None:
             f"sharded_state_dict: {name} is sharded by Megatron. Use the model's own "
             "sharded_state_dict() with megatron.core.dist_checkpointing."
         )
-    if not isinstance(module, Layer) or module.ranks.world == 1:
-        return
-    if module.weight.shape == (module.out_features, module.in_features):
-        return  # A DTensor, which knows its place.
-    tensors = [each for each in (module.weight, module.bias) if each is not None]
+    if not isinstance(module, OwnLayer) or module.ranks.world == 1 or module._has_whole_shape():
+        return  # A DTensor knows its place.
+    found = (getattr(module, key, None) for key in {*module._sharded_dims, "bias"})
+    tensors = [each for each in found if each is not None]
     if any(is_dtensor(each) or id(each) not in listed for each in tensors):
         raise TypeError(
             f"sharded_state_dict: a plain slice of {name} is managed by FSDP, a parametrisation or "
@@ -72,7 +73,7 @@ def _check_module(name: str, module: nn.Module, listed: set[int]) -> None:
         )
 
 
-def _mesh_of(name: str, layer: Layer, given: object) -> DeviceMesh | None:
+def _mesh_of(name: str, layer: OwnLayer, given: object) -> DeviceMesh | None:
     """None for a layer that is whole."""
     ranks = layer.ranks
     if ranks.world == 1:
@@ -89,6 +90,13 @@ def _mesh_of(name: str, layer: Layer, given: object) -> DeviceMesh | None:
             "init_process_group, and pass the group of the layer's ranks."
         )
     return mesh
+
+
+def _stacks(experts: OwnLayer, mesh: DeviceMesh | None) -> dict[int, tuple[str, torch.Tensor]]:
+    """As ``_entries``, for experts. Their weights and scales are all split by expert."""
+    tensors = (*experts.parameters(recurse=False), *experts.buffers(recurse=False))
+    plain = (each for each in tensors if not is_dtensor(each))
+    return {id(each): ("", dtensors.wrap(each, mesh, 0)) for each in plain}
 
 
 def _entries(layer: Layer, mesh: DeviceMesh | None) -> dict[int, tuple[str, torch.Tensor]]:

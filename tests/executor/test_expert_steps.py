@@ -15,10 +15,13 @@ import fp8overlap as fo
 from fp8overlap import _settings, _torch
 from fp8overlap._executor.cpu import Machine
 from fp8overlap._executor.plan import Plan
+from fp8overlap._nn import grouped_passes
 from fp8overlap._ops import prepared
 from fp8overlap._schedule import grouped
-from fp8overlap._schedule.expert_steps import ExpertStep
+from fp8overlap._schedule.expert_steps import ExpertStep, Ids, Spread, SpreadRows
+from fp8overlap._schedule.experts import Incoming, Outgoing
 from fp8overlap._schedule.memory import SCRATCH
+from fp8overlap._schedule.steps import MAIN, RowCast
 
 #: Against the CPU executor, a kernel rounds a few values the other way and adds in another order.
 TOLERANCE = 8e-3
@@ -164,11 +167,47 @@ def test_every_tile_for_few_rows(device, monkeypatch, scaling, tile_rows):
         assert fo.experts(x, ids, weights, *stacks).isfinite().all()
 
 
+class CastFirst(Incoming):
+    """As tokens arrive from other ranks: they are cast, and then spread."""
+
+    def spread(self, rows, target):
+        source = self._source.data
+        form = target.data.type, target.scaling
+        cast = self._kept or grouped.Scratch(self._builder).rows(source.rows, source.cols, *form)
+        self._builder.add(RowCast(MAIN, self._source, cast, True))
+        self._builder.add(SpreadRows(MAIN, cast, Spread(rows, target)))
+
+
+class InSlabs(Outgoing):
+    def __init__(self, out):
+        firsts = range(0, out.cols, 256)
+        self.slabs = {first: out.take_cols(first, min(256, out.cols - first)) for first in firsts}
+
+
+@pytest.mark.parametrize("recipe", ["tensor", "block", "wide", "fp8 weights"])
+@pytest.mark.parametrize("shape", [Shape(200, 2, 8, 2349, 32), Shape(9, 35, 40, 528, 16)], ids=str)
+def test_what_only_several_ranks_use(device, monkeypatch, kernels, recipe, shape):
+    mixture = Mixture.make(shape, device)
+    stacks = [quantized_stack(each, "128x128") for each in mixture[3:5]]
+    stacks = stacks if recipe == "fp8 weights" else mixture[3:5]
+    options = {"recipe": RECIPES.get(recipe, fo.Recipe("block"))}
+    expected = fo.experts(*mixture[:3], *stacks, **options)
+    monkeypatch.setattr(grouped_passes, "Incoming", CastFirst)
+    monkeypatch.setattr(grouped_passes, "Outgoing", InSlabs)
+    # These experts are those of the second of three ranks.
+    monkeypatch.setattr(grouped_passes, "Ids", lambda ids, count, _: Ids(ids, 3 * count, count))
+    prepared.cache.clear()
+    with stepwise(monkeypatch):
+        y = fo.experts(mixture.x, mixture.ids + shape.experts, mixture.weights, *stacks, **options)
+    assert torch.equal(y, expected)
+
+
 def test_every_kind_of_step_is_checked(device, monkeypatch, kernels):
     x, grad = (randn(seed, 300, cols, device=device) for seed, cols in enumerate((72, 200)))
     weight = randn(2, 4, 200, 72, device=device).requires_grad_()
     weight.main_grad = randn(3, 4, 200, 72, device=device, dtype=torch.float32)
     offsets = torch.tensor([130, 130, 131, 280], dtype=torch.int32, device=device)
+    monkeypatch.setattr(grouped_passes, "Incoming", CastFirst)
     with stepwise(monkeypatch) as seen, fo.cache_weights():
         fo.grouped_linear(x.requires_grad_(), weight, offsets).backward(grad)
         Mixture.make(Shape(), device).results()

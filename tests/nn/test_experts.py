@@ -15,6 +15,7 @@ from support.experts import (
     assert_close,
     plain_experts,
     plain_grouped_linear,
+    poison_the_allocator,
     quantized_stack,
 )
 from support.layers import assert_identical
@@ -32,13 +33,6 @@ every_recipe = pytest.mark.parametrize(
 
 def limit_of(recipe):
     return FP8_ERROR if recipe.scaling else WIDE_ERROR
-
-
-def poison_the_allocator(device):
-    """Memory that is handed out next is full of NaN."""
-    for size in (2**power for power in range(8, 23)):
-        blocks = [torch.full((size,), torch.nan, device=device) for _ in range(4)]
-        del blocks
 
 
 @every_recipe

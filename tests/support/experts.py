@@ -3,12 +3,14 @@
 from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 
 import fp8overlap as fo
 
 from .blocks import ACTIVATIONS
-from .operations import randn, relative_error
+from .layers import local, part
+from .operations import exact, randn, relative_error
 
 #: Errors against FP64 on normal data: with three E4M3 roundings on the way, and in 16 bits.
 FP8_ERROR, WIDE_ERROR = 0.08, 0.01
@@ -84,6 +86,82 @@ def quantized_stack(weight, scaling, dtype=torch.float8_e4m3fn):
     return fo.QuantizedTensor(data, scale, scaling)
 
 
+def poison_the_allocator(device):
+    """Memory that is handed out next is full of NaN."""
+    for size in (2**power for power in range(8, 23)):
+        blocks = [torch.full((size,), torch.nan, device=device) for _ in range(4)]
+        del blocks
+
+
 def assert_close(results, expected, limit):
-    errors = {key: relative_error(results[key], expected[key]) for key in results}
+    errors = {key: relative_error(results[key], exact(expected[key])) for key in results}
     assert all(error < limit for error in errors.values()), errors
+
+
+class Sharded(NamedTuple):
+    """A mixture that every rank has drawn alike, and how its tokens lie on the ranks."""
+
+    whole: Mixture
+    sequence_parallel: bool
+    counts: list | None
+
+    #: In "one rank" the last rank gets all rows, and in "one expert" the last expert.
+    ROUTINGS = ("even", "skewed", "one rank", "one expert", "empty")
+
+    @classmethod
+    def make(cls, shape, device, sequence_parallel=True, routing="skewed", counts=None, **options):
+        whole, count = Mixture.make(shape, device, **options), shape.experts
+        ids, share = whole.ids, count // dist.get_world_size()
+        routings = {
+            "even": torch.arange(ids.numel(), device=device).view(ids.shape) % count,
+            "skewed": ids,
+            "one rank": count - 1 - ids % share,
+            "one expert": torch.full_like(ids, count - 1),
+            "empty": torch.full_like(ids, -1),
+        }
+        return cls(whole._replace(ids=routings[routing]), sequence_parallel, counts)
+
+    def layer(self, **options):
+        options["sequence_parallel"] = self.sequence_parallel
+        return fo.ParallelExperts.from_weights(self.whole.gate_up, self.whole.down, **options)
+
+    def part(self, tokens):
+        """This rank's."""
+        if not self.sequence_parallel:
+            return tokens.detach()
+        world = dist.get_world_size()
+        return tokens.split(self.counts or [len(tokens) // world] * world)[dist.get_rank()].detach()
+
+    def own(self, results):
+        """This rank's part of one process's results."""
+        return {
+            key: part(each, 0) if key.endswith("_proj") else self.part(each)
+            for key, each in results.items()
+        }
+
+    def results(self, layer, function=None, wanted=NAMES):
+        """The output, and those gradients that are wanted and not None."""
+        x, ids, weights, grad = map(self.part, (*self.whole[:3], self.whole.grad))
+        leaves = {"x": x, "expert_weights": weights, **dict(layer.named_parameters())}
+        for name, leaf in leaves.items():
+            leaf.requires_grad_(name in wanted and leaf.element_size() > 1).grad = None
+        y = (layer if function is None else function)(x, ids, weights, self.counts)
+        y.backward(grad.to(y.dtype))
+        grads = {name: local(leaf.grad) for name, leaf in leaves.items() if leaf.grad is not None}
+        return {"y": y.detach(), **grads}
+
+    @torch.inference_mode()
+    def inferred(self, layer):
+        return layer(*map(self.part, self.whole[:3]), self.counts)
+
+    @classmethod
+    def alone(cls, whole, layer):
+        return cls(whole, False, None).results(layer)
+
+    def assert_as_alone(self, results, limit, **options):
+        """What one process computes as zero must be exactly that."""
+        expected = self.own(self.whole.results(**options))
+        for key, result in results.items():
+            is_zero = ~expected[key].flatten(1).bool().any(1)
+            assert not result[is_zero].any(), key
+        assert_close(results, expected, limit)

@@ -22,7 +22,7 @@ constexpr int kThreads = 32 * (kConsumerWarps + 2);
 struct FewRowsParams {
   CUtensorMap x_map, weight_map;
   GroupedProblem problem;
-  Matrix ids;  // If present, the groups' ends are worked out from them.
+  steps::Ids ids;  // If present, the groups' ends are worked out from them.
 };
 
 template <int kRows>
@@ -51,7 +51,7 @@ struct Tile {
 template <int kRows, typename Action>
 __device__ __forceinline__ void for_each_tile(const GroupedProblem& problem, const int* ends,
                                               Action action) {
-  const int col_tiles = (problem.weight.rows + kTileN - 1) / kTileN;
+  const int col_tiles = (problem.cols + kTileN - 1) / kTileN;
   const int num_tiles = GroupWalk(problem, ends, kRows, col_tiles).count();
   // Half of the SMs can saturate the memory, but a short last round of tiles cannot. So only as
   // many blocks work as make all rounds equally long.
@@ -77,7 +77,7 @@ __device__ __forceinline__ void load(const FewRowsParams& params, Shared<kRows>&
   for_each_tile<kRows>(problem, shared.ends, [&](const Tile& tile) {
     const GroupProduct::Start start = kOfWeight ? tile.group.weight : tile.group.x;
     const int first = kOfWeight ? tile.left : tile.top;
-    const int remaining = (kOfWeight ? problem.weight.rows : tile.group.rows) - first - lane;
+    const int remaining = (kOfWeight ? problem.cols : tile.group.rows) - first - lane;
     const float* scale = scales.at(first + lane) + start.scales;
     if (!kOfWeight) wait_for_prerequisites();
     for (int step = 0; step < problem.k_steps; ++step, stage.advance(shared.kStages)) {
@@ -144,7 +144,7 @@ __device__ __forceinline__ void multiply(const GroupedProblem& problem, Shared<k
 #pragma unroll
       for (int i = 0; i < kRows / 2; ++i) {
         const int down = i / 4 * 8 + i % 2, right = (i & 2) * 4;
-        if (top + down >= tile.group.rows || left + right >= problem.weight.rows) continue;
+        if (top + down >= tile.group.rows || left + right >= problem.cols) continue;
         auto* at = reinterpret_cast<BitsOf<type()>*>(first) + down * out.row_stride + right;
         *at = Octet<type()>::from([&](int) { return sums[i]; }).words[0];
       }
@@ -153,8 +153,8 @@ __device__ __forceinline__ void multiply(const GroupedProblem& problem, Shared<k
 }
 
 // Finds the ends that a Route step may still be writing. `ends` is valid after a barrier.
-__device__ __forceinline__ void count_ends(const Matrix& ids, int num_groups, int* ends) {
-  const int num_choices = ids.rows * ids.cols;
+__device__ __forceinline__ void count_ends(const steps::Ids& ids, int num_groups, int* ends) {
+  const int num_choices = ids.matrix.rows * ids.matrix.cols;
   int expert = expert_of(ids, threadIdx.x, num_groups);
   for (int group = threadIdx.x; group < num_groups; group += kThreads) ends[group] = 0;
   __syncthreads();
@@ -173,8 +173,9 @@ __global__ void __launch_bounds__(kThreads, 2)
   auto& shared = *reinterpret_cast<Shared<kRows>*>(memory);
   const GroupedProblem& problem = params.problem;
   if (threadIdx.x == 32) prefetch_map(params.weight_map), prefetch_map(params.x_map);
-  if (params.ids) count_ends(params.ids, problem.num_groups, shared.ends);
-  for (int group = threadIdx.x; !params.ids && group < problem.num_groups; group += kThreads) {
+  if (params.ids.matrix) count_ends(params.ids, problem.num_groups, shared.ends);
+  for (int group = threadIdx.x; !params.ids.matrix && group < problem.num_groups;
+       group += kThreads) {
     shared.ends[group] = __ldcg(problem.ends + group);
   }
   if (threadIdx.x < shared.kStages) {
@@ -198,10 +199,10 @@ __global__ void __launch_bounds__(kThreads, 2)
 }
 
 template <int kRows>
-void launch_rows(const GroupedProblem& problem, const Matrix& ids, cudaStream_t stream) {
+void launch_rows(const GroupedProblem& problem, const steps::Ids& ids, cudaStream_t stream) {
   const FewRowsParams params{byte_map(problem.x.operand.data, kRows),
                              byte_map(problem.weight.operand.data, kTileN), problem, ids};
-  const int64_t tiles = problem.most_row_tiles(kRows) * ceil_div(problem.weight.rows, kTileN);
+  const int64_t tiles = problem.most_row_tiles(kRows) * ceil_div(problem.cols, kTileN);
   const dim3 blocks(std::min<int64_t>(tiles, current_device_info().num_sms));
   launch(few_rows_gemm<kRows>, "launching the GEMM for few rows",
          {blocks, kThreads, sizeof(Shared<kRows>)}, stream, params);
@@ -209,7 +210,7 @@ void launch_rows(const GroupedProblem& problem, const Matrix& ids, cudaStream_t 
 
 }  // namespace
 
-void launch_few_rows(const GroupedProblem& problem, int tile_rows, const Matrix& ids,
+void launch_few_rows(const GroupedProblem& problem, int tile_rows, const steps::Ids& ids,
                      cudaStream_t stream) {
   (tile_rows == 16   ? launch_rows<16>
    : tile_rows == 32 ? launch_rows<32>

@@ -14,8 +14,8 @@ void launch_persistent(const GroupedProblem& problem, cudaStream_t stream) {
   table.weight_maps[0] = byte_map(weight, weight_box_rows(kGroupTileN));
   if (out.type != Type::kFP32)
     table.out_maps[0] = tensor_map(out, kWarpRows, chunk_cols(kGroupTileN));
-  table.weights[0] = {weight_scales, {out.data, out.leading_bytes()}, nullptr, problem.weight.rows};
-  table.col_tiles = ceil_div(problem.weight.rows, kGroupTileN);
+  table.weights[0] = {weight_scales, {out.data, out.leading_bytes()}, nullptr, problem.cols};
+  table.col_tiles = ceil_div(problem.cols, kGroupTileN);
   table.store_interval = problem.k_steps < 8 ? 1 : 2;
   table.x_type = x.type, table.weight_type = weight.type, table.out_type = out.type;
   table.accumulate = table.has_addends = problem.accumulate;

@@ -12,7 +12,7 @@ from typing import TypedDict
 
 import torch
 
-from ..._nn.experts import experts
+from ..._nn.grouped_run import experts
 from ..._nn.recipe import Recipe
 from ..._nn.weight_cache import cache_weights
 from . import timing

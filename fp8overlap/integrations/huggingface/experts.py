@@ -19,7 +19,7 @@ from torch.distributed.tensor import Replicate, Shard
 
 from ..._executor.types import WIDE_DTYPES
 from ..._nn import dtensors, guards, peers
-from ..._nn.experts import experts, grouped_linear
+from ..._nn.grouped_run import experts, grouped_linear
 from ..._nn.norms import has_hooks
 from ..._nn.recipe import DEFAULT_RECIPE, Recipe
 from ..._nn.sharded import ShardedState

@@ -108,9 +108,12 @@ def _expert_effect(step: expert_steps.ExpertStep) -> Effect:
     match step:
         case expert_steps.Route():
             writes = [step.ends, step.rows, step.choices]
-            return Effect(reads=[step.ids], writes=writes, spoils=[step.counts])
+            return Effect(reads=[step.ids.matrix], writes=writes, spoils=[step.counts])
         case expert_steps.CheckOffsets():
             return Effect(reads=[step.offsets], writes=[step.ends, step.out])
+        case expert_steps.SpreadRows():
+            rows, target = step.spread
+            return Effect(reads=[*views_of(step.source), rows], writes=[*views_of(target)])
         case expert_steps.LargestScales():
             tables = [(job.scales, job.groups.ends, job.groups.choices) for job in step.jobs]
             return Effect(reads=sum(tables, ()), writes=[job.target for job in step.jobs])
@@ -122,7 +125,8 @@ def _expert_effect(step: expert_steps.ExpertStep) -> Effect:
             return Effect(reads=reads, writes=[data, *scales])
         case expert_steps.GroupedGemm():
             reads = [*views_of(step.x), *views_of(step.weight.operand), step.ends]
-            return Effect(reads=[*reads, step.few_rows and step.few_rows.ids], writes=[step.out])
+            ids = step.few_rows and step.few_rows.ids
+            return Effect(reads=[*reads, ids and ids.matrix], writes=[step.out])
         case expert_steps.GroupedWeightGrad():
             reads = [*views_of(step.grad.operand), *views_of(step.x.operand), step.ends]
             return Effect(reads=reads + [step.out] * step.accumulate, writes=[step.out])

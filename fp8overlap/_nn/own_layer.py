@@ -1,0 +1,57 @@
+"""``OwnLayer``: the base of the library's own classes, as opposed to converted layers."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from .._torch import FSDP_MARK, is_dtensor, local_of
+from . import peers
+from .sharded import ShardedState
+
+
+class OwnLayer(ShardedState):
+    """It refuses the ways in which a user could mix up the ranks' slices."""
+
+    def _has_whole_shape(self) -> bool:
+        """Whether its weights have the whole layer's shapes, as DTensors and unsharded ones do."""
+        raise NotImplementedError
+
+    def register_parameter(self, name: str, param: Any) -> None:
+        """Refuses a whole plain tensor, which the DTensor's shape invites, in a slice's place."""
+        old: Any = self._parameters.get(name)
+        is_plain = isinstance(param, torch.Tensor) and not is_dtensor(param)
+        if is_plain and is_dtensor(old) and param.shape == old.shape != local_of(old).shape:
+            raise ValueError(
+                f"{type(self).__name__}: the new {name} is a plain tensor of the full shape "
+                f"{list(old.shape)}, but each rank holds only a slice. Assign a DTensor with "
+                f"{old.placements}, or build the layer from the whole weights."
+            )
+        super().register_parameter(name, param)
+
+    @property
+    def _is_fsdp_managed_module(self) -> bool:
+        """``fully_shard`` has no hook, but it sets this when it has sharded the parameters."""
+        return bool(self.__dict__.get(FSDP_MARK))
+
+    @_is_fsdp_managed_module.setter
+    def _is_fsdp_managed_module(self, is_managed: bool) -> None:
+        self.__dict__[FSDP_MARK] = is_managed
+        weight: Any = self._parameters.get(next(iter(self._sharded_dims), ""))
+        if not is_dtensor(weight) or self._has_whole_shape():
+            return
+        if len(set(weight.device_mesh.mesh.flatten().tolist()) & set(self._members or ())) > 1:
+            raise ValueError(
+                f"fully_shard: a {type(self).__name__} with dtensor=False has a different slice on "
+                f"each of the ranks {self._members}, and FSDP would mix them. Build the model "
+                "again, and give fully_shard a mesh of ranks that hold the same slices."
+            )
+
+    def _of_rank_0(self, whole: Any) -> torch.Tensor:
+        """Ranks that were seeded differently have built different full layers."""
+        values: torch.Tensor = (whole.full_tensor() if is_dtensor(whole) else whole).detach()
+        if self.ranks.world > 1:
+            values = values.clone(memory_format=torch.contiguous_format)
+            peers.broadcast(values, self.ranks)
+        return values
