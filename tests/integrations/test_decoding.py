@@ -238,3 +238,14 @@ def test_a_failed_buffer_ends_the_replays_with_its_error(device):
         generated(model, device, logits_processor=[processor])
     assert len(lengths) == 3
     assert generated(model, device)[1] == NEW - 2
+
+
+@pytest.mark.gpu
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("shard_vocab", [False, True])
+def test_over_gloo_a_step_is_replayed_only_if_it_needs_no_collective(device, shard_vocab):
+    plain, group = attentive(num_hidden_layers=1), dist.new_group(backend="gloo")
+    model, _ = converted(plain, device, group, recipe=BF16, shard_vocab=shard_vocab)
+    result, count = generated(model, device)
+    assert count == (0 if shard_vocab else NEW - 2)
+    assert_right(result, plain)

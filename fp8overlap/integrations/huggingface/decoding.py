@@ -20,7 +20,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from ... import _torch
+from ... import _migrations, _torch
 from ..._buffer.registry import buffer_of
 from ..._nn import peers
 from .._wrapping import wrap_forward, wrap_method
@@ -114,7 +114,8 @@ class _Decoder:
     """The state of one call of ``generate``."""
 
     def __init__(self, model: Any, mesh: DeviceMesh) -> None:
-        self.model, self._mesh, self._ranks = model, mesh, peers.identify(mesh)
+        self.model, self._mesh = model, mesh
+        self._ranks = peers.identify(mesh) if mesh.size() > 1 else peers.ALONE
         #: The cache that transformers' loop passes on. None if its calls are left alone.
         self._cache: Any = None
         self._cache_name, self._max_length, self._may_record = "", 0, False
@@ -232,11 +233,11 @@ class _Decoder:
         return outputs
 
     def _num_host_collectives(self, device: torch.device) -> int:
-        """Of torch.distributed's backends, only NCCL can be recorded."""
-        group = self._mesh.get_group()
-        if device.type != "cuda" or "nccl" in dist.get_backend(group):
+        """Gloo moves a GPU's tensors through the host, in threads that no graph would record."""
+        if device.type != "cuda" or self._ranks.world == 1:
             return 0
-        return _torch.num_collectives(group)
+        group = self._mesh.get_group()
+        return _torch.num_collectives(group) if "cuda:gloo" in dist.get_backend_config(group) else 0
 
     def _as_transformers_returns(self, outputs: Any, fixed: FixedCache) -> Any:
         """The caller may keep the logits, which the next replay would overwrite."""
@@ -246,3 +247,5 @@ class _Decoder:
 
 
 _current: contextvars.ContextVar[_Decoder | None] = contextvars.ContextVar("decoder", default=None)
+
+__getattr__ = _migrations.old_names(__name__)
