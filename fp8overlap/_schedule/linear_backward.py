@@ -115,11 +115,12 @@ class Backward:
         gather = self._send_input() if layer.output_shards and self.wgrads else None
         # Where nothing is sent, an MLP's wgrads go first. dgrad then reuses their operands' memory.
         ends_with_dgrad = layer.kind == "local" and filler is not None
-        weight, (joined, transposed) = plan_jointly(
+        weight, outputs = plan_jointly(
             builder,
             lambda: self.weights.transposed if self.has_dgrad and not ends_with_dgrad else None,
             lambda: self.output_gradients(extra),
         )
+        joined, transposed = outputs
 
         def wgrad(half: int | None = None) -> None:
             if gather:
