@@ -14,7 +14,8 @@ import torch
 from torch import nn
 
 from fp8overlap._cli.bench.experts import CACHED
-from fp8overlap._cli.bench.mixtures import Contender, Entry, Problem, swiglu
+from fp8overlap._cli.bench.mixtures import Contender, Entry, Problem
+from fp8overlap._cli.bench.plain_experts import on_grouped_mm, weighted_swiglu
 
 from .te import RECIPES
 
@@ -22,56 +23,8 @@ from .te import RECIPES
 _TE_ROW_MULTIPLE = 16
 
 
-def _pick(values: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
-    """The rows that ``index`` names. If it names several for a result's row, their sum."""
-    return values[index] if index.dim() == 1 else values[index].sum(1)
-
-
-class _Reorder(torch.autograd.Function):
-    """``_pick``, whose gradient is a ``_pick`` by the inverse index. Autograd would use atomics."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, values: torch.Tensor, index: torch.Tensor, inverse: torch.Tensor
-    ) -> torch.Tensor:
-        ctx.save_for_backward(inverse)
-        return _pick(values, index)
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        return _pick(grad, ctx.saved_tensors[0]), None, None
-
-
-_reorder: Any = _Reorder.apply
-
-
-def _weighted_swiglu(hidden: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
-    """Weighting the rows before the second GEMM spares backward that GEMM's output."""
-    return (swiglu(hidden) * factors[:, None]).to(hidden.dtype)
-
-
-def _on_grouped_mm(
-    x: torch.Tensor,
-    ids: torch.Tensor,
-    weights: torch.Tensor,
-    gate_up: torch.Tensor,
-    down: torch.Tensor,
-) -> torch.Tensor:
-    choice_of_row = ids.flatten().int().sort(stable=True).indices
-    numbers = torch.arange(ids.numel(), device=x.device)
-    row_of_choice = torch.zeros_like(numbers).scatter(0, choice_of_row, numbers)
-    token_of_row, rows_of_token = choice_of_row // ids.shape[1], row_of_choice.view_as(ids)
-    experts = torch.arange(len(down), device=x.device)
-    ends = (ids.flatten() <= experts[:, None]).sum(1).int()
-    hidden = torch._grouped_mm(_reorder(x, token_of_row, rows_of_token), gate_up.mT, offs=ends)
-    factors = _reorder(weights.flatten(), choice_of_row, row_of_choice)
-    rows = torch._grouped_mm(_weighted_swiglu(hidden, factors), down.mT, offs=ends)
-    out: torch.Tensor = _reorder(rows, rows_of_token, token_of_row)
-    return out
-
-
 def compiled_bf16(problem: Problem) -> Contender:
-    compiled = torch.compile(_on_grouped_mm, dynamic=False)
+    compiled = torch.compile(on_grouped_mm, dynamic=False)
     return Contender(functools.partial(compiled, *problem[:5]), problem[3:5])
 
 
@@ -91,7 +44,7 @@ class _InTransformerEngine:
         self._problem, self._weights_early = problem, weights_early
         self._is_first = True if caches else None
         self._swiglu: Any = (
-            torch.compile(_weighted_swiglu, dynamic=False)
+            torch.compile(weighted_swiglu, dynamic=False)
             if weights_early
             else self._te.ops.SwiGLU()
         )

@@ -14,7 +14,7 @@ from . import dtensors, peers
 from .autograd import Passes
 from .grouped_block import DOWN, GATE_UP, ROUTING_WEIGHTS, GroupedBlock
 from .grouped_passes import GroupedBackward, GroupedForward
-from .recipe import DEFAULT_RECIPE, Recipe, check_recipe
+from .recipe import DEFAULT_RECIPE, Precision, Recipe, check_recipe
 from .row_count import count_rows
 from .run import Site, Weight, check_activation, compute_dtype, tell_peers
 
@@ -122,12 +122,10 @@ def _run(
     except (TypeError, ValueError) as error:
         tell_peers(site, list(tensors.values()), error)
         raise
-    # Each row of a gradient has a scale of its own, so the range of E5M2 is not needed.
-    precision = recipe._precision._replace(grad_dtype=recipe.grad_dtype or torch.float8_e4m3fn)
     group = ranks.name if ranks.world > 1 else ""
     block = GroupedBlock(
         name,
-        precision,
+        precision_of(recipe),
         scaling,
         compute_dtype(tensors["x"], compiles),
         activation or "",
@@ -140,6 +138,11 @@ def _run(
     else:
         PASSES.run(block, tensors, owners, group, serial.identity() if group and serial else 0)
     return tensors["out"]
+
+
+def precision_of(recipe: Recipe) -> Precision:
+    """Each row of a gradient has a scale of its own, so the range of E5M2 is not needed."""
+    return recipe._precision._replace(grad_dtype=recipe.grad_dtype or torch.float8_e4m3fn)
 
 
 def scaling_of(name: str, weights: Mapping[str, Weight]) -> str:

@@ -71,7 +71,7 @@ class FirstCall(NamedTuple):
 
 def count_rows(call: GroupedForward, tensors: Tensors, peers: str, identity: int) -> GroupedForward:
     """Makes the first call, if it is worth it, and adds its results. Returns the call to follow."""
-    if not _is_worth_counting(call, tensors):
+    if call.block.num_rows or not _is_worth_counting(call, tensors):
         return call
     x = tensors["x"]
     word = torch.full((1,), -1, dtype=torch.int32, device="cpu", pin_memory=x.is_cuda)
@@ -84,8 +84,12 @@ def count_rows(call: GroupedForward, tensors: Tensors, peers: str, identity: int
         _abandoned.append(word)
         raise
     tensors.update({key: own[key] for key in (SAVED, HANDED_ON) if key in own})
-    room = round_up(max(count, 1), max(_LEAST_ROOM, 1 << max(0, count.bit_length() - _ROOM_BITS)))
-    return _with_room(call, min(room, call.num_choices(tensors, x.shape)))
+    return _with_room(call, min(room_for(count), call.num_choices(tensors, x.shape)))
+
+
+def room_for(num_rows: int) -> int:
+    step = 1 << max(0, num_rows.bit_length() - _ROOM_BITS)
+    return round_up(max(num_rows, 1), max(step, _LEAST_ROOM))
 
 
 def _with_room(call: GroupedForward, num_rows: int) -> GroupedForward:

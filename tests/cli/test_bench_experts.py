@@ -7,7 +7,14 @@ import pytest
 import torch
 
 from fp8overlap._cli import main
-from fp8overlap._cli.bench import experts, experts_decode, mixtures, report, timing
+from fp8overlap._cli.bench import (
+    experts,
+    experts_decode,
+    mixtures,
+    parallel_experts,
+    report,
+    timing,
+)
 from fp8overlap._cli.bench.cases import Selection
 from fp8overlap._cli.bench.mixtures import Contender, MixtureShape
 from fp8overlap._cli.bench.rivals import Rivals
@@ -104,6 +111,42 @@ def test_the_limit_of_decoding_is_to_read_the_chosen_experts(untimed):
     assert lines_of(rows) >= {"1x2x4x64x32 6.2 12.0 1.920", "48x2x4x64x32 6.2 24.0 3.840"}
 
 
+def test_the_modelled_table_compares_auto_with_its_limit_and_its_rivals():
+    times = {
+        16: {"auto": 10, "sequential": 13, "compute": 9, "link": 4, "dispatch": 3, "bf16": 17},
+        32: {"auto": 10, "sequential": 13, "compute": 2, "link": 4, "dispatch": 1, "te": 4},
+    }
+    rows = [
+        {"suite": "parallel_experts", "shape": [8, 2, 8, 16, ffn], "link": "model"}
+        | {"variant": name, "us": us}
+        for ffn, variants in times.items()
+        for name, us in variants.items()
+    ]
+    assert lines_of(rows) >= {
+        "auto against the longer of compute and link 0.900 0.400 0.600",
+        "auto against sequential 1.300 1.300 1.300",
+        "auto against the fastest rival plus dispatch 2.000 0.500 1.000",
+    }
+
+
+def test_a_dispatcher_sends_a_token_once_to_each_other_rank():
+    # Experts 6 and 7 are on the simulated rank itself.
+    ids = torch.tensor([[0, 1, 6], [0, 2, 15], [6, 7, 7]])
+    us = parallel_experts.dispatch_us(MixtureShape(3, 3, 16, 370_000, 8), ids)
+    assert us == pytest.approx(4 * 2 * 3)
+
+
+@pytest.mark.ranks(2)
+def test_real_ranks_are_verified_against_an_all_to_all(device):
+    def race(variants, *_, **options):
+        return {name: timing.Timing([float(len(step()))], 1.0) for name, step in variants.items()}
+
+    with mock.patch.object(timing, "race", race):
+        selection = Selection(None, None, [], 1)
+        rows = parallel_experts.on_ranks(TINY, selection, False, device.type)
+    assert {row["variant"]: row["us"] for row in rows} == {"auto": 5, "sequential": 5, "nccl": 5}
+
+
 def test_the_routings_are_as_uneven_as_described():
     def busiest_share(shape, routing):
         ids, _ = mixtures.route(shape, routing, seed=1)
@@ -145,3 +188,13 @@ def test_they_write_their_rows(tmp_path):
     assert rows.keys() == expected | {("experts_decode", "block"), ("experts_decode", "limit")}
     assert 0 < rows["experts", "tensor"]["saved_bytes"] < rows["experts", "tensor"]["peak_bytes"]
     assert rows["experts_decode", "limit"]["us"] > 0
+
+
+@pytest.mark.gpu
+def test_the_modelled_ranks_write_their_rows(tmp_path):
+    path = tmp_path / "run.json"
+    flags = "--suite experts --link model --mixture 512x4x16x1024x256 --rounds 1"
+    assert main(["bench", *flags.split(), "--json", str(path)]) == 0
+    times = {row["variant"]: row["us"] for row in json.loads(path.read_text())["rows"]}
+    assert times.keys() == {"auto", "sequential", "compute", "link", "dispatch"}
+    assert times["dispatch"] < times["link"] < times["sequential"]

@@ -28,6 +28,7 @@ from . import (
     layer,
     mlp,
     overlap,
+    parallel_experts,
     ranks,
     report,
     sweep,
@@ -47,7 +48,6 @@ _MODULES = {
     "gemm": gemm,
     "layer": layer,
     "decode": decode,
-    "experts": experts,
     "experts_decode": experts_decode,
 }
 _MIXTURE_FORM = "TOKENSxTOP_KxEXPERTSxHIDDENxFFN"
@@ -129,6 +129,15 @@ def run(arguments: argparse.Namespace, rivals: Rivals | None = None) -> int:
     return 0
 
 
+def _experts_jobs(selection: Selection, links: list[str], notes: list[str]) -> list[Job]:
+    if dist.is_initialized() and dist.get_world_size() > 1:
+        return parallel_experts.jobs(selection, notes, dist.get_world_size())
+    if "pcie" in links:
+        raise ValueError('the experts suite has only the links "none", its default, and "model".')
+    alone = experts.jobs(selection, notes) if "none" in links else []
+    return alone + (parallel_experts.jobs(selection, notes) if "model" in links else [])
+
+
 def _measure(arguments: argparse.Namespace, rivals: Rivals) -> report.Results | None:
     """The results, on rank 0."""
     if not torch.cuda.is_available():
@@ -156,7 +165,7 @@ def _measure(arguments: argparse.Namespace, rivals: Rivals) -> report.Results | 
     }
     jobs: list[Job] = []
     for suite in dict.fromkeys(suites):
-        if distributed and suite not in _RANK_SUITES:
+        if distributed and suite not in (*_RANK_SUITES, "experts"):
             raise ValueError(f"the {suite} suite times one GPU. Run it without torchrun.")
         if not distributed and suite not in _ONE_GPU_SUITES:
             raise ValueError(f"the {suite} suite times real ranks. Start it with torchrun.")
@@ -164,6 +173,8 @@ def _measure(arguments: argparse.Namespace, rivals: Rivals) -> report.Results | 
             jobs += all_reduce.jobs(selection, results["notes"])
         elif suite == "mlp":
             jobs += mlp.jobs(selection, results["notes"])
+        elif suite == "experts":
+            jobs += _experts_jobs(selection, arguments.link or ["none"], results["notes"])
         elif distributed:
             jobs += ranks.jobs(suite, selection, results["notes"])
         elif suite in _OVERLAP_SUITES:

@@ -100,12 +100,14 @@ class Selection(NamedTuple):
                 )
         return list(dict.fromkeys(shapes))
 
-    def mixtures(self, usual_tokens: Sequence[int] = ()) -> list[MixtureShape]:
+    def mixtures(
+        self, usual_tokens: Sequence[int] = (), usual: Sequence[MixtureShape] = MIXTURES
+    ) -> list[MixtureShape]:
         """``usual_tokens`` replace the token counts of the usual shapes, but not of given ones."""
         token_counts = self.tokens or (() if self.given_mixtures else usual_tokens)
         shapes = [
             shape._replace(tokens=tokens)
-            for shape in self.given_mixtures or MIXTURES
+            for shape in self.given_mixtures or usual
             for tokens in token_counts or [shape.tokens]
         ]
         return list(dict.fromkeys(shapes))

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+from collections.abc import Mapping
 from typing import TypedDict
 
 import torch
@@ -32,7 +33,7 @@ OURS = {
 CACHED = "_cached"
 #: The rows' suite for each routing.
 SUITES = {"usual": "experts", "skewed": "experts_skewed"}
-_CALLS = 2
+CALLS = 2
 
 _MEMORY_NOTE = (
     "In the experts suite, the peak counts the output and the gradients. Neither it nor the saved "
@@ -80,13 +81,15 @@ def _backward(problem: Problem, contender: Contender, out: torch.Tensor) -> list
     return [*torch.autograd.grad(out, leaves, problem.grad)]
 
 
-def _step(problem: Problem, contender: Contender) -> None:
-    _backward(problem, contender, contender.forward())
+def step(problem: Problem, contender: Contender) -> list[torch.Tensor]:
+    """Returns the output and the gradients."""
+    out = contender.forward()
+    return [out.detach(), *_backward(problem, contender, out)]
 
 
 def _examine(problem: Problem, contender: Contender, right: list[torch.Tensor]) -> _Figures:
     """The memory and the errors of a step, after a first one that compiles and fills caches."""
-    _step(problem, contender)
+    step(problem, contender)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     out = contender.forward()
@@ -105,18 +108,24 @@ def _examine(problem: Problem, contender: Contender, right: list[torch.Tensor]) 
     )
 
 
-def time_mixture(
-    shape: MixtureShape, routing: str, selection: Selection, notes: list[str], device: str = "cuda"
-) -> list[Row]:
+def free_memory() -> None:
     gc.collect()  # The last shape's rivals hold gigabytes in reference cycles.
     torch.cuda.empty_cache()
-    problem, cache = Problem.draw(shape, routing, device), contextlib.ExitStack()
-    entries: dict[str, Entry] = {n: functools.partial(_ours, problem, n, cache) for n in OURS}
-    entries |= selection.rivals.experts(problem, notes)
-    right, steps, figures = problem.right_results(), {}, {}
+
+
+def verified(
+    problem: Problem,
+    entries: Mapping[str, Entry],
+    shape: str,
+    notes: list[str],
+    cache: contextlib.ExitStack | None = None,
+) -> tuple[dict[str, timing.Variant], dict[str, _Figures]]:
+    """The steps of the entries that run and are right, and their figures."""
+    right, figures = problem.right_results(), {}
+    steps: dict[str, timing.Variant] = {}
     for name, entry in entries.items():
         try:
-            with cache:
+            with cache or contextlib.nullcontext():
                 contender = entry()
                 figures[name] = _examine(problem, contender, right)
         except Exception as error:
@@ -126,16 +135,26 @@ def time_mixture(
             continue
         errors = figures[name]["output_error"], figures[name]["gradient_error"]
         if errors[0] <= FP8_TOLERANCE and errors[1] <= GRADIENT_TOLERANCE:
-            steps[name] = functools.partial(_step, problem, contender)
+            steps[name] = functools.partial(step, problem, contender)
         else:
             notes.append(
                 f"{name} is WRONG on {shape}, so it is not timed: its output errs by "
                 f"{errors[0]:.3g}, and its worst gradient by {errors[1]:.3g}."
             )
-    del right
+    return steps, figures
+
+
+def time_mixture(
+    shape: MixtureShape, routing: str, selection: Selection, notes: list[str], device: str = "cuda"
+) -> list[Row]:
+    free_memory()
+    problem, cache = Problem.draw(shape, routing, device), contextlib.ExitStack()
+    entries: dict[str, Entry] = {n: functools.partial(_ours, problem, n, cache) for n in OURS}
+    entries |= selection.rivals.experts(problem, notes)
+    steps, figures = verified(problem, entries, str(shape), notes, cache)
     with cache:  # Each turn starts with a call that is not timed, which fills the cache again.
         timings = timing.race(
-            steps, selection.rounds, head_start_ms=0, calls=_CALLS, before=cache.close
+            steps, selection.rounds, head_start_ms=0, calls=CALLS, before=cache.close
         )
     rows = timing.rows(SUITES[routing], shape, "none", timings)
     return [{**row, **figures[row["variant"]]} for row in rows]

@@ -7,9 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 
 from .cases import Row, Table
 from .experts import CACHED, OURS
+from .parallel_experts import DISPATCH, METHODS
 
 Lines = list[list[str]]
-_SIZES = "tokens x top_k x experts x hidden x FFN"
+SIZES = "tokens x top_k x experts x hidden x FFN"
 #: Each table's title, and the text of a row's cell.
 _FIGURES: dict[str, Callable[[Row], str]] = {
     "ms": lambda row: f"{row['us'] / 1e3:.2f}",
@@ -35,7 +36,7 @@ def _speed(name: str, variants: Mapping[str, Row]) -> float | None:
 def training(table: Table) -> list[Lines]:
     """A shape is a column. A variant that failed or was wrong on it has a dash there."""
     names = dict.fromkeys(name for variants in table.values() for name in variants)
-    shapes, parts = [*map(_label, table)], [[[f"Shapes are {_SIZES}."]]]
+    shapes, parts = [*map(_label, table)], [[[f"Shapes are {SIZES}."]]]
     for title, cell in _FIGURES.items():
         lines = [[n, *(cell(v[n]) if n in v else "-" for v in table.values())] for n in names]
         parts.append([[title, *shapes], *lines])
@@ -48,8 +49,32 @@ def training(table: Table) -> list[Lines]:
     return parts
 
 
+def modelled(table: Table) -> Lines:
+    """A shape is a column: first the times, and then how ``auto`` compares."""
+    times = [{name: row["us"] for name, row in variants.items()} for variants in table.values()]
+    lines = [[f"ms; {SIZES}", *map(_label, table), "geometric mean"]]
+    for name in dict.fromkeys(name for each in times for name in each):
+        cells = (f"{each[name] / 1e3:.2f}" if name in each else "-" for each in times)
+        lines.append([name, *cells, ""])
+    references = {
+        "the longer of compute and link": [max(each["compute"], each["link"]) for each in times],
+        "sequential": [each["sequential"] for each in times],
+    }
+    rivals = [each.keys() - {*METHODS, "compute", "link", DISPATCH} for each in times]
+    if all(rivals):
+        references["the fastest rival plus dispatch"] = [
+            min(each[name] for name in names) + each[DISPATCH]
+            for each, names in zip(times, rivals, strict=True)
+        ]
+    for title, others in references.items():
+        speeds = [other / each["auto"] for other, each in zip(others, times, strict=True)]
+        cells = (f"{each:.3f}" for each in (*speeds, statistics.geometric_mean(speeds)))
+        lines.append([f"auto against {title}", *cells])
+    return lines
+
+
 def decoding(table: Table) -> Lines:
-    lines, shares = [[f"us; {_SIZES}", "block", "limit", "share of the limit"]], []
+    lines, shares = [[f"us; {SIZES}", "block", "limit", "share of the limit"]], []
     for shape, variants in table.items():
         us, limit = variants["block"]["us"], variants["limit"]["us"]
         shares.append(limit / us)

@@ -28,6 +28,13 @@ MIXTURES = [
     MixtureShape(8192, 8, 32, 7168, 2048),  # DeepSeek-V3, one rank of 8
     MixtureShape(8192, 2, 8, 4096, 14336),  # Mixtral
 ]
+#: With the tokens of one rank, and the experts of all.
+PARALLEL_MIXTURES = [
+    MixtureShape(8192, 8, 128, 2048, 768),  # Qwen3-30B
+    MixtureShape(8192, 8, 128, 4096, 1536),  # Qwen3-235B
+    MixtureShape(8192, 8, 256, 7168, 2048),  # DeepSeek-V3
+    MixtureShape(8192, 2, 8, 4096, 14336),  # Mixtral
+]
 ROUTINGS = ("usual", "skewed")
 #: The spread of the experts' popularity, beside scores that have a spread of 1.
 _POPULARITY = 0.25
@@ -74,12 +81,12 @@ class Problem(NamedTuple):
     grad: torch.Tensor
 
     @classmethod
-    def draw(cls, shape: MixtureShape, routing: str, device: str) -> Problem:
+    def draw(cls, shape: MixtureShape, routing: str, device: str, seed: int = 0) -> Problem:
         def normal(std: float, *size: int) -> torch.Tensor:
             return torch.empty(size, device=device, dtype=torch.bfloat16).normal_(0, std)
 
         tokens, _, experts, hidden, ffn = shape
-        torch.manual_seed(0)
+        torch.manual_seed(seed)
         ids, weights = (each.to(device) for each in route(shape, routing, seed=1))
         x, grad = normal(1, tokens, hidden), normal(1, tokens, hidden)
         gate_up = normal(hidden**-0.5, experts, 2 * ffn, hidden)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypedDict
 
-from . import experts, experts_report
+from . import experts, experts_report, parallel_experts
 from .cases import Row, Table
 
 
@@ -145,7 +145,11 @@ def _cliffs(table: Table, factor: float, allowance_us: float) -> str:
 def _body(suite: str, link: str, table: Table) -> str:
     if suite in experts.SUITES.values():  # Its table may have gaps.
         return "\n\n".join(map(_aligned, experts_report.training(table)))
+    if suite == parallel_experts.SUITE and link == "model":
+        return _aligned(experts_report.modelled(table))
     _check_complete(suite, link, table)
+    if suite == parallel_experts.SUITE:
+        return _timings(table, experts_report.SIZES)
     if suite == "experts_decode":
         return _aligned(experts_report.decoding(table))
     if suite == "cast":

@@ -9,11 +9,13 @@ copies to the peers change, with the link:
     pcie   each goes to pinned memory, while the incoming shard comes from there
     model  the shards are in place, and each copy is a PCIe copy that lasts as long as the shard
            would take at 370 GB/s: a model of NVLink, not a measurement
+    absent the signals and the waits are left out too, so only the rank's own work remains
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import os
 import weakref
@@ -29,8 +31,9 @@ from ..._buffer.user_buffer import UserBuffer
 from ..._executor.plan import Plan, Tensors
 from ..._native import core, has_cublas_scales, is_hopper, require_cuda
 from ..._schedule import steps
-from ..._schedule.builder import Builder
-from ..._schedule.memory import HEAP, OWN, Type, View
+from ..._schedule.builder import ALIGNMENT_BYTES, Builder
+from ..._schedule.expert_steps import Route
+from ..._schedule.memory import HEAP, OWN, Type, View, round_up
 from ..._schedule.steps import MAIN, PULL, SEND, Copy, Place, RecordEvent, WaitEvent
 from ..._schedule.timings import Timings
 from ..._schedule.topology import Topology
@@ -44,7 +47,7 @@ RANK = 3
 MODEL_RATE = 370.0
 
 #: What the planner is told of each link, in GB/s.
-_RATES = {"none": math.inf, "pcie": 50.0, "model": MODEL_RATE}
+_RATES = {"none": math.inf, "pcie": 50.0, "model": MODEL_RATE, "absent": math.inf}
 _TIMEOUT_S = 5.0
 
 
@@ -61,6 +64,13 @@ def _bytes(region: str, count: int) -> View:
     return View.dense(region, 1, count, Type.E4M3)
 
 
+def _without_flags(step: steps.Step) -> steps.Step | None:
+    if isinstance(step, steps.Reduce):
+        return None if step.patience_us else step._replace(waits=(None,) * len(step.waits))
+    orders = steps.StreamWaitFlag | steps.KernelWaitFlag | RecordEvent | WaitEvent
+    return None if step.stream != MAIN or isinstance(step, orders) else step
+
+
 class SimulatedTransport(Transport):
     def __init__(self, link: str, capacity: int, copy_signals: bool) -> None:
         device = torch.device("cuda", torch.cuda.current_device())
@@ -75,11 +85,15 @@ class SimulatedTransport(Transport):
         self.name, self.capacity = link, capacity
         #: This rank's heap; what the peers will send, laid out as the heap; and what they receive.
         self.heap = torch.zeros(capacity, dtype=torch.uint8, device=device)
-        self.peers_out = torch.zeros(capacity, dtype=torch.uint8, pin_memory=True)
-        self.peers_in = torch.empty(capacity, dtype=torch.uint8, pin_memory=True)
+        #: Only the link "pcie" moves all of those bytes, and pinning memory is slow.
+        pinned = capacity if link == "pcie" else capacity // WORLD
+        self.peers_out = torch.zeros(pinned, dtype=torch.uint8, pin_memory=True)
+        self.peers_in = torch.empty(pinned, dtype=torch.uint8, pin_memory=True)
         self._sink = torch.empty_like(self.heap)
         self._flags = torch.zeros(4096, dtype=torch.uint8, device=device)
-        self._simulated: weakref.WeakKeyDictionary[Plan, Plan] = weakref.WeakKeyDictionary()
+        #: What runs in place of each plan, and where its part of the heap starts.
+        self._simulated: weakref.WeakKeyDictionary[Plan, tuple[Plan, int]]
+        self._simulated = weakref.WeakKeyDictionary()
         self._stand_ins = {
             "peers_out": self.peers_out,
             "peers_in": self.peers_in,
@@ -120,6 +134,20 @@ class SimulatedTransport(Transport):
         pairs[:, 1].random_(0x3A, 0x3E)
         pairs |= torch.empty_like(pairs).random_(0, 2) << 7
 
+    def set_routing(self, *gathered: Sequence[torch.Tensor]) -> None:
+        """Each rank's expert ids, and each rank's routing weights, as they will have arrived.
+
+        Their slots start the heap. Calls that route get its second half, where nothing else writes.
+        """
+        rest = self.heap[self._routed_offset :]
+        for each in itertools.chain(*gathered):
+            rest[: each.nbytes] = each.flatten().view(torch.uint8)
+            rest = rest[round_up(each.nbytes, ALIGNMENT_BYTES) :]
+
+    @property
+    def _routed_offset(self) -> int:
+        return round_up(self.capacity // 2, ALIGNMENT_BYTES)
+
     def check_size(self, num_bytes: int, what: str) -> None:
         raise ValueError(f"{what} needs {num_bytes} bytes; the simulated heap has {self.capacity}.")
 
@@ -153,14 +181,18 @@ class SimulatedTransport(Transport):
         for step in original:
             is_send = isinstance(step, Copy) and step.target.rank != OWN
             simulated += self._simulate(step, slot_bytes, event) if is_send else [step]  # type: ignore[arg-type]
+        if self.name == "absent":
+            simulated = [*filter(None, map(_without_flags, simulated))]
         return Plan(plan.name, plan.schedule._replace(steps=tuple(simulated)), self.device)
 
     def queue(
         self, link: core.Link, plan: Plan, addresses: list[int], scratch: torch.Tensor, stream: int
     ) -> None:
         if plan not in self._simulated:
-            self._simulated[plan] = self._rewritten(plan)
-        simulated, named = self._simulated[plan], self._extra | plan.named(addresses)
+            routes = any(isinstance(step, Route) for step in plan.schedule.steps)
+            self._simulated[plan] = self._rewritten(plan), self._routed_offset * routes
+        (simulated, offset), named = self._simulated[plan], self._extra | plan.named(addresses)
+        named[HEAP] += offset
         addresses = [named[region] for region in simulated.regions]
         simulated.prepare(addresses, stream)
         super().queue(link, simulated, addresses, scratch, stream)

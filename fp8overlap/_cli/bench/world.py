@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -13,7 +13,7 @@ from ..._buffer.connect import describe_rank
 from ..._buffer.transport import take_turns
 from ..._buffer.user_buffer import UserBuffer
 from . import timing
-from .cases import Row, Shape
+from .cases import Row
 
 T = TypeVar("T")
 
@@ -43,7 +43,7 @@ def note_sharing(notes: list[str]) -> bool:
 
 def race(
     suite: str,
-    shape: Shape,
+    shape: Sequence[int],
     buffer: UserBuffer,
     variants: Mapping[str, timing.Variant],
     rounds: int,
