@@ -35,7 +35,7 @@ def run_check(*flags):
 def assert_covers(text, world, transport_names):
     assert f"fp8overlap check: {world} rank" in text, text
     assert text.count("PASSED") == 1, text
-    for layer in (*LAYERS, "Experts"):
+    for layer in (*LAYERS, "Experts", "ParallelExperts"):
         assert re.search(rf"^{layer} .*( +\d\.\de-0\d){{4}} +ok$", text, re.MULTILINE), text
     for operation in ("all_gather_gemm", "gemm_reduce_scatter", "gemm_all_reduce"):
         for transport in transport_names:
@@ -107,7 +107,7 @@ def test_fails_if_one_rank_is_wrong(sabotage):
     assert status == 1
     assert re.search(r"^all_gather_gemm .* WRONG$", text, re.MULTILINE)
     assert re.search(r"WRONG: all_gather_gemm 5x24x144 row auto split: rank 1 has \S+; the", text)
-    assert text.endswith("FAILED: 1 of 9 cases are wrong.\n")
+    assert text.endswith("FAILED: 1 of 10 cases are wrong.\n")
 
 
 @pytest.mark.ranks(2, batch="operations")

@@ -1,14 +1,16 @@
-"""``Experts`` under data parallelism, and in distributed checkpoints."""
+"""``Experts`` and ``ParallelExperts`` under data parallelism, and in distributed checkpoints."""
+
+import copy
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from support.experts import Mixture, Shape
+from support.experts import Mixture, Shape, Sharded
 from support.layers import local, on_ranks
 from support.operations import relative_error, shared_folder
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import fp8overlap as fo
@@ -92,3 +94,59 @@ def test_a_distributed_checkpoint_loads_into_a_plain_layer(device, is_fp8):
         dcp.load(state := loaded.state_dict(), checkpoint_id=folder)
     loaded.load_state_dict(state)
     assert torch.equal(loaded(*mixture[:3]), saved(*mixture[:3]))
+
+
+@on_two_ranks
+@pytest.mark.parametrize("dtensor", [True, False])
+@pytest.mark.parametrize("is_fp8", [False, True])
+def test_parallel_experts_load_into_one_process(device, is_fp8, dtensor):
+    problem = Sharded.make(Shape(), device, dtype=torch.float32)
+    saved, loaded = problem.layer(dtensor=dtensor), fo.Experts(4, 64, 48, device=device)
+    expected = fo.Experts.from_weights(*problem.whole[3:5])
+    for each in (saved, loaded, expected) if is_fp8 else ():
+        each.quantize_weight_()
+    with shared_folder() as folder:
+        dcp.save(fo.sharded_state_dict(saved), checkpoint_id=folder)
+        dcp.load(fo.sharded_state_dict(loaded), checkpoint_id=folder)
+    assert torch.equal(loaded(*problem.whole[:3]), expected(*problem.whole[:3]))
+
+
+class Routed(nn.Module):
+    def __init__(self, experts, device):
+        super().__init__()
+        torch.manual_seed(0)
+        self.inner, self.router = (nn.Linear(64, n, device=device) for n in (64, 4))
+        self.experts = experts
+
+    def forward(self, x):
+        x = self.inner(x)
+        weights, ids = self.router(x).softmax(-1).topk(2)
+        return self.experts(x, ids, weights)
+
+
+@on_ranks(4, batch="blocks-training")
+@pytest.mark.parametrize("layout", ["replicate", "fsdp on another axis", "fsdp on the same ranks"])
+def test_parallel_experts_have_one_processs_gradients_and_norm(device, layout):
+    whole = Mixture.make(Shape(tokens=64), device, torch.float32)
+    alone, num_copies = Routed(fo.Experts.from_weights(*whole[3:5]), device), 1
+    sizes = (2, 2) if "axis" in layout else (1, 4)
+    mesh = init_device_mesh(device.type, sizes, mesh_dim_names=("dp", "ep"))
+    model = copy.deepcopy(alone)
+    model.experts = fo.ParallelExperts.from_weights(*whole[3:5], group=mesh["ep"])
+    if layout == "fsdp on the same ranks":
+        fully_shard(model, mesh=mesh["ep"], ignored_params={*model.experts.parameters()})
+        model.set_gradient_divide_factor(1)
+        model.set_force_sum_reduction_for_comms(True)
+    else:
+        fo.replicate(model, mesh["ep"])
+    if "axis" in layout:
+        fully_shard(model, mesh=mesh["dp"])
+        num_copies = 2  # FSDP takes their mean.
+    x, grad = (each.chunk(4)[dist.get_rank()] for each in (whole.x, whole.grad))
+    model(x).backward(grad * num_copies)
+    alone(whole.x).backward(whole.grad)
+    norm, expected = (nn.utils.clip_grad_norm_(each.parameters(), 1.0) for each in (model, alone))
+    grads = [each.grad.full_tensor() for each in model.parameters()]
+    assert norm.full_tensor().item() == pytest.approx(expected.item(), rel=2e-3) and expected > 1
+    for ours, plain in zip(grads, alone.parameters(), strict=True):
+        assert relative_error(ours, plain.grad) < 0.01

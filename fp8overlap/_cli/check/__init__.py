@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from ..._buffer.connect import TRANSPORTS
 from ..._schedule.strategy import METHODS
 from . import report
-from .experts import EXPERTS
+from .experts import EXPERTS, PARALLEL_EXPERTS
 from .layers import LAYERS
 from .ranks import CannotStartError, join
 from .samples import OPERATIONS, SCALINGS, Shape
@@ -20,7 +20,7 @@ _ALL = "all"
 #: Neither is a multiple of a tile or of a scale block in any dimension.
 _SHAPES = (Shape(37, 144, 208), Shape(200, 272, 400))
 _AXES = {
-    "operation": (*OPERATIONS, *LAYERS, EXPERTS),
+    "operation": (*OPERATIONS, *LAYERS, EXPERTS, PARALLEL_EXPERTS),
     "scaling": tuple(SCALINGS),
     "method": METHODS,
     "transport": tuple(name for name in TRANSPORTS if name != "auto"),

@@ -19,7 +19,7 @@ from ..._nn.recipe import Recipe
 from ..._ops.gather import all_gather_gemm
 from ..._ops.gemm import gemm
 from ..._ops.reduce import gemm_all_reduce, gemm_reduce_scatter
-from .experts import EXPERTS, ExpertsSample, make_experts_sample
+from .experts import EXPERTS, PARALLEL_EXPERTS, ExpertsSample, make_experts_sample
 from .layers import BF16_BLOCK_LIMIT, BLOCK, FP8_BLOCK_LIMIT, LAYERS, LayerSample, make_layer_sample
 from .ranks import Ranks
 from .samples import ALL_REDUCE, GATHER, GEMM, SCATTER, Sample, Shape, make_sample
@@ -49,7 +49,7 @@ class Case(NamedTuple):
     @property
     def limit(self) -> float:
         """The relative error allowed, against FP64 on the dequantised operands."""
-        if self.operation in (BLOCK, EXPERTS):
+        if self.operation in (BLOCK, EXPERTS, PARALLEL_EXPERTS):
             return BF16_BLOCK_LIMIT if self.scaling == "bf16" else FP8_BLOCK_LIMIT
         if self.wire == "e4m3":
             return 0.03
@@ -132,7 +132,7 @@ class Sweep:
                 yield from ((case, samples) for case in self._cases(*data, ranks.world))
 
     def _cases(self, operation: str, shape: Shape, scaling: str, world: int) -> list[Case]:
-        if operation in _LOCAL or (operation in LAYERS and world == 1):
+        if operation in _LOCAL or (operation in (*LAYERS, PARALLEL_EXPERTS) and world == 1):
             return [Case(operation, shape, scaling, fast) for fast in self.fast_accums]
         wires = self.wires if operation == SCATTER else [NO_CHOICE]
         choices = itertools.product(self.transports, self.methods, wires, self.fast_accums)
@@ -140,8 +140,8 @@ class Sweep:
 
 
 def _sample(operation: str, shape: Shape, scaling: str, iteration: int, ranks: Ranks) -> AnySample:
-    if operation == EXPERTS:
-        return make_experts_sample(shape, iteration, ranks)
+    if operation in (EXPERTS, PARALLEL_EXPERTS):
+        return make_experts_sample(operation, shape, iteration, ranks)
     if operation in LAYERS:
         return make_layer_sample(operation, shape, iteration, ranks)
     return make_sample(operation, shape, scaling, iteration, ranks)
