@@ -14,6 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from support import SUPPORT
+from support.experts import Shape, Sharded
 from support.operations import TOLERANCE, split_gathers
 from support.rank_pool import concurrent_pool, pool
 from support.workload import (
@@ -467,6 +468,23 @@ def lose_the_store(me):
 @cpu
 def test_the_stores_host_dies_during_set_up():
     pool.run(lose_the_store, dying=[VICTIM])
+
+
+def lose_a_rank_of_the_experts(me, transport, phase):
+    buffer = fo.UserBuffer(device=me.device, transport=transport, timeout=AMPLE_S)
+    problem = Sharded.make(Shape(tokens=72, experts=6), me.device)
+    layer = problem.layer(group=buffer, dtensor=False)
+    problem.results(layer)
+    buffer.synchronize()
+    me.meet("ready")
+    with told(me, f"ParallelExperts.*{CAUSES['kill']}"), planted(me, phase, "kill"), buffer:
+        problem.results(layer)
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+@pytest.mark.parametrize("phase", ["between calls", "call"])
+def test_a_rank_dies_while_the_others_wait_for_their_number_of_rows(transport, phase):
+    pool.run(lose_a_rank_of_the_experts, transport, phase, dying=[VICTIM])
 
 
 def disagree_in_set_up(me, options, own_error, pattern):

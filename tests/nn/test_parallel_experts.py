@@ -10,6 +10,7 @@ import torch.distributed as dist
 from support.experts import (
     FP8_ERROR,
     WIDE_ERROR,
+    Mixture,
     Shape,
     Sharded,
     assert_close,
@@ -234,6 +235,21 @@ def test_shards_that_are_worth_overlapping(device, scaling):
     problem = Sharded.make(Shape(6000, 4, 16, 2048, 512), device, counts=[3500, 2500])
     recipe = fo.Recipe(scaling)
     problem.assert_as_alone(problem.results(problem.layer(recipe=recipe)), ROUNDING, recipe=recipe)
+
+
+@on_two_ranks
+@pytest.mark.gpu
+def test_rows_of_more_than_two_billion_elements(device):
+    shape = Shape(56000, 8, 8, 7168, 128)
+    small = Sharded.make(shape._replace(tokens=1000), device, routing="one rank")
+    stacks, tokens = small.whole[3:5], (*small.whole[:3], small.whole.grad)
+    x, ids, weights, grad = (each.repeat(56, 1) for each in tokens)
+    large = small._replace(whole=Mixture(x, ids, weights, *stacks, grad))
+    results, expected = large.results(large.layer()), small.whole.results()
+    for key, each in expected.items():
+        expected[key] = 56 * each.float() if key.endswith("_proj") else each.repeat(56, 1)
+    torch.cuda.empty_cache()
+    assert_close(results, large.own(expected), ROUNDING)
 
 
 @on_two_ranks

@@ -10,6 +10,7 @@ import fp8overlap as fo
 from fp8overlap._buffer.collective import CollectiveTransport
 from fp8overlap._schedule import steps
 from fp8overlap.testing import init_ranks
+from support.experts import Shape, Sharded
 from support.operations import relative_error
 from support.workload import METHODS, OPERATIONS, Call, Step, check_call, run_steps, wrong_steps
 
@@ -63,6 +64,17 @@ def layer_errors(buffer, device):
     ]
 
 
+def experts_errors(buffer, device):
+    """Of parallel experts against one process: the output and all gradients."""
+    problem = Sharded.make(Shape(experts=8), device, counts=[30, 0, 25, 15])
+    results, expected = problem.results(problem.layer(group=buffer)), problem.whole.results()
+    return [
+        relative_error(results[key], each)
+        for key, each in problem.own(expected).items()
+        if each.numel()
+    ]
+
+
 def main():
     # init_ranks sees one agent's ranks only, and here both agents' share the GPUs.
     os.environ.update(LOCAL_RANK=os.environ["RANK"], LOCAL_WORLD_SIZE="4")
@@ -85,7 +97,7 @@ def main():
             for line in wrong_steps(sequence, run_steps(buffer, sequence))
         ]
         found["steps"] = {each: steps_of(across, Call(each, 1024)) for each in OPERATIONS[:2]}
-        found["layer errors"] = layer_errors(across, device)
+        found["layer errors"] = layer_errors(across, device) + experts_errors(across, device)
     everyone = [None] * 4
     dist.all_gather_object(everyone, found)
     if dist.get_rank() == 0:
