@@ -2,9 +2,11 @@
 
 import copy
 import re
+from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from support import families
 from support.operations import relative_error
 from torch import nn
@@ -89,6 +91,85 @@ def test_experts_train_in_fp8(device, family, scaling):
     assert gradient_errors(model, plain)["model.layers.1.mlp.experts.down_proj"] > 0.02
 
 
+def tokens_of_router(model, device, length):
+    """How many tokens the last layer's router computes with. A hook would change that."""
+    router, seen = model.model.layers[-1].mlp.gate, []
+    forward = type(router).forward
+
+    def watched(self, x):
+        seen.append(x.shape[:-1].numel())
+        return forward(self, x)
+
+    with mock.patch.object(type(router), "forward", watched):
+        model(tokens(1, device)[:, :length], output_router_logits=True)
+    return seen[-1]
+
+
+@pytest.mark.ranks(2)
+def test_a_router_gets_all_tokens_only_if_it_needs_them(device):
+    plain = mixture("deepseek_v3")
+    model, _ = converted(plain, device, recipe=BF16, sequence_parallel=True)
+    assert tokens_of_router(model, device, 13) == 2 * (7 - dist.get_rank())
+    assert tokens_of_router(model, device, 1) == 2
+    with model.model.layers[1].mlp.gate.register_forward_hook(lambda *_: None):
+        assert tokens_of_router(model, device, 13) == 26
+        assert_trains_alike(model, plain, device, tokens(1))
+
+    router = plain.model.layers[1].mlp.gate
+
+    class Centring(type(router)):
+        def forward(self, x):
+            return super().forward(x - x.mean(1, keepdim=True))
+
+    class Counting(type(router)):
+        def forward(self, x):
+            self.e_score_correction_bias += x.shape[1]
+            return super().forward(x)
+
+    for router.__class__ in (Centring, Counting):
+        model, _ = converted(plain, device, recipe=BF16, sequence_parallel=True)
+        assert tokens_of_router(model, device, 13) == 26
+
+
+@pytest.mark.ranks(2)
+def test_mixtrals_jitter_is_that_of_one_process(device):
+    plain = mixture("mixtral", num_hidden_layers=1).to(device)
+    model, _ = converted(plain, device, recipe=BF16, sequence_parallel=True)
+    logits = []
+    for each in (model, plain):
+        each.model.layers[0].mlp.jitter_noise = 0.5
+        torch.manual_seed(0)
+        logits.append(each(tokens(1, device), output_router_logits=True).router_logits[0])
+    assert relative_error(*logits) < 0.01
+
+
+@pytest.mark.gpu
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3", "gpt_oss"])
+def test_a_mixtures_block_never_waits_for_the_gpu(device, family):
+    block = converted(mixture(family).bfloat16(), device)[0].model.layers[1].mlp
+    x, graph = torch.randn(2, 40, 64, device=device).bfloat16(), torch.cuda.CUDAGraph()
+
+    def run(x):
+        return block(x)[0] if family == "gpt_oss" else block(x)
+
+    run(x.clone().requires_grad_()).sum().backward()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        run(x.clone().requires_grad_()).sum().backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    step = x[:1, :1].clone()
+    block.eval()
+    with torch.no_grad():
+        run(step)
+        with torch.cuda.graph(graph):
+            replayed = run(step)
+        step.neg_()
+        graph.replay()
+        assert torch.equal(replayed, run(step))
+
+
 @pytest.mark.ranks(2)
 def test_experts_follow_a_later_change_of_their_activation(device):
     plain = mixture("mixtral", num_hidden_layers=1)
@@ -126,6 +207,51 @@ def test_the_experts_implementation_needs_no_parallelize(device, family):
     assert_trains_alike(model, plain, device, tokens(1), FP8_ERROR)
     assert gradient_errors(model, plain)["model.layers.1.mlp.experts.down_proj"] > 0.02
     assert_generates_alike(model, plain, device)
+
+
+@pytest.mark.cpu  # transformers would put each rank on a GPU of its own.
+@pytest.mark.ranks(2)
+def test_the_experts_implementation_runs_under_transformers_expert_parallelism(device):
+    from transformers.distributed import DistributedConfig
+
+    import fp8overlap.integrations.huggingface  # noqa: F401
+
+    plain = mixture("qwen3_moe")
+    options = {"ep_size": 2, "tp_plan": {}}
+    if "ep_size" not in DistributedConfig.__annotations__:  # transformers 5.17
+        options = {"enable_expert_parallel": True}
+    with checkpoint(plain.save_pretrained) as folder:
+        model = type(plain).from_pretrained(
+            folder,
+            experts_implementation="fp8overlap",
+            distributed_config=DistributedConfig(tp_size=2, **options),
+        )
+    assert len(experts_of(model).down_proj.to_local()) == 4
+    assert_trains_alike(model.train(), plain, device, tokens(1), FP8_ERROR)
+    assert gradient_errors(model, plain)["model.layers.1.mlp.experts.down_proj"] > 0.02
+    assert_generates_alike(model, plain, device)
+
+
+@pytest.mark.ranks(2)
+def test_the_experts_implementation_takes_transformers_fp8_experts(device):
+    from transformers import FineGrainedFP8Config
+    from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
+
+    import fp8overlap.integrations.huggingface  # noqa: F401
+
+    plain = mixture("qwen3_moe", **WIDE)
+    model = copy.deepcopy(plain)
+    replace_with_fp8_linear(model, quantization_config=FineGrainedFP8Config())
+    model.set_experts_implementation("fp8overlap")
+    state = {}
+    for name, stack in experts_of(plain).state_dict().items():
+        quantized = fo.quantize(stack.flatten(0, 1), "128x128")
+        state[name] = quantized.data.view(stack.shape)
+        state[f"{name}_scale_inv"] = quantized.scale.unflatten(0, (8, -1))
+    experts_of(model).load_state_dict(state, assign=True)
+    routing = torch.randn(9, 256), *torch.rand(9, 8).topk(2)[::-1]
+    y = experts_of(model).to(device)(*(each.to(device) for each in routing))
+    assert 0.02 < relative_error(y.cpu(), experts_of(plain)(*routing)) < 0.1
 
 
 def write_published(plain, scaling, folder):

@@ -2,13 +2,13 @@
 
 transformers calls such a module with tokens [T, hidden], and ids and weights [T, top_k]. Its
 attributes (``has_gate``, ``has_bias``, ``is_transposed``) and ``_apply_gate`` say what an expert
-computes. The usual experts run as ``fo.experts``, and all others through ``fo.grouped_linear``.
+computes. The usual experts run as ``fo.ParallelExperts``, and others through ``fo.grouped_linear``.
 """
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import torch
@@ -19,16 +19,16 @@ from torch.distributed.tensor import Replicate, Shard
 
 from ..._executor.types import WIDE_DTYPES
 from ..._nn import dtensors, guards, peers
-from ..._nn.grouped_run import experts, grouped_linear
+from ..._nn.grouped_run import grouped_linear, run_experts
 from ..._nn.norms import has_hooks
 from ..._nn.recipe import DEFAULT_RECIPE, Recipe
+from ..._nn.run import Site, Weight
 from ..._nn.sharded import ShardedState
-from ..._ops.operands import Input
 from ..._ops.quantized import QuantizedTensor
 from ..._schedule.expert_steps import MAX_EXPERTS
 from ..._torch import mesh_on
 from .._classes import extend, qualified_name
-from .._collectives import sum_gradients, sum_values
+from .._collectives import chunk_sizes, sum_gradients, sum_values
 from .._linear import distribute
 from .._sharding import WIDE
 from .._wrapping import is_patched
@@ -50,18 +50,27 @@ _FEW_ROWS = 8
 
 def register() -> None:
     """Makes "fp8overlap" one of transformers' ``experts_implementation``s."""
+    from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
     from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-    ALL_EXPERTS_FUNCTIONS.register("fp8overlap", _whole_experts)
+    for functions in (ALL_EXPERTS_FUNCTIONS, ALL_FP8_EXPERTS_FUNCTIONS):
+        functions.register("fp8overlap", _run_plain_module)
 
 
-def _whole_experts(
+def _run_plain_module(
     module: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
 ) -> torch.Tensor:
     """Under transformers' expert parallelism, the module has plain slices and gets local ids."""
-    stacks = [getattr(module, name) for name in weight_names(module)]
-    recipe = _recipe_for(module, DEFAULT_RECIPE, top_k_index, stacks[0].shape[0])
-    return _own_experts(module, stacks, recipe, hidden_states, top_k_index, top_k_weights)
+    tokens, weights = (hidden_states, top_k_index, top_k_weights), []
+    recipe = _recipe_for(module, DEFAULT_RECIPE, top_k_index)
+    for name in weight_names(module):
+        scale = getattr(module, f"{name}_scale_inv", None)  # transformers' FP8Experts have these.
+        scaling, scale = ("", None) if scale is None else ("128x128", scale.detach().float())
+        weights.append(Weight(getattr(module, name), None, recipe, scaling=scaling, scale=scale))
+    if activation := fused_activation(module):
+        site = Site('experts_implementation="fp8overlap"', peers.ALONE)
+        return run_experts(site, tokens, weights, recipe, activation).to(hidden_states.dtype)
+    return _run_unfused(module, tokens, weights, 0)
 
 
 def is_experts(module: nn.Module) -> bool:
@@ -96,36 +105,46 @@ class ShardedExperts(ShardedState):
     """What ``convert_experts`` adds to a module. Its state dict keeps its keys and full shapes."""
 
     recipe: Recipe
+    method: str
     mesh: DeviceMesh
     down_proj: Any
+    #: While its block runs on this rank's tokens: the mesh, the batch size and the sequence length.
+    _split_tokens: tuple[DeviceMesh, int, int] | None = None
 
     def forward(
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
     ) -> torch.Tensor:
         if self._is_doubtful:
             self._check_ranks()
-        count, (_, rank, world) = self.down_proj.shape[0], self.ranks
-        recipe = _recipe_for(self, self.recipe, top_k_index, count)
-        stacks = [self._stack(name) for name in weight_names(self)]
+        tokens, (_, rank, world) = (hidden_states, top_k_index, top_k_weights), self.ranks
+        recipe = self.recipe if self._split_tokens else _recipe_for(self, self.recipe, top_k_index)
+        weights = [self._weight(name, recipe) for name in weight_names(self)]
+        if activation := fused_activation(self):
+            y = run_experts(self._site(), tokens, weights, recipe, activation)
+            return y.to(hidden_states.dtype)
         if world == 1:
-            return _own_experts(self, stacks, recipe, hidden_states, top_k_index, top_k_weights)
-        x, weights = (sum_gradients(each, self.mesh) for each in (hidden_states, top_k_weights))
-        share = count // world
-        ids = torch.where(top_k_index // share == rank, top_k_index % share, -1)
-        y = _own_experts(self, stacks, recipe, x, ids, weights, rank * share)
+            return _run_unfused(self, tokens, weights, 0)
+        x, factors = (sum_gradients(each, self.mesh) for each in (hidden_states, top_k_weights))
+        first_id = rank * self.down_proj.shape[0] // world
+        y = _run_unfused(self, (x, top_k_index - first_id, factors), weights, first_id)
         return sum_values(y, self.mesh)
 
-    def _stack(self, name: str) -> Input:
-        """This rank's experts."""
-        data = dtensors.local(getattr(self, name), to_main_grad=True)
-        if (form := self.fp8_weights.get(name)) is None:
-            return cast(torch.Tensor, data)
+    def _site(self) -> Site:
+        counts, world = None, self.ranks.world
+        if (split := self._split_tokens) and split[2] % world:
+            counts = [split[1] * length for length in chunk_sizes(split[2], world)]
+        return Site(EXPERTS, self.ranks, bool(split), 0, self.method, counts, self._serial)
+
+    def _weight(self, name: str, recipe: Recipe) -> Weight:
+        data, form = dtensors.read(self, name, self.ranks, True), self.fp8_weights.get(name)
+        if form is None:
+            return Weight(data, None, recipe)
         scale = dtensors.local(self._buffers[form.scale])
-        scale = scale.view(*scale.shape, 1, 1).flatten(2)
+        scale = scale.unsqueeze(2) if scale.dim() == 2 else scale
         if form.scaling == "row" and scale.shape[1] != data.shape[1]:
             # The gate, the up and the down projection each have one scale.
             scale = scale.repeat_interleave(data.shape[1] // scale.shape[1], 1)
-        return QuantizedTensor(data, scale, form.scaling)
+        return Weight(data, None, recipe, scaling=form.scaling, scale=scale)
 
     def _apply(self, fn: Callable[[torch.Tensor], Any], recurse: bool = True) -> Any:
         super()._apply(fn, recurse)
@@ -137,7 +156,7 @@ class ShardedExperts(ShardedState):
 
 
 def convert_experts(
-    module: nn.Module, mesh: DeviceMesh, recipe: Recipe, is_sharded: bool
+    module: nn.Module, mesh: DeviceMesh, recipe: Recipe, method: str, is_sharded: bool
 ) -> ShardedExperts:
     """Converts a module in place. Unless ``is_sharded``, each rank keeps all experts."""
     extend(module, ShardedExperts, type(module))
@@ -153,18 +172,19 @@ def convert_experts(
     # Experts find their scales without a measuring pass, so there is nothing to delay.
     is_delayed = recipe.scaling == "delayed"
     layer.recipe = dataclasses.replace(recipe, scaling="tensor") if is_delayed else recipe
-    layer.mesh = mesh
+    layer.mesh, layer.method = mesh, method
     guards.expect_dtensors()
     return layer
 
 
-def _recipe_for(module: nn.Module, recipe: Recipe, ids: torch.Tensor, count: int) -> Recipe:
+def _recipe_for(module: Any, recipe: Recipe, ids: torch.Tensor) -> Recipe:
     """In inference on a few tokens, 16-bit weights are multiplied as they are."""
-    is_inference = not module.training and not torch.is_grad_enabled()
-    return WIDE if is_inference and ids.numel() < _FEW_ROWS * count else recipe
+    if module.training or torch.is_grad_enabled() or module.down_proj.dtype not in WIDE_DTYPES:
+        return recipe
+    return WIDE if ids.numel() < _FEW_ROWS * module.down_proj.shape[0] else recipe
 
 
-def _fused_activation(module: Any) -> str | None:
+def fused_activation(module: Any) -> str | None:
     """The name of the activation if ``fo.experts`` computes what these experts do."""
     if module.has_bias or module.is_transposed or getattr(module, "has_post_expert_norm", False):
         return None
@@ -178,20 +198,13 @@ def _fused_activation(module: Any) -> str | None:
     return name if name and not has_hooks(module.act_fn) else None
 
 
-def _own_experts(
-    module: Any,
-    stacks: list[Input],
-    recipe: Recipe,
-    x: torch.Tensor,
-    ids: torch.Tensor,
-    weights: torch.Tensor,
-    first_id: int = 0,
+def _run_unfused(
+    module: Any, tokens: Sequence[torch.Tensor], weights: Sequence[Weight], first_id: int
 ) -> torch.Tensor:
-    """The weighted sum over the experts in ``stacks``, the first of which is ``first_id``."""
-    if activation := _fused_activation(module):
-        y = experts(x, ids, weights, *stacks, activation=activation, recipe=recipe)
-        return y.to(x.dtype)
-    count = (stacks[0].data if isinstance(stacks[0], QuantizedTensor) else stacks[0]).shape[0]
+    """The weighted sum over this rank's experts. The ids count from its first, ``first_id``."""
+    x, ids, factors = tokens
+    stacks = [dtensors.local(each.data, to_main_grad=True) for each in weights]
+    count = stacks[0].shape[0]
     is_own = (ids >= 0) & (ids < count)
     sorted_ids, order = torch.where(is_own, ids, count).flatten().sort(stable=True)
     all_ids = torch.arange(count, device=ids.device)
@@ -199,13 +212,15 @@ def _own_experts(
     sorted_ids = sorted_ids.clamp(max=count - 1)  # The other rows get a weight of zero below.
 
     def project(rows: torch.Tensor, index: int) -> torch.Tensor:
-        stack: Any = stacks[index]
-        if module.is_transposed and recipe is WIDE and rows.shape[0] < count:
+        stack, weight = stacks[index], weights[index]
+        if weight.scale is not None:
+            stack = QuantizedTensor(stack, weight.scale, weight.scaling)
+        if module.is_transposed and weight.recipe is WIDE and rows.shape[0] < count:
             # Copying each row's expert is faster than transposing all experts.
             rows = torch.bmm(rows.unsqueeze(1), stack[sorted_ids].to(rows.dtype)).squeeze(1)
         else:
             stack = stack.transpose(1, 2) if module.is_transposed else stack
-            rows = grouped_linear(rows, stack, offsets, recipe=recipe)
+            rows = grouped_linear(rows, stack, offsets, recipe=weight.recipe)
         if not module.has_bias:
             return rows
         bias = dtensors.local(getattr(module, f"{weight_names(module)[index]}_bias"))
@@ -216,4 +231,4 @@ def _own_experts(
     if getattr(module, "has_post_expert_norm", False):
         rows = module._apply_post_expert_norm(rows, sorted_ids + first_id)
     rows = torch.empty_like(rows).index_copy(0, order, rows).view(*ids.shape, rows.shape[-1])
-    return torch.where(is_own.unsqueeze(-1), rows * weights.unsqueeze(-1), 0).sum(1).to(x.dtype)
+    return torch.where(is_own.unsqueeze(-1), rows * factors.unsqueeze(-1), 0).sum(1).to(x.dtype)

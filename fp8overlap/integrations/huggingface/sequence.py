@@ -2,10 +2,11 @@
 
 Between the blocks of a stack, hidden states are DTensors that are sharded along the sequence. So
 the model's code sees whole shapes, and its residual additions run on one rank's tokens. A block's
-children are of three kinds:
+children are of four kinds:
 
 - the parents of sharded layers, which gather and scatter behind their GEMMs;
 - norms and dropout, which run on this rank's tokens;
+- mixtures of experts, which ``mixture.py`` runs on this rank's tokens where it can;
 - any other, which gets all tokens, as without sequence parallelism.
 """
 
@@ -29,6 +30,7 @@ from .._norms import match_norm
 from .._sharding import SEQUENCE, is_worth_sharding
 from .._twin import Split
 from .._wrapping import wrap_forward, wrap_recomputation_too
+from . import mixture
 from .plan import Resolved
 from .randomness import call_from_mode
 from .regions import PACKED, child_name, parent_of
@@ -46,16 +48,18 @@ class Layout(NamedTuple):
     parents: list[str]
     on_own_tokens: list[str]
     on_all_tokens: list[str]
+    #: Those of ``on_all_tokens`` that most calls can run on one rank's tokens.
+    mixtures: dict[str, mixture.Mixture]
     #: Whether the blocks' code calls ``F.dropout`` on the sharded tokens.
     drops_tokens: bool = False
 
 
-NO_LAYOUT = Layout([], [], [], [], [])
+NO_LAYOUT = Layout([], [], [], [], [], {})
 
 
 def lay_out(model: nn.Module, resolved: Resolved) -> Layout:
     """Changes nothing."""
-    layout, calls = Layout([], [], [], [], []), resolved.trial.calls
+    layout, calls = Layout([], [], [], [], [], {}), resolved.trial.calls
     blocks = _blocks_of(model, resolved.layers)
     # A stack that text does not reach, such as a vision tower, could not be tried.
     stacks = {parent_of(block) for block in blocks if block in calls or not calls}
@@ -113,6 +117,31 @@ def _place(name: str, module: nn.Module, resolved: Resolved, layout: Layout) -> 
         )
     elif not isinstance(module, nn.Identity):
         layout.on_all_tokens.append(name)
+        region = resolved.regions.get(name)
+        if region and region.shared:  # A latent attention can still scatter behind its last GEMM.
+            layout.layers.extend(child_name(name, each) for each in region.rows)
+        _place_mixture(name, children, resolved, layout)
+
+
+def _place_mixture(
+    name: str, children: Mapping[str, nn.Module], resolved: Resolved, layout: Layout
+) -> None:
+    """Adds a block that has experts and shared experts, and otherwise no sharded layers."""
+    experts = [each for each in resolved.experts if each.startswith(f"{name}.")]
+    shared = [each for each in resolved.regions if f"{each}.".startswith(f"{name}.")]
+    call, inner = resolved.trial.calls.get(name), Layout([], [], [], [], [], {})
+    if len(experts) != 1 or not children.keys() >= {*experts, *shared} or not (call and call.args):
+        return
+    for each in shared:
+        _place(each, children[each], resolved, inner)
+    lasts = [each.rpartition(".")[2] for each in (*experts, *shared)]
+    found = mixture.Mixture(lasts[0], tuple(lasts[1:]))
+    block = resolved.trial.model.get_submodule(name)
+    if inner.parents == shared and mixture.treats_each_token_alone(block, found, call.args[0]):
+        layout.mixtures[name] = found
+        layout.parents.extend(inner.parents)
+        layout.layers.extend(inner.layers)
+        layout.on_own_tokens.extend(inner.on_own_tokens)
 
 
 def _is_dropout(module: nn.Module) -> bool:
@@ -149,6 +178,8 @@ def install(model: nn.Module, layout: Layout, mesh: DeviceMesh | None) -> None:
         run_on_own_tokens(model.get_submodule(name))
     for name in layout.on_all_tokens:
         wrap_forward(model.get_submodule(name), functools.partial(_on_all_tokens, mesh))
+    for name, found in layout.mixtures.items() if mesh else ():
+        mixture.install(model.get_submodule(name), found)
     stacks = {parent_of(block) for block in layout.blocks}
     for owner in dict.fromkeys(parent_of(parent_of(block)) for block in layout.blocks):
         module = model.get_submodule(owner)
@@ -254,9 +285,11 @@ def _with_whole_masks(
 def _on_all_tokens(
     mesh: DeviceMesh | None, _: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    result = _whole_inputs(_, forward, *args, **kwargs)
     if not _is_distributed(*args, *kwargs.values()):
-        return result
+        return map_tensors(_whole, forward(*args, **kwargs))
+    if args and _is_distributed(args[0]) and args[0].requires_grad:
+        args = (_whole(args[0]).clone(), *args[1:])  # Mixtral's jitter writes to its input.
+    result = _whole_inputs(_, forward, *args, **kwargs)
     if isinstance(result, tuple):
         return (_sharded(result[0], mesh), *result[1:])
     return _sharded(result, mesh)

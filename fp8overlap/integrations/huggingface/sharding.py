@@ -260,7 +260,7 @@ def _convert_experts(
         stored = {key: each for key in keys if (each := fp8.get(child_name(name, key)))}
         if stored or name in resolved.experts:
             recipe = recipe_of(name, options.recipe)
-            layer = convert_experts(module, mesh, recipe, name in resolved.experts)
+            layer = convert_experts(module, mesh, recipe, options.method, name in resolved.experts)
             for key, each in stored.items():
                 expect_fp8(layer, key, each)
 
