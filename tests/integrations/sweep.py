@@ -48,10 +48,14 @@ def _whole(tensor):
 
 def _train(model, ids):
     torch.manual_seed(0)
-    output = model(input_ids=ids, labels=ids, use_cache=False)
+    # A mixture's loss then includes its auxiliary one.
+    has_routers = hasattr(model.config.get_text_config(), "output_router_logits")
+    options = {"output_router_logits": True} if has_routers else {}
+    output = model(input_ids=ids, labels=ids, use_cache=False, **options)
     output.loss.backward()
     gradients = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
-    return {"logits": output.logits, "loss": output.loss} | gradients
+    routers = {f"router {i}": each for i, each in enumerate(output.get("router_logits") or ())}
+    return {"logits": output.logits, "loss": output.loss} | routers | gradients
 
 
 def _generate(model, ids):
@@ -85,6 +89,10 @@ def _describe(error):
     )
 
 
+def _holds_experts(name, module):
+    return name.endswith(".experts") and any(True for _ in module.parameters())
+
+
 def _judge(model, options, ids, expected):
     try:
         report = fo.parallelize(model, recipe=fo.Recipe(None), **options)
@@ -93,6 +101,8 @@ def _judge(model, options, ids, expected):
         is_refusal = is_unchanged and str(error).startswith("parallelize: ")
         return {"verdict": "refused" if is_refusal else "crashed", "detail": _describe(error)}
     done = {"converted": len(report.converted), "fused": sum(map(len, report.fused.values()))}
+    if mixtures := [name for name, each in model.named_modules() if _holds_experts(name, each)]:
+        done["experts"] = "sharded" if report.converted.keys() >= {*mixtures} else "whole"
     try:
         found = _train(model, ids)
         if "generated logits" in expected:
@@ -165,6 +175,8 @@ def main(file, names):
     results, counts = _read(file), collections.defaultdict(collections.Counter)
     for (family, setting), record in results.items():
         counts[setting][record["verdict"]] += 1
+        if "experts" in record:
+            counts[setting][f"with experts {record['experts']}"] += 1
         if record["verdict"] in FAILURES:
             print(f"{family}, {setting}: {record['verdict']}: {record['detail']}")
     for setting in SETTINGS:

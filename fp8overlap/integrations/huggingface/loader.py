@@ -191,6 +191,8 @@ class ShardLoader(HfQuantizer):
             if key not in self._entries:  # Each rank may have drawn other values for it.
                 peers.broadcast(values, peers.identify(template.device_mesh))
             values = shard_like(values, template)
+        elif values.storage_offset():  # A slice of a mapped file, which torch could not deepcopy.
+            values = with_local(values, local_of(values).clone())
         if template.dtype.itemsize == 1:
             values = values.to(template.dtype)  # _keep_in_fp32_modules widens FP8 weights too.
         return _in_role_of(template, values.detach())
