@@ -14,14 +14,14 @@ from .test_pretrained import checkpoint
 WORDS = [f"w{index}" for index in range(VOCABULARY)]
 
 
-def write_model_and_tokenizer(folder):
+def write_model_and_tokenizer(folder, family="llama"):
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
     tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(WORDS)}, "w1"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
-    tiny(num_hidden_layers=1, tie_word_embeddings=True).save_pretrained(folder)
+    tiny(family, num_hidden_layers=1, tie_word_embeddings=True).save_pretrained(folder)
     (folder / "text").write_text(" ".join(WORDS[2:10] * 20))
 
 
@@ -32,12 +32,14 @@ def write_model_and_tokenizer(folder):
         ("serving", "my-model-fp8/model.safetensors"),
         ("finetuning", "adapter/adapter_config.json"),
         ("huggingface", "tuned/model.safetensors"),
+        ("mixtures", "adapter/adapter_config.json"),
     ],
 )
 def test_a_guides_code_runs(page, written):
     text, start = (EXAMPLES.parent / "docs" / f"{page}.md").read_text(), os.getcwd()
     code = "".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
-    with checkpoint(write_model_and_tokenizer) as folder:
+    family = "mixtral" if page == "mixtures" else "llama"
+    with checkpoint(lambda folder: write_model_and_tokenizer(folder, family)) as folder:
         os.chdir(folder)
         try:
             exec(re.sub(r"Qwen/[\w.-]+", str(folder), code), {})
