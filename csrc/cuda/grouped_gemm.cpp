@@ -45,11 +45,12 @@ void launch(const GroupedProblem& problem, bool hopper, [[maybe_unused]] const s
 }  // namespace
 
 void steps::GroupedGemm::queue(const Context& context) const {
-  GroupedProblem problem = problem_of({x}, weight, ends, out, fast_accum);
   // The groups' matrices stay as far apart as they were, and each starts further down.
-  auto& [data, scales] = problem.weight.operand;
+  Stack lower = weight;
+  auto& [data, scales] = lower.operand;
   data = data.take_rows(first_col, data.rows - first_col);
   scales.data = scales.at(first_col);
+  GroupedProblem problem = problem_of({x}, lower, ends, out, fast_accum);
   problem.cols = std::min<int64_t>(weight.rows - first_col, out.cols);
   launch(problem, hopper, few_rows, context.stream);
 }
