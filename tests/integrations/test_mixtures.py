@@ -180,6 +180,16 @@ def test_experts_follow_a_later_change_of_their_activation(device):
 
 
 @pytest.mark.ranks(2)
+def test_a_plan_decides_about_the_experts(device):
+    plain = mixture("mixtral", num_hidden_layers=1)
+    report = converted(plain, device, plan=plain.tp_plan | {"*.experts": "replicate"})[1]
+    assert set(report.converted.values()) == {"colwise", "rowwise"}
+    model, report = converted(plain, device, plan={"*.experts": "experts"}, recipe=BF16, **BOTH)
+    assert set(report.converted.values()) == {"experts", "vocabulary"}
+    assert_trains_alike(model, plain, device, tokens(1))
+
+
+@pytest.mark.ranks(2)
 def test_experts_with_code_of_their_own_stay_whole_or_are_refused(device):
     plain = mixture("mixtral", num_hidden_layers=1)
     experts = plain.model.layers[0].mlp.experts

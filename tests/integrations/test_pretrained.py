@@ -325,10 +325,11 @@ def private_megabytes():
 
 @pytest.mark.cpu
 @pytest.mark.ranks(2)
-def test_a_ranks_peak_memory_is_near_its_share():
+@pytest.mark.parametrize(("family", "ffn", "layers"), [("llama", 2048, 32), ("mixtral", 8192, 1)])
+def test_a_ranks_peak_memory_is_near_its_share(family, ffn, layers):
     def write(folder):
         with torch.device("meta"):
-            model = tiny(hidden_size=512, intermediate_size=2048, num_hidden_layers=32)
+            model = tiny(family, hidden_size=512, intermediate_size=ffn, num_hidden_layers=layers)
         model.bfloat16().to_empty(device="cpu").save_pretrained(folder)
 
     with checkpoint(write) as folder, ThreadPoolExecutor(1) as pool:

@@ -96,12 +96,14 @@ def test_a_resumed_run_ends_as_an_unbroken_one(device, lora):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("family", ["gpt_neox", "mixtral"])
+@pytest.mark.parametrize("family", ["gpt_neox", "mixtral", "gpt_oss"])
 def test_tensors_that_saving_renames_or_splits_are_loaded_again(device, family):
     from transformers import AutoModelForCausalLM
 
     def run(folder, seed, **resume):
-        fo.parallelize(model := tiny(family, seed, num_hidden_layers=1).to(device), recipe=BF16)
+        experts = {"num_local_experts": 4} if family == "gpt_oss" else {}
+        model = tiny(family, seed, num_hidden_layers=1, **experts).to(device)
+        fo.parallelize(model, recipe=BF16)
         trainer = trainer_of(model, folder, device, max_steps=2, save_steps=1, learning_rate=1e-2)
         trainer.train(**resume)
         return trainer

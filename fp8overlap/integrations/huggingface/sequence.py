@@ -60,7 +60,7 @@ NO_LAYOUT = Layout([], [], [], [], [], {})
 def lay_out(model: nn.Module, resolved: Resolved) -> Layout:
     """Changes nothing."""
     layout, calls = Layout([], [], [], [], [], {}), resolved.trial.calls
-    blocks = _blocks_of(model, resolved.layers)
+    blocks = _blocks_of(model, [*resolved.layers, *resolved.experts])
     # A stack that text does not reach, such as a vision tower, could not be tried.
     stacks = {parent_of(block) for block in blocks if block in calls or not calls}
     layout.blocks.extend(block for block in blocks if parent_of(block) in stacks)
@@ -73,11 +73,12 @@ def lay_out(model: nn.Module, resolved: Resolved) -> Layout:
             )
         for name, child in module.named_children():
             _place(f"{block}.{name}", child, resolved, layout)
-    if not layout.layers:
+    if not (layout.layers or layout.mixtures):
         raise ValueError(
             f"parallelize: sequence_parallel needs blocks in an nn.ModuleList, each with an "
-            f"attention or an MLP of colwise and rowwise layers, and {type(model).__name__} has "
-            "none under this plan. Leave the option out, or use fp8overlap.integrations.dtensor."
+            "attention or an MLP of colwise and rowwise layers, or with sharded experts, and "
+            f"{type(model).__name__} has none under this plan. Leave the option out, or use "
+            "fp8overlap.integrations.dtensor."
         )
     return layout
 
@@ -151,7 +152,7 @@ def _is_dropout(module: nn.Module) -> bool:
 def check(model: nn.Module, resolved: Resolved, layout: Layout) -> Layout:
     """Refuses a model whose code would fail on DTensors, and completes the layout."""
     # The code may take other paths in 16 bits, so this twin has the model's type.
-    dtype = model.get_parameter(f"{layout.layers[0]}.weight").dtype
+    dtype = next(model.get_submodule([*layout.layers, *resolved.experts][0]).parameters()).dtype
     trial = Trial(model, resolved.regions, resolved.trial.examples, resolved.summed, dtype)
     install(trial.twin.module, layout, None)
     for name in layout.layers:
