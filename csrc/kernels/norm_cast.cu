@@ -55,7 +55,9 @@ __global__ void __launch_bounds__(kMaxThreads)
 void steps::NormCast::queue(const Context& context) const {
   const int64_t octets = norm.x.cols / 8;
   if (octets > kMaxThreads * kOctets) throw std::logic_error("a norm's row is too long to cast");
-  const int threads = std::min<int64_t>(round_up(octets, 32), kMaxThreads);
+  // Few rows are done soonest by many threads, and many rows with more loads in flight.
+  const int64_t share = norm.x.rows < current_device_info().num_sms ? 1 : kOctets;
+  const int threads = std::min<int64_t>(round_up(ceil_div(octets, share), 32), kMaxThreads);
   launch(norm.x.type == Type::kBF16 ? norm_cast<Type::kBF16> : norm_cast<Type::kFP16>,
          "casting a norm", {dim3(norm.x.rows), dim3(threads)}, context.stream, *this);
 }

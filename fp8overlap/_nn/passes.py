@@ -126,6 +126,7 @@ class Forward(NamedTuple):
             joins=stage.joins,
             cache=stage.cache(arguments.tensors) if names.cache in arguments else None,
             input_scales=tuple(arguments.scales(key, "tensor", scalar).grid for key in static),
+            casts_x_again=block.casts_x_again and stage.role != "down",
         )
 
     def as_mlp(

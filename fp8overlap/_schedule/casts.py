@@ -19,7 +19,7 @@ from typing import NamedTuple
 from . import staging
 from .builder import Builder
 from .gather import Gather
-from .memory import BLOCK, Operand, Scales, Segments, Type, View, ceil_div
+from .memory import BLOCK, Operand, Scales, Segments, Type, View, ceil_div, round_up
 from .sources import Source, is_stored_or_value, matrices_of, matrix_of, sample_of
 from .steps import (
     FEW_TOKENS,
@@ -199,6 +199,19 @@ def _bounded(job: CastJob, by_row: View | None, by_col: View | None) -> CastJob:
         rowwise=job.rowwise and job.rowwise._replace(bounds=by_row),
         columnwise=job.columnwise and job.columnwise._replace(bounds=by_col),
     )
+
+
+def new_row_scales(builder: Builder, rows: int) -> Scales:
+    """Scales by row, with the room that ``keep_largest`` needs."""
+    return Scales("row", builder.scales("row", round_up(rows, BLOCK), 1).grid.take_rows(0, rows))
+
+
+def keep_largest(builder: Builder, scales: View, target: View, reset: View | None = None) -> None:
+    """Finds the largest of a dense column of row scales, which is their matrix's tensor scale."""
+    whole = View.dense(scales.region, ceil_div(scales.rows, BLOCK), BLOCK, Type.FP32, scales.offset)
+    if rest := -scales.rows % BLOCK:
+        builder.add(Zero(MAIN, whole.take_rows(whole.rows - 1, 1).take_cols(BLOCK - rest, rest)))
+    builder.add(Amax(MAIN, (AmaxJob(Operand(whole), target),), None, reset))
 
 
 def quantize_static(builder: Builder, source: Source, result: Operand) -> None:

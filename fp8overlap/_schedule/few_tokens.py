@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from . import staging
+from . import casts, staging
 from .builder import Builder
 from .layer import Layer
 from .memory import BLOCK, Operand, Type, View, ceil_div
@@ -17,19 +17,25 @@ _NORM_COLS = 16384
 _MAX_SPLITS, _LEAST_STEPS = 8, 4
 
 
-def cast_norm(builder: Builder, layer: Layer) -> Operand | None:
-    """The input of the layer's GEMM, if one step can compute its norm and cast that."""
+def cast_norm(builder: Builder, layer: Layer, scaling: str | None) -> Operand | None:
+    """The input of the layer's GEMM in that scaling, if one step can compute its norm and cast it.
+
+    It also takes many tokens, if they are only ever needed as they lie.
+    """
     norm = layer.norm
-    if norm is None or layer.saved() or layer.input_scales or layer.scaling == "tensor":
+    if norm is None or layer.saved() or layer.input_scales or scaling == "tensor":
         return None
     rows, cols, type = norm.x.rows, norm.x.cols, norm.x.type
-    if not (0 < rows <= FEW_TOKENS and 0 < cols <= _NORM_COLS and type.size == 2):
+    is_worth_it = rows <= FEW_TOKENS or layer.casts_x_again
+    if not (rows and is_worth_it and 0 < cols <= _NORM_COLS and type.size == 2):
         return None
     views = filter(None, (norm.x, norm.weight, norm.bias))
     if not all(staging.fits(builder, each, each.rows, padded(cols), type) for each in views):
         return None
-    if layer.scaling:
-        result = builder.quantized(rows, cols, Type.E4M3, layer.activation_scaling)
+    if scaling == "row":
+        result = Operand(builder.matrix(rows, cols, Type.E4M3), casts.new_row_scales(builder, rows))
+    elif scaling:
+        result = builder.quantized(rows, cols, Type.E4M3, scaling)
     else:
         result = Operand(builder.matrix(rows, cols, layer.compute_type))
     builder.add(NormCast(MAIN, norm, layer.eps, result))

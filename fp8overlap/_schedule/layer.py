@@ -11,13 +11,16 @@ from .memory import BLOCK, Operand, Scales, Type, View, round_up, scale_grid
 from .shards import Shards
 from .sources import Normalized
 from .staging import PAD, padded
-from .topology import Options
+from .topology import Options, Topology
 
 #: The rows of an amax history.
 INPUT, WEIGHT, GRADIENT = range(3)
 #: With tensor scaling, the numbers that the saved scales start with, and a cache too: the weight's
 #: scale and new amax, a gap, and the input's new amax.
 WEIGHT_SCALE, WEIGHT_AMAX, INPUT_AMAX, NUM_STATS = 0, 1, 3, 4
+
+#: From this many values on, a matrix that is measured has left L2 when it is cast.
+_LARGE_VALUES = 16 << 20
 
 
 def weight_scaling(scaling: str) -> str:
@@ -99,6 +102,17 @@ class Layer(NamedTuple):
     cache: Cache | None = None
     #: Static tensor scales for the input, one for each weight. The largest is used.
     input_scales: tuple[View, ...] = ()
+    #: Whether no FP8 copy of the input is ever saved, since backward casts it again.
+    casts_x_again: bool = False
+
+    def scales_rows(self, topology: Topology, num_values: int) -> bool:
+        """Whether forward gives each row of a matrix a scale, in place of one measured for all.
+
+        Hopper's GEMMs take row scales at little cost, and they need no measuring pass. Backward
+        takes the largest of them, which is the scale that measuring would have found.
+        """
+        is_measured = self.scaling == "tensor" and not self.history
+        return is_measured and topology.hopper and num_values >= _LARGE_VALUES
 
     @property
     def input_shards(self) -> Shards | None:
@@ -140,9 +154,10 @@ class Layer(NamedTuple):
 
     def kept_input_scale(self) -> Scales | None:
         """The input's tensor scale, if that is saved without its values."""
-        if self.saved_input or not self.saved_scales or self.saved_scales.cols != NUM_STATS + 1:
+        saved = self.saved_scales
+        if not (self.casts_x_again and saved and saved.cols > NUM_STATS):
             return None
-        return Scales("tensor", self.saved_scales.take_cols(NUM_STATS, 1))
+        return Scales("tensor", saved.take_cols(NUM_STATS, 1))
 
     def saved_amax(self, role: int) -> View:
         assert self.saved_scales

@@ -87,7 +87,9 @@ def plain_input(builder: Builder, layer: Layer, x: View) -> View:
 
 def input_operand(builder: Builder, layer: Layer, x: View) -> Operand:
     """The input for the forward GEMM, after its norm. It also saves what backward needs of it."""
-    if result := few_tokens.cast_norm(builder, layer):
+    if result := _scaled_by_token(builder, layer, x):
+        return result
+    if result := few_tokens.cast_norm(builder, layer, layer.scaling and layer.activation_scaling):
         return result
     bounds = layer.norm and norms.statistics(builder, layer.norm, layer.eps)
     if layer.scaling is None:
@@ -109,8 +111,25 @@ def input_operand(builder: Builder, layer: Layer, x: View) -> Operand:
     return rowwise
 
 
+def _scaled_by_token(builder: Builder, layer: Layer, x: View) -> Operand | None:
+    """The input with row scales in place of a tensor scale, where that saves a pass over it."""
+    is_large = layer.scales_rows(builder.topology, x.rows * x.cols)
+    if not (is_large and layer.casts_x_again) or layer.input_scales:
+        return None
+    if layer.norm:
+        result = few_tokens.cast_norm(builder, layer, "row")
+    else:
+        data = builder.matrix(x.rows, padded(x.cols), Type.E4M3)
+        result = Operand(data, casts.new_row_scales(builder, x.rows))
+        with builder.scope():
+            casts.quantize(builder, [casts.Part(_input_source(builder, layer, x), result)])
+    if result and result.scales and (kept := layer.kept_input_scale()):
+        casts.keep_largest(builder, result.scales.grid, kept.grid)
+    return result
+
+
 def cast_again(builder: Builder, layer: Layer, x: View) -> Operand:
-    """What forward would have saved of the input: its transpose in FP8, with the same bits."""
+    """What forward would have saved of the input: its transpose in FP8."""
     result = builder.quantized(padded(x.cols), padded(x.rows), Type.E4M3, layer.activation_scaling)
     source = _input_source(builder, layer, x)
     if kept := layer.kept_input_scale():

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from . import casts, staging
 from .builder import Builder
 from .layer import WEIGHT_AMAX, WEIGHT_SCALE, Layer, joined_rows
-from .memory import SCRATCH, Operand, Scales, Segments, Type, View, round_up
+from .memory import BLOCK, SCRATCH, Operand, Scales, Segments, Type, View, round_up
 from .staging import PAD, padded
 from .steps import MAIN, Cast, CastJob, Move, Product, Target
 
@@ -34,6 +34,10 @@ class Weights:
         self.spans = [(sum(self.ns[:index]), n) for index, n in enumerate(self.ns)]
         self._are_cast = bool(layer.scaling) and given[0].scales is None
         self._are_one = layer.joins or len(given) == 1
+        is_regular = not layer.cache and all(weight.data.rows % BLOCK == 0 for weight in given)
+        self._scales_rows = is_regular and layer.scales_rows(
+            builder.topology, sum(self.ns) * self.k
+        )
 
     @functools.cached_property
     def operands(self) -> Sequence[Operand]:
@@ -44,8 +48,9 @@ class Weights:
         if not self._are_cast:
             return [self._padded(weight) for weight in self._adjoined()]
         ns = [sum(self.ns)] if layer.joins else [padded(w.data.rows) for w in self.given]
-        results = [builder.quantized(n, self.k, Type.E4M3, layer.weight_scaling) for n in ns]
-        kept = self._kept_scale()
+        scaling = "row" if self._scales_rows else layer.weight_scaling
+        results = [builder.quantized(n, self.k, Type.E4M3, scaling) for n in ns]
+        kept = None if self._scales_rows else self._kept_scale()
         return [results[0]._replace(scales=kept)] if kept else results
 
     @property
@@ -58,6 +63,8 @@ class Weights:
         layer, stats = self.layer, self.layer.weight_stats
         if layer.cache and stats:
             self.builder.repack(MAIN, [Move(Segments(layer.cache.stats), Segments(stats))])
+        elif self._are_cast and self._scales_rows:
+            self._cast_by_row(stats)
         elif self._are_cast and not layer.cache:
             self._cast_rowwise(layer.weight_delay(), stats)
 
@@ -130,11 +137,22 @@ class Weights:
         type = data.type if scales else self.layer.compute_type
         return Operand(staging.for_gemm(self.builder, data, rows, self.k, type), scales)
 
-    def _cast_rowwise(self, delay: casts.Delay | None, reset: View | None) -> None:
+    def _rowwise_parts(self) -> list[casts.Part]:
         results = self.operands
         if self.layer.joins:
             results = [results[0].take_rows(*span) for span in self.spans]
-        parts = [casts.Part(*each) for each in zip(self.given, results, strict=True)]
+        return [casts.Part(*each) for each in zip(self.given, results, strict=True)]
+
+    def _cast_by_row(self, stats: View | None) -> None:
+        """Row scales in place of a tensor scale. ``stats`` gets that all the same, and zeros."""
+        for part in self._rowwise_parts():
+            casts.quantize(self.builder, [part])
+        if stats and (scales := self.operands[0].scales):
+            others = stats.take_cols(WEIGHT_AMAX, stats.cols - WEIGHT_AMAX)
+            casts.keep_largest(self.builder, scales.grid, stats.take_cols(WEIGHT_SCALE, 1), others)
+
+    def _cast_rowwise(self, delay: casts.Delay | None, reset: View | None) -> None:
+        parts = self._rowwise_parts()
         if delay and delay.history:
             parts[0] = parts[0]._replace(history=self.layer.gate_amaxes())
         casts.quantize(self.builder, parts, apart=not self._are_one, delay=delay, reset=reset)

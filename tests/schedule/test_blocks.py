@@ -17,6 +17,7 @@ SHAPES = [
     {"rows": 32, "k": 64, "ns": (48, 48), "sequences": 2},
     {"rows": (7, 0, 134), "k": 185, "ns": (139, 139), "fp8_wire": True},
     {"rows": (0, 6, 32, 2), "k": 64, "ns": (200,), "sequences": 2},
+    {"rows": 40, "k": 128, "ns": (128, 128)},
     {"rows": 0, "k": 64, "ns": (48, 48)},
 ]
 WANTS = [
@@ -52,6 +53,7 @@ def test_blocks_follow_the_protocol(world, route, monkeypatch):
     for kind in kinds:
         monkeypatch.setattr(casts, "_GUESSED_BYTES", rng.choice([0, 1 << 30]))
         monkeypatch.setattr(builder, "_PACKED_BYTES", rng.choice([0, 1 << 30]))
+        monkeypatch.setattr("fp8overlap._schedule.layer._LARGE_VALUES", rng.choice([1, 1 << 30]))
         case, machine = any_block(rng, *kind), any_machine(rng, world, route, rng.random() < 0.8)
         if call := planned(case, *machine):
             prove(case, [call], *machine)

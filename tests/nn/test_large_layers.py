@@ -1,0 +1,83 @@
+"""What only large layers do: pack their scratch, cast the input again, and scale by row."""
+
+import contextlib
+
+import pytest
+import torch
+from support.layers import assert_identical
+from support.operations import randn, relative_error
+
+import fp8overlap as fo
+from fp8overlap._nn import layers, mlp
+from fp8overlap._nn.run import Site
+from fp8overlap._ops import prepared
+from fp8overlap._schedule import builder, layer
+
+BLOCKS = {
+    "mlp": lambda **more: fo.MLP(128, 256, norm=torch.nn.RMSNorm(128), residual=True, **more),
+    "column": lambda **more: fo.ColumnParallelLinear(128, 256, **more),
+    "row": lambda **more: fo.RowParallelLinear(256, 128, **more),
+}
+
+
+@contextlib.contextmanager
+def as_in_a_large_model(scales_rows=False):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(builder, "_PACKED_BYTES", 0)
+        if scales_rows:
+            patch.setattr(layer, "_LARGE_VALUES", 1)
+        for module in (layers, mlp):
+            patch.setattr(module, "Site", lambda *fields: Site(*fields)._replace(x_is_kept=True))
+        prepared.cache.clear()
+        yield
+    prepared.cache.clear()
+
+
+def two_steps(device, block, scaling, shards_tokens):
+    """The results of the second step, and the bytes that it saves beside x and the parameters."""
+    torch.manual_seed(0)
+    options = {"sequence_parallel": shards_tokens, "dtensor": False, "recipe": fo.Recipe(scaling)}
+    module = BLOCKS[block](**options).to(device, torch.bfloat16)
+    x = randn(1, 150, 128, device=device).requires_grad_()
+    leaves, saved = [x, *module.parameters()], []
+    for _ in range(2):
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+            y = module(x)
+        grads = torch.autograd.grad(y, leaves, randn(2, *y.shape, device=device))
+    return [y, *grads], sum(each.nbytes for each in saved if each.dtype == torch.uint8)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("shards_tokens", [False, True])
+@pytest.mark.parametrize("scaling", ["tensor", "delayed", "row", "block", None])
+@pytest.mark.parametrize("block", BLOCKS)
+def test_saving_memory_changes_no_bit(device, block, scaling, shards_tokens):
+    expected, usual_bytes = two_steps(device, block, scaling, shards_tokens)
+    with as_in_a_large_model():
+        found, fewer_bytes = two_steps(device, block, scaling, shards_tokens)
+    for each, wanted in zip(found, expected, strict=True):
+        assert_identical(each, wanted)
+    if scaling and (block == "row" or not shards_tokens):
+        assert fewer_bytes < usual_bytes / 8
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("shards_tokens", [False, True])
+@pytest.mark.parametrize("block", BLOCKS)
+def test_row_scales_in_forward_leave_backward_its_tensor_scales(device, block, shards_tokens):
+    """Scales are powers of two, so only the few values that underflow change."""
+    expected, _ = two_steps(device, block, "tensor", shards_tokens)
+    with as_in_a_large_model(scales_rows=True):
+        found, _ = two_steps(device, block, "tensor", shards_tokens)
+    for each, wanted in zip(found, expected, strict=True):
+        assert relative_error(each, wanted) < 0.01
+    for each, wanted in zip(found[1:], expected[1:], strict=True) if block != "mlp" else ():
+        assert_identical(each, wanted)
+
+
+@pytest.mark.cpu
+def test_a_loud_row_of_a_large_weight_leaves_the_others_alone(device):
+    module, x = fo.Linear(128, 256, False, device=device), randn(1, 8, 128, device=device).float()
+    module.weight.detach()[0] *= 1e6
+    with as_in_a_large_model(scales_rows=True):
+        assert relative_error(module(x)[:, 1:], (x @ module.weight.t())[:, 1:]) < 0.05
