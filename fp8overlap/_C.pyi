@@ -200,8 +200,14 @@ class Program:
     def tune(self, addresses: Sequence[int], stream: int, trial: int, /) -> None: ...
     def run(
         self, addresses: Sequence[int], stream: int, link: Link | None, may_replay: bool, /
-    ) -> None:
-        """Queues the steps, or replays them. The addresses must have passed ``check``."""
+    ) -> bool:
+        """Queues the steps, or replays them. The addresses must have passed ``check``.
+
+        True if the call has come often enough to get a graph, which ``record`` makes.
+        """
+    def record(self, addresses: Sequence[int], stream: int, link: Link | None, /) -> None: ...
+    def set_cut(self, steps: Sequence[Step], graph_edges: Sequence[Edge], /) -> None:
+        """From now on graphs get these steps."""
     def run_captured(self, addresses: Sequence[int], stream: int, link: Link, /) -> None: ...
     def run_step(
         self, index: int, addresses: Sequence[int], stream: int, link: Link | None, /

@@ -37,6 +37,8 @@ ROWS = (1, 48, 128, 272)
 LARGE_ROWS, LARGE_SHARE = 17000, 0.02
 CALLS_A_BATCH = 5000
 DELAYED_SHARE, MAX_DELAY_MS = 0.05, 2.0
+#: A lane repeats a few calls often, so that the library records and replays them.
+NUM_FAVOURITES, FAVOURITE_SHARE = 8, 0.6
 NUM_GRAPHS, CALLS_A_GRAPH, REPLAY_SHARE, NCCL_SHARE = 12, 8, 0.12, 0.02
 
 
@@ -54,18 +56,24 @@ class Lane:
         on_gpu = buffer.device.type == "cuda"
         self._stream = torch.cuda.Stream(buffer.device) if on_gpu else None
         self._num_calls = 0
+        self._favourites = [self._draw_call() for _ in range(NUM_FAVOURITES)]
         self.graphs = [self._capture() for _ in range(NUM_GRAPHS * on_gpu)]
 
     def current(self):
         return torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext()
 
-    def draw(self):
-        """A call and its data, which differ from those of the call before."""
+    def _draw_call(self):
         choose, world = self._generator.choice, self.buffer.world_size
         call = Call(choose(OPERATIONS), choose(ROWS), choose([*WEIGHT_SCALINGS]), choose(METHODS))
         if self._generator.random() < self._large_share:
             rows = LARGE_ROWS // (1 if call.operation == "gemm_all_reduce" else world)
             call = call._replace(rows=rows, scaling="tensor")
+        return call
+
+    def draw(self):
+        """A call and its data, which differ from those of the call before."""
+        repeats = self._generator.random() < FAVOURITE_SHARE
+        call = self._generator.choice(self._favourites) if repeats else self._draw_call()
         self._num_calls += 1
         return call, case_for(self.buffer, call, self._num_calls % NUM_VARIANTS)
 

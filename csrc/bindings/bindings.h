@@ -19,5 +19,7 @@ void bind_tensors(py::module_& module);
 // Reads the named tuples of _schedule/steps.py.
 steps::Schedule read_schedule(std::string name, py::handle steps, py::handle graph_edges,
                               py::handle inputs, py::handle outputs);
+// The same, into a schedule that has its name and may have regions.
+void read_steps(py::handle steps, py::handle graph_edges, steps::Schedule& schedule);
 
 }  // namespace fp8overlap

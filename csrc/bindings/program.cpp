@@ -29,12 +29,8 @@ cudaStream_t as_stream(uintptr_t handle) { return reinterpret_cast<cudaStream_t>
 // first.
 constexpr std::chrono::microseconds kHeadStart{100};
 
-void run(Program& self, const Addresses& addresses, uintptr_t stream, Link* link, bool may_replay) {
+void record(Program& self, const Addresses& addresses, uintptr_t stream, Link* link) {
   const Executor& executor = *self.executor;
-  {
-    const py::gil_scoped_release released;
-    if (!executor.run(addresses, as_stream(stream), link, may_replay)) return;
-  }
   std::this_thread::sleep_for(kHeadStart);
   Executor::Recording recording = executor.record(addresses, link);
   const py::gil_scoped_release released;
@@ -57,7 +53,21 @@ void bind_executor(py::class_<Program>& program) {
             self.executor->tune(addresses, as_stream(stream), reinterpret_cast<char*>(trial));
           },
           WithoutGil())
-      .def("run", &run)
+      .def("set_cut",
+           [](Program& self, py::handle steps, py::handle graph_edges) {
+             steps::Schedule cut{self.schedule.name, self.schedule.regions, {}, {}, {}, {}};
+             read_steps(steps, graph_edges, cut);
+             const py::gil_scoped_release released;
+             self.executor->set_cut(std::move(cut));
+           })
+      .def(
+          "run",
+          [](Program& self, const Addresses& addresses, uintptr_t stream, Link* link,
+             bool may_replay) {
+            return self.executor->run(addresses, as_stream(stream), link, may_replay);
+          },
+          WithoutGil())
+      .def("record", &record)
       .def(
           "run_captured",
           [](Program& self, const Addresses& addresses, uintptr_t stream, Link& link) {

@@ -100,12 +100,17 @@ class Reader {
 
 }  // namespace
 
-Schedule read_schedule(std::string name, py::handle steps, py::handle graph_edges,
-                       py::handle inputs, py::handle outputs) {
-  Schedule schedule{std::move(name), {"scratch", "heap"}, {}, {}, {}, {}};
+void read_steps(py::handle steps, py::handle graph_edges, Schedule& schedule) {
   Reader reader(schedule.regions);
   reader.read(steps, schedule.steps);
   reader.read(graph_edges, schedule.graph_edges);
+}
+
+Schedule read_schedule(std::string name, py::handle steps, py::handle graph_edges,
+                       py::handle inputs, py::handle outputs) {
+  Schedule schedule{std::move(name), {"scratch", "heap"}, {}, {}, {}, {}};
+  read_steps(steps, graph_edges, schedule);
+  Reader reader(schedule.regions);
   reader.read(inputs, schedule.inputs);
   reader.read(outputs, schedule.outputs);
   return schedule;

@@ -80,6 +80,17 @@ void Executor::tune(const Addresses& addresses, cudaStream_t stream, char* trial
   }
 }
 
+void Executor::set_cut(steps::Schedule cut) {
+  const std::unique_lock lock(mutex_);
+  uncut_index_.assign(cut.steps.size(), 0);
+  for (size_t index = 0, uncut = 0; index < cut.steps.size(); ++index) {
+    if (!steps::step_if<steps::Gemm>(cut.steps[index])) continue;
+    while (!steps::step_if<steps::Gemm>(schedule_.steps.at(uncut))) ++uncut;
+    uncut_index_[index] = uncut++;
+  }
+  cut_ = std::move(cut);
+}
+
 bool Executor::run(const Addresses& addresses, cudaStream_t stream, Link* link,
                    bool may_replay) const {
   const std::shared_lock lock(mutex_);
@@ -88,15 +99,14 @@ bool Executor::run(const Addresses& addresses, cudaStream_t stream, Link* link,
   // The safe mode is for machines on which graphs, among other things, failed the link test.
   may_replay &= gemms_.size() >= kLeastReplayedSteps && !(link && link->options.one_stream);
   replays::Found found;
-  if (may_replay && !capture_id(stream)) {
-    found = replays::find(key_of(addresses, link), gemms_.size());
-  }
+  const bool capturing = (may_replay || link) && capture_id(stream);
+  if (may_replay && !capturing) found = replays::find(key_of(addresses, link), gemms_.size());
   if (link) link->enter(stream);
   try {
     if (found.graph) {
       check(cudaGraphLaunch(found.graph.get(), stream), "replaying a call");
     } else {
-      queue(0, gemms_.size(), addresses, stream, link);
+      queue_all(addresses, stream, link, capturing);
     }
   } catch (...) {
     if (link) link->abandon(stream);
@@ -110,7 +120,7 @@ void Executor::run_step(size_t index, const Addresses& addresses, cudaStream_t s
                         Link* link) const {
   const std::shared_lock lock(mutex_);
   DeviceGuard guard(device_);
-  queue(index, index + 1, addresses, stream, link);
+  queue(schedule_, index, addresses, stream, link, link && capture_id(stream));
 }
 
 void Executor::run_captured(const Addresses& addresses, cudaStream_t stream, Link& link) const {
@@ -172,7 +182,7 @@ Owned<cudaGraph_t> Executor::capture(const Addresses& addresses, Link* link) con
   check(cudaStreamBeginCapture(origin, cudaStreamCaptureModeRelaxed), kRecording);
   cudaGraph_t graph = nullptr;
   try {
-    queue(0, gemms_.size(), addresses, origin, link);
+    queue_all(addresses, origin, link, true);
   } catch (...) {
     if (cudaStreamEndCapture(origin, &graph) == cudaSuccess) cudaGraphDestroy(graph);
     throw;
@@ -189,32 +199,38 @@ replays::Graph Executor::instantiate(cudaGraph_t graph) const {
           }};
 }
 
-void Executor::queue(size_t first, size_t end, const Addresses& addresses, cudaStream_t stream,
-                     Link* link) const {
-  const bool adds_edges = !schedule_.graph_edges.empty() && capture_id(stream);
-  const size_t num_edges = adds_edges ? schedule_.graph_edges.size() : 0;
-  for (size_t index = first; index < end; ++index) {
-    const auto queue_step = [&](const auto& box) {
-      const auto& step = *box;
-      const NvtxRange range(step.kName);
-      const bool aside = step.stream && !link->options.one_stream;
-      const Context context{aside ? link->side_stream(step.stream) : stream, link,
-                            gemms_[index].get(), has_streamed_flags_};
-      for (size_t i = 0; i < num_edges; ++i) {
-        const steps::Edge& edge = schedule_.graph_edges[i];
-        if (edge.target == index) link->event(edge.event).hold(context.stream);
-      }
-      // Assigning to the same copy each time reuses the memory of its lists.
-      thread_local std::decay_t<decltype(step)> bound;
-      Binding(addresses, context.heap_distances()).bind_into(bound, step);
-      bound.queue(context);
-      for (size_t i = 0; i < num_edges; ++i) {
-        const steps::Edge& edge = schedule_.graph_edges[i];
-        if (edge.source == index) link->event(edge.event).record(context.stream);
-      }
-    };
-    std::visit(queue_step, schedule_.steps.at(index));
+void Executor::queue_all(const Addresses& addresses, cudaStream_t stream, Link* link,
+                         bool capturing) const {
+  const steps::Schedule& schedule = capturing && cut_ ? *cut_ : schedule_;
+  for (size_t index = 0; index < schedule.steps.size(); ++index) {
+    queue(schedule, index, addresses, stream, link, capturing);
   }
+}
+
+void Executor::queue(const steps::Schedule& schedule, size_t index, const Addresses& addresses,
+                     cudaStream_t stream, Link* link, bool capturing) const {
+  const size_t num_edges = capturing ? schedule.graph_edges.size() : 0;
+  const auto queue_step = [&](const auto& box) {
+    const auto& step = *box;
+    const NvtxRange range(step.kName);
+    const bool aside = step.stream && !link->options.one_stream;
+    const GemmRunner* gemm = gemms_[&schedule == &schedule_ ? index : uncut_index_[index]].get();
+    const Context context{aside ? link->side_stream(step.stream) : stream, link, gemm,
+                          has_streamed_flags_};
+    for (size_t i = 0; i < num_edges; ++i) {
+      const steps::Edge& edge = schedule.graph_edges[i];
+      if (edge.target == index) link->event(edge.event).hold(context.stream);
+    }
+    // Assigning to the same copy each time reuses the memory of its lists.
+    thread_local std::decay_t<decltype(step)> bound;
+    Binding(addresses, context.heap_distances()).bind_into(bound, step);
+    bound.queue(context);
+    for (size_t i = 0; i < num_edges; ++i) {
+      const steps::Edge& edge = schedule.graph_edges[i];
+      if (edge.source == index) link->event(edge.event).record(context.stream);
+    }
+  };
+  std::visit(queue_step, schedule.steps.at(index));
 }
 
 }  // namespace fp8overlap

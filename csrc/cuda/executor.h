@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <shared_mutex>
 
 #include "cuda/gemm.h"
@@ -19,6 +20,10 @@ class Executor {
   // much memory for trial outputs.
   int64_t prepare(cudaStream_t stream, const GemmPolicy& policy);
   void tune(const Addresses& addresses, cudaStream_t stream, char* trial);
+
+  // From now on graphs get these steps in place of the schedule's. They have the same Gemm steps,
+  // in the same order, and the same regions. _schedule/graph_edges.py explains the cut.
+  void set_cut(steps::Schedule cut);
 
   // Queues the steps, or with `may_replay` launches the graph of an earlier call. `link` is null
   // for a schedule that stays on the caller's stream. If it returns true, the call has come often
@@ -45,11 +50,15 @@ class Executor {
   replays::Key key_of(const Addresses& addresses, const Link* link) const;
   Owned<cudaGraph_t> capture(const Addresses& addresses, Link* link) const;
   replays::Graph instantiate(cudaGraph_t graph) const;
-  // The steps from `first` up to `end`.
-  void queue(size_t first, size_t end, const Addresses& addresses, cudaStream_t stream,
-             Link* link) const;
+  void queue_all(const Addresses& addresses, cudaStream_t stream, Link* link, bool capturing) const;
+  // `schedule` is the constructor's or the cut one.
+  void queue(const steps::Schedule& schedule, size_t index, const Addresses& addresses,
+             cudaStream_t stream, Link* link, bool capturing) const;
 
   const steps::Schedule& schedule_;
+  std::optional<steps::Schedule> cut_;
+  // For each Gemm step of the cut schedule, its index in the other.
+  std::vector<size_t> uncut_index_;
   int device_;
   bool has_streamed_flags_ = false;
   // Unique in the process, and new whenever the GEMMs' algorithms may have changed.

@@ -11,15 +11,15 @@ namespace fp8overlap::replays {
 namespace {
 
 // How many steps all graphs together may have. A graph counts as kLeastSteps at least.
-constexpr int64_t kMaxSteps = 32768, kLeastSteps = 16;
+constexpr int64_t kMaxSteps = 65536, kLeastSteps = 64;
 // A key gets its graph in this call.
 constexpr int kRecordedCall = 3;
 constexpr size_t kMaxCandidates = 16384;
 
-// The budget's unit is the time to queue one step, about 4 us. A replay earns its steps. A queued
+// The budget's unit is the time to queue one step, about 3 us. A replay earns its steps. A queued
 // call earns a small share of them, so that a spent budget comes back.
 constexpr double kMaxBudget = 40000, kShareOfQueued = 1.0 / 32;
-constexpr double kCostOfStep = 10, kCostOfGraph = 60;
+constexpr double kCostOfStep = 3, kCostOfGraph = 100;
 
 struct Entry {
   Key key;

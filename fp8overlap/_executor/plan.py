@@ -85,8 +85,8 @@ class Plan:
         scratch = SCRATCH, (schedule.scratch_bytes + ALIGNMENT_BYTES,), (1,), torch.uint8
         self._copies, self._allocations = tuple(copies), (*results, scratch)
         self._generation = -1
-        self._is_cut_for_graphs = any(map(raises_flags_midway, schedule.steps))
-        self._may_replay = not (quiet or self._is_cut_for_graphs)
+        #: Whether a graph needs other steps, which the program has not been given yet.
+        self._lacks_cut = any(map(raises_flags_midway, schedule.steps))
 
     @property
     def schedule(self) -> steps.Schedule:
@@ -169,27 +169,26 @@ class Plan:
             stream, settings = _torch.current_stream(self.gpu), _settings.current
             if self._generation != settings.generation:
                 self.prepare(addresses, stream)
-            if not settings.debug:
-                self.program.run(addresses, stream, None, settings.replay)
-            else:
+            if settings.debug:
                 for index in self.walk(addresses, rank=None):
                     self.program.run_step(index, addresses, stream, None)
+            elif self.program.run(addresses, stream, None, settings.replay):
+                self.program.record(addresses, stream, None)
         del tensors[SCRATCH]
 
     def queue(self, addresses: list[int], stream: int, link: core.Link) -> None:
         """Queues all steps of a call on a buffer."""
-        if self._is_cut_for_graphs and torch.cuda.is_current_stream_capturing():
-            self._queue_cut(addresses, stream, link)
-        else:
-            self.program.run(addresses, stream, link, self._may_replay and _settings.current.replay)
+        if self._lacks_cut and torch.cuda.is_current_stream_capturing():
+            self._cut()
+        if self.program.run(addresses, stream, link, _settings.current.replay and not self._quiet):
+            if self._lacks_cut:
+                self._cut()
+            self.program.record(addresses, stream, link)
 
-    def _queue_cut(self, addresses: list[int], stream: int, link: core.Link) -> None:
-        """The graph copies all that it needs, so the plan that is made here is not kept."""
-        schedule, named = self.schedule, self.named(addresses)
-        cut = Plan(self.name, schedule._replace(steps=cut_for_graph(schedule.steps)), self.device)
-        addresses = [named[region] for region in cut.regions]
-        cut.prepare(addresses, stream)
-        cut.program.run(addresses, stream, link, False)
+    def _cut(self) -> None:
+        cut = cut_for_graph(self.schedule.steps)
+        self.program.set_cut(cut, graph_edges(cut))
+        self._lacks_cut = False
 
     def named(self, addresses: Sequence[int]) -> dict[str, int]:
         return dict(zip(self.regions, addresses, strict=True))

@@ -180,4 +180,6 @@ def test_a_short_soak(device):
     options = {"device": device, "timeout": TIMEOUT_S}
     with fo.UserBuffer(**options) as first, fo.UserBuffer(**options) as second:
         plan_for_separate_gpus(second)
+        core.forget_replays()
         assert soak.soak([first, second], 1000, seed=2, nccl=dist.group.WORLD) == 0
+        assert core.replay_counts()["replayed"] >= 20
