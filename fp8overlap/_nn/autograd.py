@@ -162,26 +162,21 @@ class Passes:
                 weight_cache.add_cached(cast, tensors, owners)
         saves, saves_x = traced[1:] if traced else (False, False)
         # Forward-mode autograd ignores no_grad. It must reach the Function, which refuses it.
-        if not (torch.is_grad_enabled() or _torch.in_forward_mode()):
+        if records := torch.is_grad_enabled() or _torch.in_forward_mode():
+            roles, given = description.roles(tensors), (tensors | owners) if owners else tensors
+            for key in roles.need_x:
+                saves_x = saves_x or given[key].requires_grad
+            for key in () if saves_x else roles.need_saving:
+                saves = saves or given[key].requires_grad
+        elif _torch.will_be_recomputed() and type(tensors["x"]) in PLAIN_TYPES:
             # A reentrant checkpoint's first pass must use the scales that its second will.
             # A traced graph may run elsewhere, so it decides when it runs.
-            if _torch.will_be_recomputed() and type(tensors["x"]) in PLAIN_TYPES:
-                saves = saves or bool(description.roles(tensors).histories)
-            call = self.forward_call(description, saves, saves_x)
-            if self._prologue and peers and not traced:
-                call = self._prologue(call, tensors, peers, identity)
-            if _needs_operator(tensors):
-                return _dispatch(self.forward, call, tensors, peers, identity)
-            drop_stale(tensors)
-            return prepared.run(call, tensors, peers, identity)
-        roles, given = description.roles(tensors), (tensors | owners) if owners else tensors
-        for key in roles.need_x:
-            saves_x = saves_x or given[key].requires_grad
-        for key in () if saves_x else roles.need_saving:
-            saves = saves or given[key].requires_grad
+            saves = saves or bool(description.roles(tensors).histories)
         call = self.forward_call(description, saves or saves_x, saves_x)
         if self._prologue and peers and not traced:
             call = self._prologue(call, tensors, peers, identity)
+        if not records:
+            return _run(self.forward, call, tensors, peers, identity)
         state = self, call, tensors, owners, peers, identity, roles
         outputs = _apply(state, *map(given.get, roles.names))
         return tensors.update(zip(roles.outputs, outputs))  # noqa: B905
@@ -218,17 +213,14 @@ def check_backward_tensors(
             )
 
 
-def _needs_operator(tensors: Tensors) -> bool:
+def _run(operator: Operator[Any], call: Any, tensors: Tensors, peers: str, identity: int) -> None:
     """Eager calls skip torch's dispatcher, unless something has to see them as an operator."""
-    for tensor in tensors.values():
-        if type(tensor) not in PLAIN_TYPES:
-            return True
-    return tensor.is_meta or _torch.is_observed()
-
-
-def _dispatch(operator: Operator[Any], call: Any, tensors: Tensors, *ranks: Any) -> None:
+    are_plain = PLAIN_TYPES.issuperset(map(type, tensors.values()))
+    if are_plain and not (next(iter(tensors.values())).is_meta or _torch.is_observed()):
+        drop_stale(tensors)
+        return prepared.run(call, tensors, peers, identity)
     with _torch.below_autograd():
-        operator.dispatch(call, tensors, *ranks)
+        return operator.dispatch(call, tensors, peers, identity)
 
 
 def _forward(call: prepared.Call, tensors: Tensors, peers: str, identity: int) -> None:
@@ -251,11 +243,7 @@ class _Block(torch.autograd.Function):
                 del tensors[main_grad]
                 if hasattr(weight := inputs[roles.names.index(name)], "grad_added_to_main_grad"):
                     unsaved[name] = weight
-        if _needs_operator(tensors):
-            _dispatch(passes.forward, call, tensors, peers, identity)
-        else:
-            drop_stale(tensors)
-            prepared.run(call, tensors, peers, identity)
+        _run(passes.forward, call, tensors, peers, identity)
         for key in roles.saved_results:
             if key in tensors:
                 saved[key] = tensors[key]
@@ -263,8 +251,9 @@ class _Block(torch.autograd.Function):
             saved["x"] = x
         ctx.save_for_backward(*saved.values())
         # A change of a DTensor in place does not show in its local tensor's version.
-        ctx.owners, ctx.versions = owners, [*map(_torch.version_of, owners.values())]
+        versions = [(key, _torch.version_of(owners[key])) for key in owners if key in saved]
         ctx.state = passes, call, peers, identity, roles, x.shape, tuple(saved), unsaved
+        ctx.dtensors = owners, versions
         return tuple(map(tensors.get, roles.outputs))
 
     @staticmethod
@@ -275,11 +264,16 @@ class _Block(torch.autograd.Function):
                 f"{forward.name}: backward was called with create_graph=True, but the FP8 layers "
                 "have no second derivative. Use nn.Linear where you need one."
             )
-        asked, owners = _torch.asked_for(ctx), ctx.owners
+        asked, (owners, versions) = _torch.asked_for(ctx), ctx.dtensors
         if not any(asked):
             return (None,) * (1 + len(asked))
-        if owners and [*map(_torch.version_of, owners.values())] != ctx.versions:
-            _check_unchanged(forward.name, owners, ctx.versions, keys)
+        for key, version in versions:
+            if _torch.version_of(owners[key]) != version:
+                raise RuntimeError(
+                    f"{forward.name}: {key} is needed for the gradients, and has been modified by "
+                    "an inplace operation since the forward pass. Run backward before the "
+                    "optimiser's step."
+                )
         returned, accumulated, results = roles.wants(*asked)
         call, tensors = passes.backward_call(forward, x_shape, returned, accumulated), {}
         for key, grad in zip(roles.output_grads, output_grads):  # noqa: B905
@@ -288,10 +282,7 @@ class _Block(torch.autograd.Function):
         if unsaved:
             is_partial = tuple(asked) != ctx.needs_input_grad[1:]
             _add_unsaved(call, roles, unsaved, tensors, is_partial)
-        if _needs_operator(tensors):
-            _dispatch(passes.backward, call, tensors, peers, identity)
-        else:
-            prepared.run(call, tensors, peers, identity)
+        _run(passes.backward, call, tensors, peers, identity)
         grads: list[torch.Tensor | None] = [None]
         starts: dict[str, int] = {}
         for name, (result, is_shared) in zip(roles.names, results):  # noqa: B905
@@ -308,15 +299,6 @@ class _Block(torch.autograd.Function):
 
 
 _apply = _torch.direct_apply(_Block)
-
-
-def _check_unchanged(name: str, owners: Tensors, versions: list[int], saved: Sequence[str]) -> None:
-    for (key, owner), version in zip(owners.items(), versions, strict=True):
-        if key in saved and _torch.version_of(owner) != version:
-            raise RuntimeError(
-                f"{name}: {key} is needed for the gradients, and has been modified by an inplace "
-                "operation since the forward pass. Run backward before the optimiser's step."
-            )
 
 
 def _add_unsaved(
