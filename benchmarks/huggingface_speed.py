@@ -100,8 +100,15 @@ def step(model: Any, ids: torch.Tensor) -> tuple[float, float]:
 
 
 def compare(models: Mapping[str, Any], ids: torch.Tensor, rounds: int) -> None:
-    """The variants take turns, since a GPU's clock drifts. The first round only warms up."""
-    _, *turns = ([step(model, ids) for model in models.values()] for _ in range(1 + rounds))
+    """The variants take turns, since a GPU's clock drifts.
+
+    That clock follows the power that the GPU has just drawn. So each timed step comes after an
+    untimed one of its own variant, as it would in a training loop.
+    """
+    turns = [
+        [[step(model, ids), step(model, ids)][1] for model in models.values()]
+        for _ in range(rounds)
+    ]
     for name, readings in zip(models, zip(*turns, strict=True), strict=True):
         milliseconds, peak = map(statistics.median, zip(*readings, strict=True))
         print(f"  {name:<17}{milliseconds:7.1f} ms {peak:7.0f} MiB", flush=True)
