@@ -21,6 +21,9 @@ WEIGHT_SCALE, WEIGHT_AMAX, INPUT_AMAX, NUM_STATS = 0, 1, 3, 4
 
 #: From this many values on, a matrix that is measured has left L2 when it is cast.
 _LARGE_VALUES = 16 << 20
+#: Up to this K, fast accumulation errs by 0.6% if all products share a sign. With this many output
+#: features or more, such a GEMM is a quarter faster with it, since that kernel hides its stores.
+_SHORT_K, _WIDE_N = 512, 2048
 
 
 def weight_scaling(scaling: str) -> str:
@@ -104,6 +107,11 @@ class Layer(NamedTuple):
     input_scales: tuple[View, ...] = ()
     #: Whether no FP8 copy of the input is ever saved, since backward casts it again.
     casts_x_again: bool = False
+
+    def options_for(self, n: int, k: int) -> Options:
+        """The options of a GEMM with a weight of [n, k], in forward or as dgrad takes it."""
+        is_short = self.scaling in ("tensor", "row") and k <= _SHORT_K and n >= _WIDE_N
+        return self.options._replace(fast_accum=True) if is_short else self.options
 
     def scales_rows(self, topology: Topology, num_values: int) -> bool:
         """Whether forward gives each row of a matrix a scale, in place of one measured for all.

@@ -50,7 +50,7 @@ def forward(builder: Builder, layer: Layer, x: View, products: Sequence[Product]
     _, operand = plan_jointly(builder, weights.cast, lambda: input_operand(builder, layer, x))
     with staging.written_padded(builder, [product.out for product in products], ns) as outs:
         products = [Product(*each) for each in zip(weights.operands, biases, outs, strict=True)]
-        first, options = products[0], layer.options
+        first, options = products[0], layer.options_for(sum(ns), weights.k)
         if layer.output_shards:
             gather_gemm(input_gather(builder, layer, operand), operand, products, options)
         elif layer.input_shards:

@@ -85,6 +85,7 @@ class Backward:
         self.k, self.ns, self.spans = weights.k, weights.ns, weights.spans
         self.observed = builder.matrix(1, 1, Type.FP32)
         self.has_dgrad = bool(gradients.dgrad or gradients.norm_grads)
+        self._dgrad_options = layer.options_for(self.k, sum(self.ns))
         self._transposed_input: Operand | None = None
         self.wgrads: list[_Wgrad] = []
         for index, grad in enumerate(gradients.wgrads):
@@ -169,7 +170,7 @@ class Backward:
 
         Returns the filler if it is better spent on the sum of the norm's gradients.
         """
-        builder, layer, options = self.builder, self.layer, self.layer.options
+        builder, layer, options = self.builder, self.layer, self._dgrad_options
         if layer.output_shards:
             scatter = Scatter(
                 builder, layer.output_shards, self.k, layer.out_type, options.fp8_wire
@@ -300,7 +301,7 @@ class Backward:
         if sums:
             share = staging.for_gemm(builder, sums, 1, self.ns[0], Type.FP32)
             parts = share_for_sum(gather.sender, share, builder.topology.world)
-        gather_gemm(gather, own, products, layer.options, filler)
+        gather_gemm(gather, own, products, self._dgrad_options, filler)
         if total:
             with staging.written_padded(builder, [total], self.ns) as (out,):
                 builder.add(Reduce(MAIN, tuple(parts), (None,) * len(parts), None, out))

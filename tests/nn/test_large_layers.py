@@ -81,3 +81,12 @@ def test_a_loud_row_of_a_large_weight_leaves_the_others_alone(device):
     module.weight.detach()[0] *= 1e6
     with as_in_a_large_model(scales_rows=True):
         assert relative_error(module(x)[:, 1:], (x @ module.weight.t())[:, 1:]) < 0.05
+
+
+@pytest.mark.parametrize("scaling", ["tensor", "row"])
+def test_a_short_sum_of_one_sign_stays_accurate(device, scaling):
+    """A wide layer with so few input features keeps its sums in the tensor cores."""
+    module = fo.Linear(512, 2048, False, recipe=fo.Recipe(scaling), device=device)
+    x = randn(1, 300, 512, device=device).float().abs()
+    module.weight.detach().abs_()
+    assert relative_error(module(x), x.double() @ module.weight.double().t()) < 0.01
