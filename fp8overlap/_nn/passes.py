@@ -126,6 +126,7 @@ class Forward(NamedTuple):
             joins=stage.joins,
             cache=stage.cache(arguments.tensors) if names.cache in arguments else None,
             input_scales=tuple(arguments.scales(key, "tensor", scalar).grid for key in static),
+            fast_if_short=stage.precision.fast_if_short,
             casts_x_again=block.casts_x_again and stage.role != "down",
         )
 

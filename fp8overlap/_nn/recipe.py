@@ -23,6 +23,8 @@ class Precision(NamedTuple):
     fast_accum: bool
     margin: int
     fp8_wire: bool
+    #: Whether sums that are too short to err much may accumulate fast all the same.
+    fast_if_short: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,8 +36,8 @@ class Recipe:
             steps; layers only), "row", "block" (1x128 by 128x128), or None for 16-bit GEMMs.
         grad_dtype: the gradients' FP8 type. By default E5M2 for "tensor" and "delayed", else E4M3.
         fast_accum: True lets the tensor cores keep their sums in less than FP32. That is a few
-            percent faster, and errs badly if the products mostly share a sign. Block scales
-            ignore it.
+            percent faster, and errs badly if the products mostly share a sign. None does so
+            only for sums of at most 512 products, and False never. Block scales ignore it.
         amax_history: how many steps delayed scaling looks back.
         margin: delayed scaling leaves room for values 2**margin times the largest it has seen.
         wire_dtype: ``torch.float8_e4m3fn`` sends partial sums in FP8.
@@ -72,7 +74,8 @@ class Recipe:
         usual = torch.float8_e5m2 if self.scaling in ("tensor", "delayed") else torch.float8_e4m3fn
         grad_dtype = usual if self.grad_dtype is None else self.grad_dtype
         flags = bool(self.fast_accum), self.margin, self.wire_dtype is not None
-        object.__setattr__(self, "_precision", Precision(self.scaling or "", grad_dtype, *flags))
+        precision = Precision(self.scaling or "", grad_dtype, *flags, self.fast_accum is None)
+        object.__setattr__(self, "_precision", precision)
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds only the constructor's arguments."""

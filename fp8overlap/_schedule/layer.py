@@ -107,11 +107,17 @@ class Layer(NamedTuple):
     input_scales: tuple[View, ...] = ()
     #: Whether no FP8 copy of the input is ever saved, since backward casts it again.
     casts_x_again: bool = False
+    #: Whether ``options_for`` may turn fast accumulation on.
+    fast_if_short: bool = False
 
     def options_for(self, n: int, k: int) -> Options:
         """The options of a GEMM with a weight of [n, k], in forward or as dgrad takes it."""
         is_short = self.scaling in ("tensor", "row") and k <= _SHORT_K and n >= _WIDE_N
-        return self.options._replace(fast_accum=True) if is_short else self.options
+        return (
+            self.options._replace(fast_accum=True)
+            if is_short and self.fast_if_short
+            else self.options
+        )
 
     def scales_rows(self, topology: Topology, num_values: int) -> bool:
         """Whether forward gives each row of a matrix a scale, in place of one measured for all.

@@ -1,6 +1,7 @@
 """What only large layers do: pack their scratch, cast the input again, and scale by row."""
 
 import contextlib
+from unittest import mock
 
 import pytest
 import torch
@@ -83,10 +84,15 @@ def test_a_loud_row_of_a_large_weight_leaves_the_others_alone(device):
         assert relative_error(module(x)[:, 1:], (x @ module.weight.t())[:, 1:]) < 0.05
 
 
+@pytest.mark.parametrize("fast_accum", [None, False])
 @pytest.mark.parametrize("scaling", ["tensor", "row"])
-def test_a_short_sum_of_one_sign_stays_accurate(device, scaling):
+def test_a_short_sum_of_one_sign_stays_accurate(device, scaling, fast_accum):
     """A wide layer with so few input features keeps its sums in the tensor cores."""
-    module = fo.Linear(512, 2048, False, recipe=fo.Recipe(scaling), device=device)
+    recipe = fo.Recipe(scaling, fast_accum=fast_accum)
+    module = fo.Linear(512, 2048, False, recipe=recipe, device=device)
     x = randn(1, 300, 512, device=device).float().abs()
     module.weight.detach().abs_()
-    assert relative_error(module(x), x.double() @ module.weight.double().t()) < 0.01
+    with mock.patch.object(builder, "Gemm", wraps=builder.Gemm) as planned:
+        prepared.cache.clear()
+        assert relative_error(module(x), x.double() @ module.weight.double().t()) < 0.01
+    assert builder.Gemm(*planned.call_args.args).fast_accum == (fast_accum is None)
