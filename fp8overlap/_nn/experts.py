@@ -23,6 +23,7 @@ from .layers import Device
 from .own_layer import OwnLayer
 from .recipe import DEFAULT_RECIPE, Recipe
 from .run import Site, Weight, check_activation
+from .sharded import ShardedState
 
 ExpertsT = TypeVar("ExpertsT", bound="ParallelExperts")
 
@@ -178,24 +179,7 @@ class ParallelExperts(OwnLayer):
 
         They get 128x128 scales with the "block" recipe, and otherwise a scale for each row.
         """
-        if self.fp8_weights:
-            return self
-        if self.recipe.scaling is None:
-            raise ValueError(
-                "quantize_weight_: the layer's recipe has scaling=None, so it has no FP8 weights. "
-                'Build it with Recipe("tensor"), "row" or "block".'
-            )
-        scaling = "128x128" if self.recipe.scaling == "block" else "row"
-        for key in (GATE_UP, DOWN):
-            weight = local_of(getattr(self, key)).detach()
-            data = weight.new_empty(weight.shape, dtype=torch.float8_e4m3fn)
-            scale = data.new_empty(
-                len(data), *scale_shape(scaling, *data.shape[1:]), dtype=torch.float32
-            )
-            for index, matrix in enumerate(() if weight.is_meta else weight):
-                quantized = quantize(matrix, scaling)
-                data[index], scale[index] = quantized.data, quantized.scale
-            self._store_fp8(key, data, scale, scaling)
+        quantize_stacks(self, (GATE_UP, DOWN), self.recipe)
         return self
 
     def forward(
@@ -259,3 +243,25 @@ class Experts(ParallelExperts):
             dtype=dtype,
             group=peers.ALONE,
         )
+
+
+def quantize_stacks(layer: ShardedState, keys: Sequence[str], recipe: Recipe) -> None:
+    """``quantize_weight_`` for the weights ``keys``, which are [experts, N, K]."""
+    if layer.fp8_weights:
+        return
+    if recipe.scaling is None:
+        raise ValueError(
+            "quantize_weight_: the layer's recipe has scaling=None, so it has no FP8 weights. "
+            'Build it with Recipe("tensor"), "row" or "block".'
+        )
+    scaling = "128x128" if recipe.scaling == "block" else "row"
+    for key in keys:
+        weight = local_of(getattr(layer, key)).detach()
+        data = weight.new_empty(weight.shape, dtype=torch.float8_e4m3fn)
+        scale = data.new_empty(
+            len(data), *scale_shape(scaling, *data.shape[1:]), dtype=torch.float32
+        )
+        for index, matrix in enumerate(() if weight.is_meta else weight):
+            quantized = quantize(matrix, scaling)
+            data[index], scale[index] = quantized.data, quantized.scale
+        layer._store_fp8(key, data, scale, scaling)

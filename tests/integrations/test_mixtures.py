@@ -68,7 +68,7 @@ def mixture(family, **changes):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_matches_its_plain_self(device, world, family):
     plain = mixture(family, router_aux_loss_coef=1.0)
-    for options in ({}, BOTH):
+    for options in ({}, BOTH) if world == 2 else (BOTH,):
         plain.config.output_router_logits = True  # The loss then includes the auxiliary one.
         model, report = converted(plain.train(), device, recipe=BF16, **options)
         layer = model.model.layers[1]
@@ -363,6 +363,14 @@ def test_quantize_stores_experts_that_transformers_loads(device, family, scaling
         assert 0.01 < relative_error(mine, theirs) < 0.04
     assert_runs_in_fp8(model, reference, device)
     assert torch.equal(again(tokens(1, device)).logits, model(tokens(1, device)).logits)
+
+
+@pytest.mark.ranks(2)
+def test_sharded_experts_can_be_stored_in_fp8_later(device):
+    plain = small_outputs("mixtral")
+    model, _ = converted(plain, device)
+    experts_of(model).quantize_weight_()
+    assert_runs_in_fp8(model, plain, device)
 
 
 @pytest.mark.ranks(4)

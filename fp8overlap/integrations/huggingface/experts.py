@@ -19,6 +19,7 @@ from torch.distributed.tensor import Replicate, Shard
 
 from ..._executor.types import WIDE_DTYPES
 from ..._nn import dtensors, guards, peers
+from ..._nn.experts import quantize_stacks
 from ..._nn.grouped_run import grouped_linear, run_experts
 from ..._nn.norms import has_hooks
 from ..._nn.recipe import DEFAULT_RECIPE, Recipe
@@ -140,11 +141,20 @@ class ShardedExperts(ShardedState):
         if form is None:
             return Weight(data, None, recipe)
         scale = dtensors.local(self._buffers[form.scale])
-        scale = scale.unsqueeze(2) if scale.dim() == 2 else scale
+        scale = scale.view(*scale.shape, 1, 1).flatten(2) if scale.dim() < 3 else scale
         if form.scaling == "row" and scale.shape[1] != data.shape[1]:
             # The gate, the up and the down projection each have one scale.
             scale = scale.repeat_interleave(data.shape[1] // scale.shape[1], 1)
         return Weight(data, None, recipe, scaling=form.scaling, scale=scale)
+
+    def quantize_weight_(self) -> ShardedExperts:
+        if self.is_transposed:
+            raise TypeError(
+                f"quantize_weight_: {type(self).__name__} has transposed weights, which cannot be "
+                "stored in FP8. Leave these experts in 16 bits."
+            )
+        quantize_stacks(self, weight_names(self), self.recipe)
+        return self
 
     def _apply(self, fn: Callable[[torch.Tensor], Any], recurse: bool = True) -> Any:
         super()._apply(fn, recurse)
@@ -190,7 +200,7 @@ def fused_activation(module: Any) -> str | None:
         return None
     # torch 2.11 compiles a comparison of a bound method's name wrongly.
     gate = module.__dict__.get("_apply_gate", type(module)._apply_gate)
-    if module.has_gate and gate.__name__ != "_default_apply_gate":
+    if module.has_gate and getattr(gate, "__name__", "") != "_default_apply_gate":
         return None
     if module.act_fn is F.silu:
         return "silu"

@@ -118,39 +118,34 @@ def _other_than(config: Mapping[str, Any], **allowed: tuple[object, ...]) -> str
 
 def fp8_weights(model: nn.Module, entries: Mapping[str, Entry]) -> dict[str, Fp8Weight]:
     """The weights that the checkpoint holds in FP8, by their keys. Refuses other quantisations."""
-    weights, own_keys = {}, model.state_dict().keys()
+    weights, extra_keys = {}, entries.keys() - model.state_dict().keys()
 
-    def first_of(key: str, names: tuple[str, ...]) -> tuple[str | None, Entry | None]:
-        """The name that the weight's owner gives such scales, and their entry."""
-        owner, _, last = key.rpartition(".")
-        for name in names if last == "weight" else (scale_of_stack(last, n) for n in names):
-            if f"{owner}.{name}" in entries and f"{owner}.{name}" not in own_keys:
-                return name, entries[f"{owner}.{name}"]
-        return None, None
+    def find(owner: str, weight: str, names: tuple[str, ...]) -> str | None:
+        """The name that such scales have in the weight's module."""
+        own = names if weight == "weight" else (scale_of_stack(weight, each) for each in names)
+        return next((each for each in own if f"{owner}.{each}" in extra_keys), None)
 
     for key, parameter in model.named_parameters(remove_duplicate=False):
         if key not in entries or not parameter.is_floating_point():
             continue
-        weight, (scale, scales) = entries[key], first_of(key, _WEIGHT_SCALES)
-        if is_wide(weight.tensor) and scales is None:
+        weight, (name, _, last) = entries[key], key.rpartition(".")
+        scale, input_scale = find(name, last, _WEIGHT_SCALES), find(name, last, _INPUT_SCALES)
+        if is_wide(weight.tensor) and scale is None:
             continue
-        owner = model.get_submodule(key.rpartition(".")[0])
-        _check_weight(weight, owner, has_scales=scales is not None)
-        assert scale and scales
+        _check_weight(weight, owner := model.get_submodule(name), has_scales=scale is not None)
+        assert scale is not None
+        scales, static = entries[f"{name}.{scale}"], entries.get(f"{name}.{input_scale}")
         _check_scales(scales)
-        input_scale, static = first_of(key, _INPUT_SCALES)
-        # The scaling of experts is decided below, for both of their weights together.
-        scaling = "" if is_experts(owner) else _scaling(weight, scales)
-        if static and scaling:
-            _check_input_scale(static, scaling)
+        if is_experts(owner):
+            scaling = _scaling_of_experts(name, weight_names(owner), scale[len(last) :], entries)
+        else:
+            scaling = _scaling(weight, scales)
+            if static:
+                _check_input_scale(static, scaling)
         input_shape = static.tensor.shape if static else ()
         weights[key] = Fp8Weight(
             weight.tensor.dtype, scaling, scale, scales.tensor.shape, input_scale, input_shape
         )
-    for name in {key.rpartition(".")[0]: 0 for key, each in weights.items() if not each.scaling}:
-        keys = [f"{name}.{last}" for last in weight_names(model.get_submodule(name))]
-        scaling = _scaling_of_experts([entries[key] for key in keys], [*map(weights.get, keys)])
-        weights |= {key: weights[key]._replace(scaling=scaling) for key in keys}
     return weights
 
 
@@ -217,27 +212,30 @@ def _scaling(weight: Entry, scales: Entry) -> str:
     return scaling
 
 
-def _scaling_of_experts(weights: Sequence[Entry], formats: Sequence[Fp8Weight | None]) -> str:
-    """One scale for each of an expert's matrices counts as "row": a call repeats it."""
-    fitting, found = {"128x128", "row"}, []
-    for weight, fp8 in zip(weights, formats, strict=True):
-        (count, rows, cols), shape = weight.tensor.shape, tuple(fp8.scale_shape) if fp8 else ()
-        parts, grid = len(weight.pieces) // count or 1, (*shape, 1, 1)[:3]
-        if grid != (count, *scale_shape("128x128", rows, cols)) or (
-            parts > 1 and rows // parts % BLOCK
-        ):
-            fitting.discard("128x128")
-        if grid not in ((count, rows, 1), (count, parts, 1)):
-            fitting.discard("row")
-        scales = f"scales of {list(shape)}" if fp8 else "no scales"
-        found.append(f"{weight} has the shape {[count, rows, cols]} and {scales}")
-    if not fitting or None in formats:
+def _scaling_of_experts(
+    module: str, weights: Sequence[str], suffix: str, entries: Mapping[str, Entry]
+) -> str:
+    """The one scaling of both weights, whose scales' names end in ``suffix``.
+
+    One scale for each of an expert's matrices counts as "row", since a call repeats it.
+    """
+    are_blocks, are_rows, found = True, True, []
+    for name in weights:
+        weight, scales = entries[f"{module}.{name}"], entries.get(f"{module}.{name}{suffix}")
+        (count, rows, cols), shape = weight.tensor.shape, [*scales.tensor.shape] if scales else []
+        parts, grid = len(weight.pieces) // count or 1, (*shape, *[1] * (3 - len(shape)))
+        gate_fills_blocks = parts == 1 or rows // parts % BLOCK == 0
+        are_blocks &= gate_fills_blocks and grid == (count, *scale_shape("128x128", rows, cols))
+        are_rows &= grid in ((count, rows, 1), (count, parts, 1))
+        kind = f"scales of {shape}" if scales else "no scales"
+        found.append(f"{weight} has the shape {[count, rows, cols]} and {kind}")
+    if not (are_blocks or are_rows):
         raise ValueError(
             f"from_pretrained: {', and '.join(found)}. An expert's matrices must all be FP8, with "
             "scales by tensor, by channel, or by 128x128 blocks that the gate's rows fill. Have "
             "transformers dequantise the checkpoint, and call parallelize."
         )
-    return min(fitting)
+    return "128x128" if are_blocks else "row"
 
 
 def _check_input_scale(scale: Entry, scaling: str) -> None:

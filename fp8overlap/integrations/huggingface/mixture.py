@@ -101,7 +101,8 @@ def _on_own_tokens(block: Any, forward: Callable[..., Any], /, *args: Any, **kwa
         return forward(*args, **kwargs)
     x, recorded = args[0], _router_logits() if any(m._forward_hooks for m in whole) else []
     num_recorded = len(recorded)
-    settings = [(each, "_split_tokens", (x.device_mesh, *x.shape[:2])) for each in sharded]
+    split = x.device_mesh, *x.shape[:2]
+    settings: list[tuple[Any, str, Any]] = [(each, "_split_tokens", split) for each in sharded]
     settings += [(each, "_sums_gradients", True) for each in (block, *whole)]
     before = [(each, name, each.__dict__.get(name)) for each, name, _ in settings]
     try:
@@ -120,7 +121,7 @@ def _router_logits() -> Any:
     """The list in which transformers' hooks collect them, if the caller has asked for them."""
     from transformers.utils.output_capturing import _active_collector
 
-    return (_active_collector.get() or {}).get("router_logits", [])  # type: ignore[no-untyped-call]
+    return (_active_collector.get() or {}).get("router_logits", [])
 
 
 def _may_split(
@@ -131,7 +132,7 @@ def _may_split(
         return False
     if 0 in chunk_sizes(x.shape[SEQUENCE], x.device_mesh.size()):
         return False
-    if block.training and getattr(block, "jitter_noise", 0):
+    if block.training and getattr(block, "jitter_noise", None):
         return False
     if not all("_split_tokens" in each.__dict__ for each in sharded):  # It has been replaced.
         return False
