@@ -110,7 +110,8 @@ FO_STEP(NormGradient, (Normalized, norm)(Matrix, grad)(Matrix, residual)(Matrix,
 FO_STEP(SumRows, (List<Store>, sums)(bool, accumulate));
 FO_STEP(UpdateAmaxHistory, (Matrix, history)(List<Matrix>, observed));
 FO_STEP(NormCast, (Normalized, norm)(float, eps)(Operand, target));
-FO_STEP(SplitGemm, (Operand, x)(List<Product>, products)(Matrix, addend)(int, tile_n)(int, splits));
+FO_STEP(SplitGemm, (Operand, x)(List<Product>, products)(Matrix, addend)(int, tile_n)(int, splits)
+                   (int, prefetched_steps));
 FO_STEP(Attend, (Matrix, query)(Matrix, keys)(Matrix, values)(Matrix, mask)(Matrix, out)
                 (int, kv_heads)(float, scale)(bool, in_clusters)(Matrix, key)(Matrix, value)
                 (Matrix, position)(int64_t, first_position));

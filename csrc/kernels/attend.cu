@@ -38,10 +38,10 @@ struct alignas(16) Partial {
 
 template <Type kType>
 __device__ __forceinline__ void mma(float (&sums)[4], uint4 a, uint32_t b0, uint32_t b1) {
-#define FO_MMA(types)                                                             \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." types                              \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"      \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                \
+#define FO_MMA(types)                                                        \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." types                         \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1))
   if constexpr (kType == Type::kBF16) {
     FO_MMA("bf16.bf16");
@@ -82,12 +82,13 @@ class Block {
         num_heads_(min(kHeads, params.group - head_tile_ * kHeads)) {}
 
   __device__ __forceinline__ void run() {
+    // The previous kernel may still write the position or the cache. L2 stays coherent all the
+    // same.
+    last_ = last_key();
+    prefetch(first_key()), prefetch(first_key() + key_stride());
     wait_for_prerequisites();
     launch_dependents();
-    last_ = params_.capacity - 1;
-    if (step_.position) {
-      last_ = clamped(__ldcg(step_.position.at<int64_t>(0)) - step_.first_position, last_);
-    }
+    last_ = last_key();
     walk();
     if (step_.position && split_ == 0 && head_tile_ == 0) append();
     __syncthreads();
@@ -96,6 +97,28 @@ class Block {
 
  private:
   using Eight = Octet<kType>;
+
+  __device__ __forceinline__ int last_key() const {
+    if (!step_.position) return params_.capacity - 1;
+    const int64_t position = *step_.position.at<const volatile int64_t>(0);
+    return clamped(position - step_.first_position, params_.capacity - 1);
+  }
+  // This warp's first key, and how far apart its turns are.
+  __device__ __forceinline__ int first_key() const {
+    return (threadIdx.x / 32 * params_.splits + split_) * kKeys;
+  }
+  __device__ __forceinline__ int key_stride() const {
+    return blockDim.x / 32 * params_.splits * kKeys;
+  }
+
+  // Brings a turn's keys and values into L2.
+  __device__ __forceinline__ void prefetch(int first) const {
+    const int num_bytes = min(kKeys, last_ + 1 - first) * 2 * width_;
+    for (int at = threadIdx.x % 32 * 128; at < num_bytes; at += 32 * 128) {
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(cached(step_.keys, first) + at));
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(cached(step_.values, first) + at));
+    }
+  }
 
   __device__ __forceinline__ Eight load(const char* row, int col) const {
     return col < width_ ? Eight::load(row + 2 * col) : Eight{};
@@ -126,7 +149,6 @@ class Block {
   // A quad of lanes has the scores of one head, and each of its lanes those of four keys. In the
   // second product the features are the rows, and a lane has the sums of two heads.
   __device__ __forceinline__ void walk() const {
-    const int warp = threadIdx.x / 32, num_warps = blockDim.x / 32;
     const int quad = threadIdx.x % 32 / 4, pair = threadIdx.x % 4 * 2;
     const char* query_row =
         vector_at<kType>(step_.query, sequence_, first_col(min(quad, num_heads_ - 1)));
@@ -137,8 +159,8 @@ class Block {
     const float factor = step_.scale * 1.442695041f;
     float sums[kWidth / 16][4] = {}, largest = kLowest, total = 0;
 #pragma unroll 1
-    for (int first = (warp * params_.splits + split_) * kKeys; first <= last_;
-         first += num_warps * params_.splits * kKeys) {
+    for (int first = first_key(); first <= last_; first += key_stride()) {
+      prefetch(first + 2 * key_stride());
       Eight keys[2][kWidth / 32], values[4][kWidth / 64];
       bool is_seen[4];
 #pragma unroll
@@ -194,7 +216,7 @@ class Block {
       }
     }
     total = combine_lanes<4>(total, plus);
-    Partial<kWidth>* own = partials_ + warp * num_heads_;
+    Partial<kWidth>* own = partials_ + threadIdx.x / 32 * num_heads_;
     if (pair == 0 && quad < num_heads_) own[quad].largest = largest, own[quad].total = total;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -210,12 +232,14 @@ class Block {
   // First over the block's warps, and then over the cluster's blocks.
   __device__ __forceinline__ void merge() const {
     const int num_warps = blockDim.x / 32, quads = width_ / 4, num_items = num_heads_ * quads;
+    const int busy_warps =
+        min(num_warps, (last_ / kKeys + params_.splits - split_) / params_.splits);
     Partial<kWidth>* of_block = partials_ + num_warps * num_heads_;
     for (int item = threadIdx.x; item < num_items; item += blockDim.x) {
       const int head = item / quads, col = item % quads * 4;
       Merged merged;
 #pragma unroll 4
-      for (int warp = 0; warp < num_warps; ++warp) {
+      for (int warp = 0; warp < busy_warps; ++warp) {
         merged.add(partials_[warp * num_heads_ + head], col);
       }
       if (params_.splits == 1) store(merged, head, col);
@@ -236,7 +260,8 @@ class Block {
       }
       store(merged, head, col);
     }
-    cluster.sync();  // A block's shared memory must outlive its partners' reads.
+    // A block's shared memory must outlive its partners' reads. This does not wait for the stores.
+    asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 #endif
   }
 

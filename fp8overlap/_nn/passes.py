@@ -156,7 +156,8 @@ class Forward(NamedTuple):
             settings = self.as_mlp(arguments, builder, x_shape, layers)
             mlp.forward(builder, settings, x, firsts, second, block.residual)
         else:
-            linear.forward(builder, layers[0], x, list(map(Product, weights, biases, outs)))
+            products = list(map(Product, weights, biases, outs))
+            linear.forward(builder, layers[0], x, products, _optional(arguments, "addend"))
         return builder.finish(outs)
 
     def describe(self, tensors: Tensors) -> str:

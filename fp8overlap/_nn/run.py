@@ -94,6 +94,7 @@ def run_block(
     weights: Sequence[Weight],
     norm: norms.FusedNorm | nn.Module | None = None,
     down: Down | None = None,
+    addend: torch.Tensor | None = None,
 ) -> list[torch.Tensor]:
     """The output of each of ``weights``, or with ``down`` the MLP's one output.
 
@@ -101,6 +102,7 @@ def run_block(
         kind: "column" or "row"; "column" for an MLP.
         weights: they share their input and their recipe. An MLP's are [gate, up] or [up].
         norm: is applied to ``x`` first.
+        addend: is added to the output of one weight, on one rank and without gradients.
     """
     name, ranks, sequence_parallel, dim, method, counts, serial, x_is_kept = site
     if norm is not None and isinstance(norm, nn.Module) and norms.must_be_called(norm):
@@ -110,6 +112,8 @@ def run_block(
         )
         return [x + outputs[0]] if down and down.residual else outputs
     tensors, compiles = {"x": x}, torch.compiler.is_compiling()
+    if addend is not None:
+        tensors["addend"] = addend
     try:
         if method not in METHODS or type(dim) is not int:
             check_method(name, method)

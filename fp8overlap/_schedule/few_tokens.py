@@ -14,7 +14,9 @@ from .steps import FEW_TOKENS, MAIN, MAX_FUSED_WEIGHTS, NormCast, Product, Split
 #: The longest row of a ``NormCast``.
 _NORM_COLS = 16384
 #: The most blocks that share a tile's K, and the fewest steps of 128 bytes that each should get.
-_MAX_SPLITS, _LEAST_STEPS = 8, 4
+_MAX_SPLITS, _LEAST_STEPS = 8, 8
+#: About what arrives from memory while the small kernel before a GEMM runs.
+_PREFETCHED_BYTES = 8 << 20
 
 
 def cast_norm(builder: Builder, layer: Layer, scaling: str | None) -> Operand | None:
@@ -56,13 +58,27 @@ def multiply(
     widths = [product.out.cols for product in products]
     if not all(widths):
         return False
-    tiling = _tiling(widths, ceil_div(cols * type.size, BLOCK), builder.topology.num_sms)
+    tiling = _tiling(rows, widths, ceil_div(cols * type.size, BLOCK), builder.topology.num_sms)
     builder.add(SplitGemm(MAIN, x, tuple(products), addend, *tiling))
     return True
 
 
-def _tiling(widths: Sequence[int], k_steps: int, num_sms: int) -> tuple[int, int]:
-    """A tile's columns, and the parts of K. Two blocks fit on an SM, and all should run at once."""
-    tile_n = 128 if sum(widths) >= 128 * num_sms else 64
+def multiply_onto(
+    builder: Builder, addend: View | None, x: Operand, product: Product, fast_accum: bool
+) -> None:
+    """``staging.gemm_onto``, which for few tokens needs no copy of the addend."""
+    if not multiply(builder, x, [product], addend):
+        staging.gemm_onto(builder, addend, x, product, fast_accum)
+
+
+def _tiling(rows: int, widths: Sequence[int], k_steps: int, num_sms: int) -> tuple[int, int, int]:
+    """A tile's columns, the parts of K, and the steps to prefetch.
+
+    Half of the SMs saturate the memory, and adding the parts takes time. So K is split only as far
+    as each block still has an SM to itself. Wide tiles read the tokens less often.
+    """
+    tile_n = 128 if rows > 32 and sum(widths) >= 128 * num_sms else 64
     tiles = sum(ceil_div(width, tile_n) for width in widths)
-    return tile_n, max(1, min(2 * num_sms // tiles, k_steps // _LEAST_STEPS, _MAX_SPLITS))
+    splits = max(1, min(num_sms // tiles, k_steps // _LEAST_STEPS, _MAX_SPLITS))
+    running = min(tiles * splits, 2 * num_sms)
+    return tile_n, splits, _PREFETCHED_BYTES // (running * tile_n * BLOCK)

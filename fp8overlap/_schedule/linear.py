@@ -38,8 +38,14 @@ def saved_shapes(scaling: str, gathers: bool, tokens: int, k: int) -> tuple[tupl
     return shape, num_stats(scaling) + grid_rows * grid_cols
 
 
-def forward(builder: Builder, layer: Layer, x: View, products: Sequence[Product]) -> None:
-    """The weights may be FP8 already. Matrices of all ranks' tokens are in sequence order."""
+def forward(
+    builder: Builder, layer: Layer, x: View, products: Sequence[Product], addend: View | None = None
+) -> None:
+    """The weights may be FP8 already. Matrices of all ranks' tokens are in sequence order.
+
+    Only a local layer with one weight takes an ``addend``.
+    """
+    assert addend is None or (layer.kind == "local" and len(products) == 1)
     weights = Weights(builder, layer, [*map(_trimmed, products)], _N_STEP)
     ns = [weight.data.rows for weight in weights.operands]
     biases = [
@@ -59,6 +65,8 @@ def forward(builder: Builder, layer: Layer, x: View, products: Sequence[Product]
             scatter.reduce(first.bias, first.out)
         elif layer.kind == "row":
             gemm_all_reduce(builder, operand, first, options)
+        elif addend:
+            few_tokens.multiply_onto(builder, addend, operand, first, options.fast_accum)
         else:
             multiply_each(builder, operand, products, options)
 

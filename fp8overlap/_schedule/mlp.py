@@ -158,8 +158,7 @@ class _Forward:
                 gemm_all_reduce(builder, activated, product, second.options)
         else:
             product = Product(self.down, self.bias, out)
-            if not few_tokens.multiply(builder, activated, [product], addend):
-                staging.gemm_onto(builder, addend, activated, product, second.options.fast_accum)
+            few_tokens.multiply_onto(builder, addend, activated, product, second.options.fast_accum)
 
     def with_sharded_tokens(self, x: View, out: View, addend: View | None) -> None:
         builder, first, second = self.builder, self.mlp.first, self.mlp.second

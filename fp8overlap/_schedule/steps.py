@@ -511,6 +511,8 @@ class SplitGemm(NamedTuple):
     addend: View | None
     tile_n: int
     splits: int
+    #: How many steps of 128 bytes of K each block brings into L2 while the previous kernel runs.
+    prefetched_steps: int
 
 
 class Attend(NamedTuple):

@@ -108,6 +108,12 @@ def run_linear(
     return [_final_output(first, output, output_dim) for output in outputs]
 
 
+def run_onto(layer: Converted, x: torch.Tensor, addend: torch.Tensor) -> torch.Tensor:
+    """``addend + layer(x)`` in one GEMM, for a decoding step on one rank."""
+    site, weight = _site("row_parallel_linear", layer, x, None, None), layer.projection(False, True)
+    return run_block(site, "row", x, [weight], addend=addend)[0]
+
+
 def is_one_operation(firsts: Sequence[Converted], down: Converted, x: torch.Tensor) -> bool:
     """Whether ``run_mlp`` gives what these layers would give one by one."""
     first, inner, outer = firsts[0], firsts[0].sharding, down.sharding

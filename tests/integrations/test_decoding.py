@@ -1,6 +1,7 @@
 """``generate`` replays its steps where that is right, and runs them eagerly everywhere else."""
 
 import copy
+import types
 from unittest import mock
 
 import pytest
@@ -60,7 +61,7 @@ def assert_right(result, plain):
         assert relative_error(logits.cpu(), exact[:, -step]) < ERROR, step
 
 
-@pytest.mark.ranks(2, gpu_only=[1])
+@pytest.mark.ranks(1, 2)
 @pytest.mark.parametrize(
     ("family", "changes", "options"),
     [
@@ -81,7 +82,7 @@ def test_replays_are_right_and_equal_the_eager_steps(device, family, changes, op
     plain = attentive(family, **changes)
     model, _ = converted(plain, device, recipe=BF16, **options)
     result, count = generated(model, device)
-    assert count == NEW - 2  # The prompt and the first step run eagerly.
+    assert count == NEW - 2  # The prompt runs eagerly, and so does a model's very first step.
     assert_right(result, plain)
     eager, count = generated(model, device, disable_compile=True)
     assert count == 0 and torch.equal(logits_of(result), logits_of(eager))
@@ -100,7 +101,7 @@ def test_each_call_sees_new_weights_and_adapters(device):
     tuned = with_lora(model).eval()
     adapted, count = generated(tuned, device)
     eager, _ = generated(tuned, device, disable_compile=True)
-    assert count == NEW - 2 and torch.equal(logits_of(adapted), logits_of(eager))
+    assert count == NEW - 1 and torch.equal(logits_of(adapted), logits_of(eager))
     with tuned.disable_adapter():
         result, _ = generated(tuned, device)
     assert_right(result, plain)
@@ -155,7 +156,7 @@ def test_a_returned_cache_is_an_ordinary_one_and_can_be_continued(device):
     result, count = generated(
         model, device, input_ids=first.sequences, attention_mask=mask, **{name: cache}
     )
-    assert count == NEW - 1 and cache_of(result) is cache and cache.get_seq_length() == 9 + NEW
+    assert count == NEW and cache_of(result) is cache and cache.get_seq_length() == 9 + NEW
     assert_right(result, plain)
 
 
@@ -202,7 +203,7 @@ def test_a_step_that_waits_for_the_gpu_runs_eagerly_and_spoils_nothing(device):
     assert_right(result, plain)
     model.model.rotary_emb.rope_type = "default"
     result, count = generated(model, device, do_sample=True)
-    assert count == NEW - 2
+    assert count == NEW - 1
     assert_right(result, plain)
 
 
@@ -237,7 +238,7 @@ def test_a_failed_buffer_ends_the_replays_with_its_error(device):
     with pytest.raises(fo.PeerError, match="on purpose"):
         generated(model, device, logits_processor=[processor])
     assert len(lengths) == 3
-    assert generated(model, device)[1] == NEW - 2
+    assert generated(model, device)[1] == NEW - 1
 
 
 @pytest.mark.gpu
@@ -249,3 +250,23 @@ def test_over_gloo_a_step_is_replayed_only_if_it_needs_no_collective(device, sha
     result, count = generated(model, device)
     assert count == (0 if shard_vocab else NEW - 2)
     assert_right(result, plain)
+
+
+@pytest.mark.gpu
+@pytest.mark.ranks(1, 2)
+def test_the_loop_runs_ahead_only_if_no_rank_could_see_it(device):
+    model, _ = converted(attentive(num_hidden_layers=1), device, recipe=BF16)
+    ids, seen = IDS[:1].to(device), []
+    tokens = model.generate(ids, max_new_tokens=NEW)[0, ids.shape[1] :].tolist()
+    last = max(map(tokens.index, tokens[:-2]))
+
+    def run(**options):
+        with replays(device) as steps:
+            result = model.generate(ids, max_new_tokens=NEW, eos_token_id=tokens[last], **options)
+        assert result[0, ids.shape[1] :].tolist() == tokens[: last + 1]
+        return len(steps)
+
+    assert (run(), run(disable_compile=True)) == (last + 1, 0)
+    streamer = types.SimpleNamespace(put=seen.append, end=lambda: None)
+    assert run(streamer=None if dist.get_rank() else streamer) == last
+    assert len(seen) == (0 if dist.get_rank() else last + 2)

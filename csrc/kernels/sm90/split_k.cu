@@ -30,7 +30,7 @@ struct SplitParams {
   // Where each product's columns start, in tiles. Those that are absent start after the last tile.
   int first_tiles[kMaxFusedWeights];
   Matrix addend;
-  int num_products, tile_n, token_tiles, splits, num_stages, loaded_bytes;
+  int num_products, tile_n, token_tiles, splits, num_stages, loaded_bytes, prefetched_steps;
   int k_steps, step_cols;  // A step is 128 bytes of K.
   bool evicts_weights;     // Whether L2 is asked to drop them first.
 
@@ -111,8 +111,12 @@ class Block {
 
  private:
   __device__ __forceinline__ static int lane() { return threadIdx.x % 32; }
-  __device__ __forceinline__ const steps::Product& product() const { return params_.products[index_]; }
-  __device__ __forceinline__ const CUtensorMap& weight_map() const { return params_.weight_maps[index_]; }
+  __device__ __forceinline__ const steps::Product& product() const {
+    return params_.products[index_];
+  }
+  __device__ __forceinline__ const CUtensorMap& weight_map() const {
+    return params_.weight_maps[index_];
+  }
   __device__ __forceinline__ bool blockwise() const { return params_.x.scales.blockwise(); }
   __device__ __forceinline__ char* stage_at(int index) const {
     return stages_ + index * (params_.tile_n + kTokens) * kBlock;
@@ -134,7 +138,8 @@ class Block {
   // One thread. The weight starts on its way while the previous kernel still runs. That kernel may
   // be writing it, so it only goes as far as L2, which stays coherent.
   __device__ __forceinline__ void load_tiles() const {
-    for (int step = first_step_; step < min(end_step_, first_step_ + kPrefetchedSteps); ++step) {
+    for (int step = first_step_; step < min(end_step_, first_step_ + params_.prefetched_steps);
+         ++step) {
       prefetch_box(weight_map(), step * params_.step_cols, left_);
     }
     wait_for_prerequisites();
@@ -152,8 +157,8 @@ class Block {
                                   {col, left_}, &loaded);
       }
       ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global,
-                                room + params_.tile_n * kBlock, &params_.x_map,
-                                {col, top_}, &loaded);
+                                room + params_.tile_n * kBlock, &params_.x_map, {col, top_},
+                                &loaded);
     }
   }
 
@@ -340,6 +345,7 @@ void launch_step(const steps::SplitGemm& step, int tile_tokens, bool evicts_weig
   SplitParams params{};
   params.x = step.x, params.num_products = copy_list(step.products, params.products);
   params.addend = step.addend, params.tile_n = step.tile_n, params.evicts_weights = evicts_weights;
+  params.prefetched_steps = step.prefetched_steps;
   params.step_cols = kBlock / size_of(step.x.data.type);
   params.k_steps = ceil_div(step.x.data.cols, params.step_cols);
   params.splits = std::min({step.splits, params.k_steps, largest_cluster()});
@@ -355,8 +361,8 @@ void launch_step(const steps::SplitGemm& step, int tile_tokens, bool evicts_weig
 void launch_split_k(const steps::Gemm& step, int tile_tokens, int tile_n, int splits,
                     cudaStream_t stream) {
   const Matrix addend = step.accumulate ? step.product.out : Matrix{};
-  launch_step({step.stream, step.x, {step.product}, addend, tile_n, splits}, tile_tokens, false,
-              stream);
+  launch_step({step.stream, step.x, {step.product}, addend, tile_n, splits, kPrefetchedSteps},
+              tile_tokens, false, stream);
 }
 
 }  // namespace fp8overlap::sm90

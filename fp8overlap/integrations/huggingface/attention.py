@@ -14,13 +14,16 @@ import torch
 from torch import nn
 
 from ..._nn.rotary import Rotation, rotate_heads
+from ..._nn.run import compute_dtype
 from ..._ops.attention import attend, can_attend
 from .. import _norms
+from .._calls import is_decoding, run_onto
 from .._comparison import TOKENS, Trace
 from .._linear import Sharded
 from .._replacement import Pair, WrittenOut, first_that_agrees
 from .._siblings import project
 from .._twin import Tap, map_values
+from .._wrapping import is_observed
 from . import one_token
 
 _PROJECTIONS = (("q_proj", "k_proj", "v_proj"), ("qkv_proj",))
@@ -54,10 +57,26 @@ class WrittenOutAttention(WrittenOut):
 
     _form: AttentionForm
 
+    def adds_residual(self, x: torch.Tensor) -> bool:
+        """Whether its last GEMM can add its input: in a decoding step on one rank."""
+        layer: Any = self._modules["o_proj"]
+        if torch.compiler.is_compiling() or not (
+            isinstance(layer, Sharded) and is_decoding(layer, x)
+        ):
+            return False
+        return (
+            layer.ranks.world == 1 and not is_observed(layer) and compute_dtype(x, False) == x.dtype
+        )
+
     def _written_out(
-        self, hidden_states: torch.Tensor, *args: Any, norm: nn.Module | None = None, **kwargs: Any
+        self,
+        hidden_states: torch.Tensor,
+        *args: Any,
+        norm: nn.Module | None = None,
+        residual: bool = False,
+        **kwargs: Any,
     ) -> Any:
-        """``norm`` is applied to the input first."""
+        """``norm`` is applied to the input first. ``residual`` adds the input to the result."""
         form = self._form
         has_other_cache = _OLD_CACHE in kwargs and _OLD_CACHE not in form.arguments
         given = kwargs | _by_name(form, args)
@@ -66,8 +85,9 @@ class WrittenOutAttention(WrittenOut):
         )
         if has_other_cache or not (fits and self._guard.holds(self)):
             normalised = hidden_states if norm is None else norm(hidden_states)
-            return self._own_code(normalised, *args, **kwargs)
-        return _attend(self, form, hidden_states, norm, given)
+            result = self._own_code(normalised, *args, **kwargs)
+            return (hidden_states + result[0], *result[1:]) if residual else result
+        return _attend(self, form, hidden_states, norm, given, residual)
 
 
 def _suit_the_kernel(embeddings: Any, x: torch.Tensor) -> bool:
@@ -89,6 +109,7 @@ def _attend(
     x: torch.Tensor,
     norm: nn.Module | None,
     kwargs: dict[str, Any],
+    residual: bool = False,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """``x`` is [batch, sequence, hidden]. The heads are this rank's, for all tokens."""
     embeddings, mask = kwargs.pop("position_embeddings", None), kwargs.pop("attention_mask", None)
@@ -123,7 +144,8 @@ def _attend(
     weights = None
     if heads is None:
         heads, weights = function(module, query, key, value, mask, **options, **kwargs)
-    return module.o_proj(heads.reshape(*x.shape[:-1], -1).contiguous()), weights
+    heads = heads.reshape(*x.shape[:-1], -1).contiguous()
+    return run_onto(module.o_proj, heads, x) if residual else module.o_proj(heads), weights
 
 
 def _rotated(

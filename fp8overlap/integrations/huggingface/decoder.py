@@ -71,8 +71,12 @@ def _decode(layer: Any, form: DecoderForm, x: torch.Tensor, given: dict[str, Any
     ):
         norm, main = getattr(layer, half.norm), getattr(layer, half.main)
         if _takes_a_norm(main) and _norms.can_fuse(norm):
-            if isinstance(main, WrittenOutMlp) and not (half.after or form.is_scaled):
+            is_plain = not (half.after or form.is_scaled)
+            if isinstance(main, WrittenOutMlp) and is_plain:
                 x = main(x, norm=norm, residual=True)
+                continue
+            if isinstance(main, WrittenOutAttention) and is_plain and main.adds_residual(x):
+                x = main(x, norm=norm, residual=True, **kwargs)[0]
                 continue
             y, kwargs = x, kwargs | {"norm": norm}
         else:

@@ -1,15 +1,17 @@
-"""The key-value cache of decoding steps whose shapes and addresses must not change.
+"""The key-value cache and the inputs of decoding steps whose shapes and addresses must not change.
 
-It stands in for a ``DynamicCache`` for a number of steps. To the model it looks like transformers'
+The cache stands in for a ``DynamicCache`` for a number of steps. To the model it looks like a
 static cache. Between the steps the dynamic cache holds views of its tensors, so everyone else sees
 the cache that they would see anyway.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from transformers.cache_utils import (
     Cache,
     CacheLayerMixin,
@@ -94,35 +96,76 @@ class FixedLayer(CacheLayerMixin):
 
 
 def _with_room(held: torch.Tensor, room: int) -> torch.Tensor:
-    return torch.cat([held, held.new_zeros(*held.shape[:2], room, held.shape[3])], 2).contiguous()
+    return F.pad(held, (0, 0, 0, room)).contiguous()
 
 
 class FixedCache(Cache):
-    """Takes over the tokens of ``source``, one layer at a time, and has room for ``room`` more."""
-
     layers: list[Any]
-
-    def __init__(self, source: DynamicCache, room: int, device: torch.device) -> None:
-        self.length = source.get_seq_length()
-        self.capacity = self.length + room
-        #: ``length`` on the device, from where a replayed step reads it.
-        self._position = torch.full((), self.length, dtype=torch.int64, device=device)
-        super().__init__(layers=[FixedLayer(each, self._position, room) for each in source.layers])
 
     def fixed_layer(self, index: int) -> FixedLayer:
         layer: FixedLayer = self.layers[index]
         return layer
 
-    def begin_step(self) -> None:
-        for layer in self.layers:
+
+class FixedStep:
+    """The model's keywords for the next ``room`` steps, at fixed addresses and in fixed shapes.
+
+    Args:
+        given: those of the first of the steps.
+        source: the dynamic cache among them. Its tokens are taken over one layer at a time.
+    """
+
+    def __init__(self, given: dict[str, Any], source: DynamicCache, room: int) -> None:
+        self._source, self._description = source, _describe(given)
+        self._length = source.get_seq_length()
+        self._capacity = self._length + room
+        #: The length on the device, from where a replayed step reads it.
+        self._position = given["input_ids"].new_full((), self._length, dtype=torch.int64)
+        layers = [FixedLayer(each, self._position, room) for each in source.layers]
+        self._cache = FixedCache(layers=layers)  # type: ignore[arg-type]
+        self._tensors = {
+            name: each.new_zeros(len(each), self._capacity if name == "attention_mask" else 1)
+            for name, each in given.items()
+            if isinstance(each, torch.Tensor)
+        }
+        self._kwargs = _replaced(given, source, self._cache) | self._tensors
+
+    def fits(self, given: dict[str, Any]) -> bool:
+        """False also if someone else has extended, cropped or reordered the dynamic cache."""
+        is_shown = all(layer.is_shown() for layer in self._cache.layers)
+        return is_shown and _describe(given) == self._description
+
+    def is_full(self) -> bool:
+        return self._length == self._capacity
+
+    def load(self, given: dict[str, Any]) -> None:
+        for name, tensor in self._tensors.items():
+            width = given[name].shape[1]
+            (tensor if width == tensor.shape[1] else tensor.narrow(1, 0, width)).copy_(given[name])
+
+    def run(self, forward: Callable[..., Any]) -> Any:
+        """Until ``finish``, running it again only repeats the step."""
+        for layer in self._cache.layers:
             layer.has_new_token = False
+        return forward(**self._kwargs)
 
-    def end_step(self) -> None:
-        self.length += 1
-        self._position.fill_(self.length)
-        for layer in self.layers:
-            layer.show(self.length)
+    def finish(self, outputs: Any) -> Any:
+        """Returns the outputs with the dynamic cache, and with copies of their tensors."""
+        self._length += 1
+        self._position.fill_(self._length)
+        for layer in self._cache.layers:
+            layer.show(self._length)
+        fields = _replaced(outputs, self._cache, self._source)
+        fields |= {name: each.clone() for name, each in fields.items() if torch.is_tensor(each)}
+        return type(outputs)(**fields)
 
-    def is_shown(self) -> bool:
-        """False once someone else has extended, cropped or reordered the dynamic cache."""
-        return all(layer.is_shown() for layer in self.layers)
+
+def _describe(given: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: (each.shape[0], each.dtype) if isinstance(each, torch.Tensor) else each
+        for name, each in given.items()
+    }
+
+
+def _replaced(values: Mapping[str, Any], old: object, new: object) -> dict[str, Any]:
+    return {name: new if each is old else each for name, each in values.items()}

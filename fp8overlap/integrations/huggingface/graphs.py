@@ -41,6 +41,7 @@ class Graph:
             finally:
                 is_recorded = self._recorder.end() and self._result is not None
         if not is_recorded:
+            torch.clear_autocast_cache()  # It may hold casts that have never run.
             _log.info("generate decodes eagerly, since its step cannot be recorded: %s", reason)
         return is_recorded
 
