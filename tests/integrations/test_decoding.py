@@ -61,7 +61,7 @@ def assert_right(result, plain):
         assert relative_error(logits.cpu(), exact[:, -step]) < ERROR, step
 
 
-@pytest.mark.ranks(1, 2)
+@pytest.mark.ranks(2, gpu_only=[1])
 @pytest.mark.parametrize(
     ("family", "changes", "options"),
     [
@@ -88,7 +88,7 @@ def test_replays_are_right_and_equal_the_eager_steps(device, family, changes, op
     assert count == 0 and torch.equal(logits_of(result), logits_of(eager))
 
 
-@pytest.mark.ranks(2, gpu_only=[1])
+@pytest.mark.ranks(1, gpu_only=[2])
 def test_each_call_sees_new_weights_and_adapters(device):
     plain = attentive(num_hidden_layers=1)
     model, _ = converted(plain, device, recipe=BF16)

@@ -91,7 +91,7 @@ def _let_decoders_defer() -> None:
             return True
         return own(device, cache, cache_is_returned, *args, **kwargs)
 
-    DeferredStopCheck.is_supported = staticmethod(is_supported)  # type: ignore[method-assign, assignment]
+    DeferredStopCheck.is_supported = staticmethod(is_supported)  # type: ignore[method-assign]
 
 
 def _note_cache(
