@@ -288,6 +288,9 @@ def _is_asked_for(node: Any) -> bool:
         return True
 
 
+#: Whether the backward pass that is running may be followed by another through the same graph.
+retains_graph = _find("torch:_C._autograd._get_current_graph_task_keep_graph", _maybe)
+
 #: A tensor's version, which goes up with each change in place.
 version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
 

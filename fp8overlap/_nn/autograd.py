@@ -49,6 +49,8 @@ class Roles:
         need_saving, need_x: the inputs whose gradients set a forward call's ``saves``, and those
             that also set its ``saves_x``.
         together: inputs whose gradients are all returned if any is wanted.
+        spendable: saved results that backward may overwrite unless the graph is retained. They then
+            become its call's field ``spent``.
     """
 
     def __init__(
@@ -63,6 +65,7 @@ class Roles:
         caches: Sequence[str] = (),
         histories: Sequence[str] = (),
         together: Sequence[str] = (),
+        spendable: Sequence[str] = (),
     ) -> None:
         self.inputs, self.names = inputs, [each.name for each in inputs]
         self.outputs, self.output_grads = list(outputs), list(outputs.values())
@@ -73,7 +76,7 @@ class Roles:
         self.histories = [key for key in histories if key in given]
         self.main_grads = {each.name: each.main_grad for each in inputs if each.main_grad in given}
         self.unsaved = [*self.caches, *self.histories, *self.main_grads.values()]
-        self._together = frozenset(together)
+        self._together, self.spendable = frozenset(together), frozenset(spendable)
         self.wants = functools.cache(self._wants)
 
     def _wants(self, *asked: bool) -> tuple[frozenset[str], frozenset[str], list[tuple[str, bool]]]:
@@ -282,6 +285,11 @@ class _Block(torch.autograd.Function):
         if unsaved:
             is_partial = tuple(asked) != ctx.needs_input_grad[1:]
             _add_unsaved(call, roles, unsaved, tensors, is_partial)
+        # An operator promises to leave its inputs alone.
+        if roles.spendable and not (_torch.retains_graph() or _torch.is_observed()):
+            call = call._replace(spent=roles.spendable)
+            # If this pass fails, another one must not take them for what forward left.
+            torch.autograd.graph.increment_version([tensors[key] for key in roles.spendable])
         _run(passes.backward, call, tensors, peers, identity)
         grads: list[torch.Tensor | None] = [None]
         starts: dict[str, int] = {}

@@ -180,6 +180,7 @@ def _roles(weights: Sequence[str], are_fp8: bool, *given: str) -> Roles:
         need_saving=[each.name for each in inputs],
         need_x=trained[:1],
         caches=[CACHED],
+        spendable=[HIDDEN] if ROUTING_WEIGHTS in given else [],
     )
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -191,11 +191,12 @@ class GroupedForward(NamedTuple):
 
 
 def new_builder(
-    call: prepared.Call, block: GroupedBlock, arguments: Arguments, one_collective: bool = False
+    call: prepared.Call, block: GroupedBlock, arguments: Arguments, **options: Any
 ) -> Builder:
+    """``options`` are those of ``Arguments.builder``."""
     if block.tokens.world > 1 and prepared.communicates(call):
         block.tokens.check_place(call.name, arguments.topology)
-    return arguments.builder(0, one_collective)
+    return arguments.builder(0, **options)
 
 
 class GroupedBackward(NamedTuple):
@@ -205,6 +206,8 @@ class GroupedBackward(NamedTuple):
     returned: frozenset[str]
     #: The names of the weights whose gradients are added to their main gradients.
     accumulated: frozenset[str]
+    #: The names of the saved tensors that it may overwrite.
+    spent: frozenset[str] = frozenset()
 
     @property
     def name(self) -> str:
@@ -243,7 +246,8 @@ class GroupedBackward(NamedTuple):
 
     def plan(self, arguments: Arguments) -> Schedule:
         block, written = self.forward.block, []
-        builder, grad = new_builder(self, block, arguments), arguments.matrix("grad")
+        builder = new_builder(self, block, arguments, spent=self.spent)
+        grad = arguments.matrix("grad")
         layer, _ = self.forward.planned(arguments, Arena(""), self.x_shape, Arena(""))
 
         def result(key: str) -> View | None:

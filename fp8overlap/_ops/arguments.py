@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from .._executor.plan import Tensors
 from .._executor.types import INDEX_TYPES, TYPES
 from .._schedule.builder import Builder
 from .._schedule.memory import Operand, Scales, Type, View, round_up, scale_shape
+from .._schedule.packing import Spare
 from .._schedule.staging import GEMM_ALIGNMENT_BYTES
 from .._schedule.topology import Topology
 
@@ -59,14 +60,17 @@ class Arguments:
     def __contains__(self, region: str) -> bool:
         return region in self.tensors or region in self._results
 
-    def builder(self, num_gemm_streams: int, one_collective: bool = False) -> Builder:
+    def builder(
+        self, num_gemm_streams: int, one_collective: bool = False, spent: Collection[str] = ()
+    ) -> Builder:
+        """``spent`` names tensors that the plan takes as dense, and that nobody reads after it."""
         regions = [
             key for key, each in self.tensors.items() if each.data_ptr() % GEMM_ALIGNMENT_BYTES
         ]
-        sizes = {
-            key: math.prod(each.shape) * each.dtype.itemsize for key, each in self._results.items()
-        }
-        return Builder(self.topology, num_gemm_streams, regions, one_collective, sizes)
+        spares = {key: Spare(self.tensors[key].nbytes, is_spent=True) for key in spent}
+        for key, each in self._results.items():
+            spares[key] = Spare(math.prod(each.shape) * each.dtype.itemsize)
+        return Builder(self.topology, num_gemm_streams, regions, one_collective, spares)
 
     def matrix(self, region: str, dtype: torch.dtype | None = None, dense: bool = False) -> View:
         """A tensor to read, with its leading dimensions as rows; in that type, if one is named."""

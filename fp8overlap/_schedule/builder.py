@@ -47,6 +47,8 @@ ALIGNMENT_BYTES = 256
 WORKSPACE_BYTES = 32 << 20
 #: Packing takes about as long as planning, so a schedule with less scratch than this goes without.
 _PACKED_BYTES = 96 << 20
+#: The same for a schedule that has no workspace, beside which small savings would not show.
+_PACKED_ALONE_BYTES = 1 << 20
 
 
 class Builder:
@@ -56,7 +58,7 @@ class Builder:
         num_gemm_streams: on how many streams GEMMs may run; 0 for a schedule without any.
         misaligned: the caller's regions that do not start on a multiple of 16 bytes.
         one_collective: the call has only one, and computes all its outputs from what that brings.
-        results: the bytes of each tensor that the call allocates. It is scratch until it is used.
+        spares: the call's tensors that may serve as scratch for a while, by their regions.
     """
 
     def __init__(
@@ -65,7 +67,7 @@ class Builder:
         num_gemm_streams: int = 2,
         misaligned: Collection[str] = (),
         one_collective: bool = False,
-        results: Mapping[str, int] | None = None,
+        spares: Mapping[str, packing.Spare] | None = None,
     ) -> None:
         self.topology, self.misaligned, self.one_collective = topology, misaligned, one_collective
         # On Blackwell some cuBLAS releases give wrong results when two GEMMs run at once.
@@ -74,7 +76,7 @@ class Builder:
         self.trials: list[Trial] = []
         self._steps: list[Step] = []
         self._used = {HEAP: 0, SCRATCH: 0}
-        self._results = results or {}
+        self._spares = spares or {}
         self._reserved: list[packing.Span] = []
         self._num_events = self._num_channels = 0
         self._side_streams: set[int] = set()
@@ -104,18 +106,16 @@ class Builder:
         return Operand(self.matrix(rows, cols, type), self.scales(scaling, rows, cols))
 
     @contextlib.contextmanager
-    def scope(self, joins: bool = True) -> Iterator[None]:
+    def scope(self) -> Iterator[None]:
         """Scratch memory that is reserved in the block is handed out again after it.
 
-        The main stream then waits for the streams that the block used. Turn ``joins`` off if those
-        use none of the block's memory. The heap is never reused within a call, since no peer would
-        know when it may write there again.
+        The main stream then waits for the streams that the block used. The heap is never reused
+        within a call, since no peer would know when it may write there again.
         """
         used, start = self._used[SCRATCH], len(self._steps)
         dequantized = dict(self._dequantized)
         yield
-        if joins:
-            self.join(sorted({step.stream for step in self._steps[start:]}))
+        self.join(sorted({step.stream for step in self._steps[start:]}))
         self._used[SCRATCH], self._dequantized = used, dequantized
 
     def channel(self) -> int:
@@ -293,9 +293,9 @@ class Builder:
         scratch_bytes = max(stop for _, stop in self._reserved)
         sizes, choices = (scratch_bytes, self._used[HEAP]), tuple(self.choices)
         schedule = Schedule(tuple(self._steps), *sizes, choices, tuple(outputs), tuple(self.trials))
-        if scratch_bytes < _PACKED_BYTES:
+        if scratch_bytes < (_PACKED_BYTES if self._workspace.num_bytes else _PACKED_ALONE_BYTES):
             return schedule
-        return packing.pack(schedule, self._reserved, self._results)
+        return packing.pack(schedule, self._reserved, self._spares)
 
 
 def _staging_bytes(operand: Operand) -> int:

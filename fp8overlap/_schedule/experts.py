@@ -14,7 +14,6 @@ matrices. parallel_experts.py has the ones that communicate.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 from . import grouped
@@ -99,22 +98,19 @@ class Incoming:
 
     def __init__(self, builder: Builder, source: Operand) -> None:
         self._builder, self._source = builder, source
-        self._kept: Operand | None = None
 
-    def keep(self, room: Callable[[], Operand | None]) -> None:
-        """Says that a weight's gradient needs the tokens in FP8. ``room`` allocates them."""
-        self._kept = None if self._source.scales else room()
-
-    def spread(self, rows: View, target: Operand) -> None:
+    def spread(self, rows: View, target: Operand, kept: Operand | None) -> None:
+        """``kept`` is room for the tokens in FP8, if a weight's gradient needs them."""
+        spread = Spread(rows, target)
         if self._source.scales:
-            self._builder.add(SpreadRows(MAIN, self._source, Spread(rows, target)))
+            self._builder.add(SpreadRows(MAIN, self._source, spread))
         else:
-            spread = Spread(rows, target)
-            self._builder.add(RowCast(MAIN, self._source, self._kept, True, spread=spread))
+            self._builder.add(RowCast(MAIN, self._source, kept, True, spread=spread))
+            self._source = kept or self._source
 
     def whole(self) -> Operand:
         """All tokens, as a weight's gradient takes them."""
-        return self._kept or self._source
+        return self._source
 
 
 class Outgoing:
@@ -161,23 +157,20 @@ def forward(
     if not num_rows:
         out.zero(builder)
         return
-    with scratch.scope():
-        # The longest kernel comes first, so that the host can queue the short ones meanwhile.
-        weight = gate_up.forward(builder, scratch)
-        if ids and not is_sorted:
-            routing.sort(builder, ids)
-        rows = gate_up.arithmetic.input_rows(scratch, num_rows, gate_up.in_features)
-        x.keep(lambda: mixture.x if rows.scales else None)
-        x.spread(routing.rows, rows)
-        grouping._replace(ids=ids).multiply(builder, rows, weight, mixture.hidden)
-    weight = down.forward(builder, scratch)
+    # The longest kernel comes first, so that the host can queue the short ones meanwhile.
+    weight = gate_up.forward(builder)
+    if ids and not is_sorted:
+        routing.sort(builder, ids)
+    rows = gate_up.arithmetic.input_rows(scratch, num_rows, gate_up.in_features)
+    x.spread(routing.rows, rows, kept=mixture.x if rows.scales else None)
+    grouping._replace(ids=ids).multiply(builder, rows, weight, mixture.hidden)
+    weight = down.forward(builder)
     rows = down.arithmetic.input_rows(scratch, num_rows, mixture.ffn_size)
     builder.add(RowCast(MAIN, mixture.activated(), rows, True, grouped.last_end(routing.ends)))
     for first_col, slab in out.slabs.items():
-        with scratch.scope():
-            outputs = down.arithmetic.output_rows(scratch, num_rows, slab.cols)
-            grouping.multiply(builder, rows, weight, outputs, first_col)
-            builder.add(Combine(MAIN, outputs, routing.rows, mixture.weights, slab))
+        outputs = down.arithmetic.output_rows(scratch, num_rows, slab.cols)
+        grouping.multiply(builder, rows, weight, outputs, first_col)
+        builder.add(Combine(MAIN, outputs, routing.rows, mixture.weights, slab))
         out.send(first_col)
     out.finish()
 
@@ -193,57 +186,41 @@ def backward(builder: Builder, mixture: Mixture, grad: Incoming, wanted: Gradien
         for each in sums:
             each.zero(builder)
         return
-    # Until a weight's gradient is written, its memory serves as scratch. That of down comes last.
-    early, late = (
-        Scratch(builder, each.out if each and not each.accumulate else None)
-        for each in (wanted.gate_up, wanted.down)
-    )
+    scratch, kept = Scratch(builder), None
     if wanted.down:
-        value = down.arithmetic.input_rows(late, num_rows, mixture.ffn_size)
+        value = down.arithmetic.input_rows(scratch, num_rows, mixture.ffn_size)
         if value.scales:
-            grad.keep(lambda: down.arithmetic.gradient_rows(late, routing.rows.rows, hidden_size))
-    with builder.scope(joins=False):
-        hidden_grad = _hidden_gradient(early, mixture) if wanted.x or wanted.gate_up else None
-        with early.scope():
-            # On several ranks the tokens are still on their way, and this fills the time.
-            is_early = wanted.x and mixture.world > 1
-            transposed = gate_up.transposed(builder, early) if is_early else None
-            with early.scope():
-                value_grad = _value_gradient(builder, early, mixture, grad)
-                weight_grads = wanted.weights.slabs[0] if wanted.weights else None
-                grouped.zero(builder, weight_grads)
-                step = ActivationGradient(
-                    MAIN,
-                    mixture.activated()._replace(grad=value_grad),
-                    grouped.last_end(routing.ends),
-                    routing.choices,
-                    mixture.weights,
-                    value,
-                    _halves(mixture, hidden_grad) if hidden_grad else (),
-                    weight_grads,
-                )
-                builder.add(step)
-            if wanted.weights:
-                wanted.weights.send()
-            if wanted.x and hidden_grad:
-                rows = gate_up.arithmetic.output_rows(early, num_rows, hidden_size)
-                transposed = transposed or gate_up.transposed(builder, early)
-                mixture.grouping.multiply(builder, hidden_grad, transposed, rows)
-                builder.add(Combine(MAIN, rows, routing.rows, None, wanted.x.slabs[0]))
-                wanted.x.send()
-        if wanted.gate_up and hidden_grad:
-            assert mixture.x
-            factors = (
-                Rows(hidden_grad, routing.of_rows(), gate_up.given.rows),
-                Rows(mixture.x, routing.of_tokens(), hidden_size),
-            )
-            grouped.weight_gradient(builder, late, gate_up.arithmetic, factors, wanted.gate_up)
+            kept = down.arithmetic.gradient_rows(scratch, routing.rows.rows, hidden_size)
+    hidden_grad = _hidden_gradient(scratch, mixture) if wanted.x or wanted.gate_up else None
+    # On several ranks the tokens are still on their way, and this fills the time.
+    transposed = gate_up.transposed(builder) if wanted.x and mixture.world > 1 else None
+    source = mixture.activated()._replace(grad=_value_gradient(builder, mixture, grad, kept))
+    weight_grads = wanted.weights.slabs[0] if wanted.weights else None
+    grouped.zero(builder, weight_grads)
+    results = value, _halves(mixture, hidden_grad) if hidden_grad else (), weight_grads
+    end = grouped.last_end(routing.ends)
+    builder.add(ActivationGradient(MAIN, source, end, routing.choices, mixture.weights, *results))
+    if wanted.weights:
+        wanted.weights.send()
+    if wanted.x and hidden_grad:
+        rows = gate_up.arithmetic.output_rows(scratch, num_rows, hidden_size)
+        transposed = transposed or gate_up.transposed(builder)
+        mixture.grouping.multiply(builder, hidden_grad, transposed, rows)
+        builder.add(Combine(MAIN, rows, routing.rows, None, wanted.x.slabs[0]))
+        wanted.x.send()
+    if wanted.gate_up and hidden_grad:
+        assert mixture.x
+        factors = (
+            Rows(hidden_grad, routing.of_rows(), gate_up.given.rows),
+            Rows(mixture.x, routing.of_tokens(), hidden_size),
+        )
+        grouped.weight_gradient(builder, gate_up.arithmetic, factors, wanted.gate_up)
     if wanted.down and value:
         factors = (
             Rows(grad.whole(), routing.of_tokens(), hidden_size),
             Rows(value, routing.of_rows(), mixture.ffn_size),
         )
-        grouped.weight_gradient(builder, Scratch(builder), down.arithmetic, factors, wanted.down)
+        grouped.weight_gradient(builder, down.arithmetic, factors, wanted.down)
     for each in sums:
         each.finish()
 
@@ -264,12 +241,14 @@ def _halves(mixture: Mixture, whole: Operand) -> tuple[Operand, ...]:
     return whole.take_cols(0, ffn), whole.take_cols(ffn, whole.data.cols - ffn)
 
 
-def _value_gradient(builder: Builder, scratch: Scratch, mixture: Mixture, grad: Incoming) -> View:
+def _value_gradient(
+    builder: Builder, mixture: Mixture, grad: Incoming, kept: Operand | None
+) -> View:
     """The gradient of down's input, without the routing weights."""
-    arithmetic, num_rows = mixture.down.arithmetic, mixture.hidden.rows
+    arithmetic, num_rows, scratch = mixture.down.arithmetic, mixture.hidden.rows, Scratch(builder)
     result = arithmetic.output_rows(scratch, num_rows, mixture.ffn_size)
-    weight = mixture.down.transposed(builder, scratch)
+    weight = mixture.down.transposed(builder)
     rows = arithmetic.gradient_rows(scratch, num_rows, mixture.down.given.rows)
-    grad.spread(mixture.routing.rows, rows)
+    grad.spread(mixture.routing.rows, rows, kept)
     mixture.grouping.multiply(builder, rows, weight, result)
     return result.take_cols(0, mixture.ffn_size)

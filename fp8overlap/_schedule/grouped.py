@@ -8,8 +8,7 @@ pass of its own.
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from . import staging
@@ -78,24 +77,14 @@ class Arena:
 
 
 class Scratch(Arena):
-    """The call's scratch memory. It first uses up ``spare``, a result that is written later."""
+    """The call's scratch memory. packing.py later lets its matrices share that."""
 
-    def __init__(self, builder: Builder, spare: View | None = None) -> None:
-        super().__init__(spare.region if spare else SCRATCH)
-        self._builder, self._spare_bytes = builder, spare.num_bytes if spare else 0
+    def __init__(self, builder: Builder) -> None:
+        super().__init__(SCRATCH)
+        self._builder = builder
 
     def place(self, view: View) -> View:
-        if 0 < round_up(self.num_bytes, ALIGNMENT_BYTES) + view.span_bytes <= self._spare_bytes:
-            return super().place(view)
         return view._replace(region=SCRATCH, offset=self._builder.reserve(SCRATCH, view.span_bytes))
-
-    @contextlib.contextmanager
-    def scope(self) -> Iterator[None]:
-        """What is placed in the block is handed out again after it. Only MAIN may use that."""
-        used = self.num_bytes
-        with self._builder.scope(joins=False):
-            yield
-        self.num_bytes = used
 
 
 class Arithmetic(NamedTuple):
@@ -181,7 +170,7 @@ class GroupedWeight(NamedTuple):
         if self.early:
             self._cast_forward(builder, self.early)
 
-    def forward(self, builder: Builder, scratch: Scratch) -> Stack:
+    def forward(self, builder: Builder) -> Stack:
         """Queues whatever the forward GEMM's operand needs."""
         (data, scales), rows = self.given.operand, self.given.rows
         if self.cached:
@@ -192,14 +181,14 @@ class GroupedWeight(NamedTuple):
             type = data.type if scales else self.arithmetic.wide_type
             data = staging.for_gemm(builder, data, data.rows, padded(data.cols), type)
             return Stack(Operand(data, scales), rows)
-        result = self.lay_out_forward(scratch)
+        result = self.lay_out_forward(Scratch(builder))
         self._cast_forward(builder, result)
         return result
 
-    def transposed(self, builder: Builder, scratch: Scratch) -> Stack:
+    def transposed(self, builder: Builder) -> Stack:
         if self.cached:
             return self.cached.transposed
-        result = self.lay_out_transposed(scratch)
+        result = self.lay_out_transposed(Scratch(builder))
         builder.add(GroupCast(MAIN, self.given.operand, self.groups, result))
         return result
 
@@ -265,13 +254,12 @@ class WeightGradient(NamedTuple):
 
 def weight_gradient(
     builder: Builder,
-    scratch: Scratch,
     arithmetic: Arithmetic,
     factors: Sequence[Rows],
     gradient: WeightGradient,
 ) -> None:
     """``factors`` are the output's gradient and the input."""
-    (out, accumulate), groups = gradient, factors[0].groups
+    (out, accumulate), groups, scratch = gradient, factors[0].groups, Scratch(builder)
     assert groups.ends
     largest: list[View | None] = [None, None]
     if arithmetic.scaling == "tensor":
@@ -329,7 +317,7 @@ def linear_forward(builder: Builder, layer: SortedRows, x: View, out: View) -> N
     if not x.rows:
         return
     scratch, arithmetic = Scratch(builder), layer.weight.arithmetic
-    weight = layer.weight.forward(builder, scratch)
+    weight = layer.weight.forward(builder)
     saved = layer.x if arithmetic.scaling else None
     rows = _as_it_lies(builder, arithmetic, x) or saved
     rows = rows or arithmetic.input_rows(scratch, x.rows, x.cols)
@@ -349,13 +337,13 @@ def linear_backward(
     scratch, arithmetic = Scratch(builder), layer.weight.arithmetic
     rows = _as_it_lies(builder, arithmetic, grad)
     rows = rows or arithmetic.gradient_rows(scratch, grad.rows, grad.cols)
-    weight = layer.weight.transposed(builder, scratch) if dgrad else None
+    weight = layer.weight.transposed(builder) if dgrad else None
     ends = _multiply_sorted(builder, layer, (grad, rows), weight, dgrad)
     if wgrad:
         assert layer.x
         groups = Groups(ends.cols, ends=ends)
         factors = Rows(rows, groups, grad.cols), Rows(layer.x, groups, layer.weight.in_features)
-        weight_gradient(builder, scratch, arithmetic, factors, wgrad)
+        weight_gradient(builder, arithmetic, factors, wgrad)
 
 
 def _as_it_lies(builder: Builder, arithmetic: Arithmetic, rows: View) -> Operand | None:

@@ -2,7 +2,8 @@
 
 Planners reserve one matrix after another. Here two matrices share memory if all steps of one come
 before all steps of the other, and a matrix may lie in one of the call's results until that result
-is first used. An MLP's backward pass then needs half the scratch.
+is first used, or in a spent tensor after its last use. An MLP's backward pass then needs half the
+scratch.
 
 Only the main stream has such an order. What another stream uses keeps its memory for the whole
 call.
@@ -13,13 +14,21 @@ from __future__ import annotations
 import bisect
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from .memory import SCRATCH, View
 from .steps import MAIN, Exchange, Schedule
 
 #: Where a reservation of scratch starts and ends, in bytes.
 Span = tuple[int, int]
+
+
+class Spare(NamedTuple):
+    """A dense tensor that can serve as scratch while the call does not need it."""
+
+    num_bytes: int
+    #: Whether it is an input that nobody reads after the call. Otherwise it is a result.
+    is_spent: bool = False
 
 
 @dataclasses.dataclass
@@ -37,16 +46,21 @@ class _Piece:
         return self.first_step <= other.last_step and other.first_step <= self.last_step
 
 
-def pack(schedule: Schedule, reserved: Sequence[Span], results: Mapping[str, int]) -> Schedule:
+def pack(schedule: Schedule, reserved: Sequence[Span], spares: Mapping[str, Spare]) -> Schedule:
     """The same steps on less scratch.
 
     Args:
         reserved: all reservations, the GEMMs' workspace first. That one stays where it is.
-        results: the size in bytes of each dense tensor that the call allocates.
+        spares: by their regions.
     """
     end = len(schedule.steps)
     workspace, pieces = _Piece(0, reserved[0][1], 0, end), _pieces(reserved[1:], end)
-    starts, first_use = [piece.start for piece in pieces], dict.fromkeys(results, end)
+    starts = [piece.start for piece in pieces]
+    # A result is needed from its first step to the end, and a spent tensor from the start.
+    needed = {
+        name: _Piece(0, 0, -1, -1) if each.is_spent else _Piece(0, 0, end, end)
+        for name, each in spares.items()
+    }
 
     def piece_of(view: View) -> _Piece | None:
         is_movable = view.region == SCRATCH and view.num_bytes and view.offset >= workspace.size
@@ -58,19 +72,18 @@ def pack(schedule: Schedule, reserved: Sequence[Span], results: Mapping[str, int
         is_ordered = step.stream == MAIN and not isinstance(step, Exchange)
         first, last = (index, index) if is_ordered else (0, end)
         for view in views:
-            if piece := piece_of(view):
+            if piece := piece_of(view) or needed.get(view.region):
                 piece.first_step = min(piece.first_step, first)
                 piece.last_step = max(piece.last_step, last)
-            elif view.region in first_use:
-                first_use[view.region] = min(first_use[view.region], first)
 
+    # The tensors that stay free the longest are left for the pieces that need that.
+    by_use = sorted(needed, key=lambda name: needed[name].first_step - needed[name].last_step)
     placed = [workspace]
     for piece in sorted(pieces, key=lambda piece: -piece.size):
-        # The results that stay free the longest are left for the pieces that need that.
-        free = [name for name in results if piece.last_step < first_use[name]]
-        for piece.region in (*sorted(free, key=first_use.__getitem__), SCRATCH):
+        free = [name for name in by_use if not piece.overlaps_in_time(needed[name])]
+        for piece.region in (*free, SCRATCH):
             piece.offset = _first_gap(piece, placed)
-            if piece.offset + piece.size <= results.get(piece.region, 0):
+            if piece.offset + piece.size <= spares.get(piece.region, Spare(0)).num_bytes:
                 break
         placed.append(piece)
 

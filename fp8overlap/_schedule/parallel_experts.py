@@ -90,7 +90,8 @@ class Gathered(Incoming):
             yield gather.shards.span(sender)[0], gather.shard(sender)
         self._has_arrived = True
 
-    def spread(self, rows: View, target: Operand) -> None:
+    def spread(self, rows: View, target: Operand, kept: Operand | None) -> None:
+        """The tokens stay where they arrive, so ``kept`` is not used."""
         for first, piece in self.arrivals():
             if count := piece.data.rows:
                 spread = Spread(rows.take_rows(first, count), target)

@@ -170,12 +170,13 @@ def test_every_tile_for_few_rows(device, monkeypatch, scaling, tile_rows):
 class CastFirst(Incoming):
     """As tokens arrive from other ranks: they are cast, and then spread."""
 
-    def spread(self, rows, target):
+    def spread(self, rows, target, kept):
         source = self._source.data
         form = target.data.type, target.scaling
-        cast = self._kept or grouped.Scratch(self._builder).rows(source.rows, source.cols, *form)
+        cast = kept or grouped.Scratch(self._builder).rows(source.rows, source.cols, *form)
         self._builder.add(RowCast(MAIN, self._source, cast, True))
         self._builder.add(SpreadRows(MAIN, cast, Spread(rows, target)))
+        self._source = cast
 
 
 class InSlabs(Outgoing):

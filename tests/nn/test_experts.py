@@ -24,6 +24,14 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fp8overlap as fo
+from fp8overlap._cli.bench.mixtures import MIXTURES
+from fp8overlap._nn.grouped_block import HIDDEN, SAVED, GroupedBlock
+from fp8overlap._nn.grouped_passes import GroupedBackward, GroupedForward
+from fp8overlap._ops import prepared
+from fp8overlap._ops.arguments import Arguments
+from fp8overlap._ops.tokens import Tokens
+from fp8overlap._schedule import builder
+from fp8overlap._schedule.topology import Topology
 
 SCALINGS = ["tensor", "row", "block", None]
 every_recipe = pytest.mark.parametrize(
@@ -502,3 +510,48 @@ def test_grouped_linear_with_fp8_weights_compiles(device):
 def test_bad_offsets_are_named(offsets, error, message):
     with pytest.raises(error, match=message):
         fo.grouped_linear(torch.ones(3, 16), torch.ones(3, 16, 16), offsets)
+
+
+@every_recipe
+def test_only_the_last_backward_pass_overwrites_what_was_saved(device, recipe, monkeypatch):
+    monkeypatch.setattr(builder, "_PACKED_ALONE_BYTES", 0)
+    prepared.cache.clear()
+    mixture, saved = Mixture.make(Shape(500, 2, 2, 64, 128), device), []
+    leaves = [each.requires_grad_() for each in (mixture.x, *mixture[2:5])]
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        y = fo.experts(*mixture[:5], recipe=recipe)
+    hidden = next(each for each in saved if each.shape == (1000, 256))
+    before = hidden.clone()
+    first = torch.autograd.grad(y, leaves, mixture.grad, retain_graph=True)
+    assert torch.equal(hidden, before)
+    assert_identical(torch.autograd.grad(y, leaves, mixture.grad), first)
+    assert not torch.equal(hidden, before)
+    assert_close(dict(zip(NAMES[1:], first, strict=True)), mixture.exact(), limit_of(recipe))
+
+
+#: The peaks of compiled bf16 on the benchmark's shapes, as measured on an H100.
+BF16_PEAK_MIB = dict(zip(MIXTURES, (1664, 1344, 1856, 3008, 4320, 3840), strict=True))
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("shape", MIXTURES, ids=str)
+def test_backward_of_real_shapes_needs_less_memory_than_compiled_bf16(shape):
+    tokens, top_k, experts, hidden, ffn = shape
+    sizes = (tokens, hidden), (tokens, top_k), (experts, 2 * ffn, hidden), (experts, hidden, ffn)
+    tensors = {
+        name: torch.empty(size, dtype=torch.bfloat16)
+        for name, size in zip(NAMES[1:], sizes, strict=True)
+    }
+    layout = Tokens(0, 1, 0, None), False, "auto"
+    block = GroupedBlock("", fo.Recipe()._precision, "", torch.bfloat16, "silu", *layout)
+    forward = GroupedForward(block, True, True)
+    for name, result in forward.saved_results(tensors, sizes[0]).items():
+        tensors[name] = result.like(tensors["x"])
+    tensors["grad"], wanted = tensors["x"], frozenset(NAMES[1:])
+    call = GroupedBackward(forward, sizes[0], wanted, frozenset(), frozenset([HIDDEN]))
+    results = call.results(tensors)
+    schedule = call.plan(Arguments("", Topology(), tensors, results))
+    # The output is as large as its gradient.
+    held = [tensors[key] for key in ("grad", SAVED, HIDDEN)]
+    held += [each.like(tensors["x"]) for each in results.values()]
+    assert (schedule.scratch_bytes + sum(each.nbytes for each in held)) >> 20 < BF16_PEAK_MIB[shape]

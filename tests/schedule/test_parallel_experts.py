@@ -10,12 +10,19 @@ from support.checker import Call
 from support.schedules import ROUTES, plan
 
 import fp8overlap as fo
-from fp8overlap._nn.grouped_block import CACHED, DOWN, GATE_UP, ROUTING_WEIGHTS, GroupedBlock
+from fp8overlap._nn.grouped_block import (
+    CACHED,
+    DOWN,
+    GATE_UP,
+    HIDDEN,
+    ROUTING_WEIGHTS,
+    GroupedBlock,
+)
 from fp8overlap._nn.grouped_passes import GroupedBackward, GroupedForward
 from fp8overlap._nn.row_count import FirstCall
 from fp8overlap._ops.arguments import Arguments
 from fp8overlap._ops.tokens import Tokens
-from fp8overlap._schedule import steps
+from fp8overlap._schedule import builder, steps
 from fp8overlap._schedule.expert_steps import GroupedGemm, GroupedWeightGrad
 from fp8overlap._schedule.memory import OWN
 
@@ -73,12 +80,14 @@ class Pass(NamedTuple):
         elif self.kind == "backward":
             add_results(forward)
             tensors["grad"] = tensors.pop("out")
-            call = GroupedBackward(forward, tensors["x"].shape, frozenset(self.wants), frozenset())
+            wants = frozenset(self.wants), frozenset(), frozenset([HIDDEN])
+            call = GroupedBackward(forward, tensors["x"].shape, *wants)
         results = call.results(tensors)
         arguments = Arguments(call.name, topology, tensors, results)
         outputs = [name for name in results if name.startswith(("out", "grad"))]
         # These are written in part: they have padding, or room for more rows.
         partly = {*results, *{"num_rows"} & tensors.keys()} - {*outputs, CACHED}
+        partly |= {HIDDEN} if self.kind == "backward" else set()
         outputs, partly = (tuple(map(arguments.output, names)) for names in (outputs, partly))
         return Call(call.plan(arguments), outputs, updated=partly)
 
@@ -103,9 +112,10 @@ def any_pass(rng, kind):
 
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("world", [2, 3, 4, 8])
-def test_both_passes_follow_the_protocol(world, route):
+def test_both_passes_follow_the_protocol(world, route, monkeypatch):
     rng = random.Random(f"{world}{route}")
     for kind in ["forward", "first", "second", "backward"] * (12 // world):
+        monkeypatch.setattr(builder, "_PACKED_ALONE_BYTES", rng.choice([0, 0, 1 << 30]))
         case, machine = any_pass(rng, kind), any_machine(rng, world, route, rng.random() < 0.8)
         prove(case, [plan(case, *machine)], *machine)
 
@@ -113,8 +123,7 @@ def test_both_passes_follow_the_protocol(world, route):
 def test_sums_leave_before_the_last_gemms():
     def events(kind):
         case = Pass(kind, counts=(8192,), top_k=8, hidden=4096, ffn=1536)
-        with torch.device("meta"):
-            found = plan(case, 8)[3].schedule.steps
+        found = plan(case, 8)[3].schedule.steps
         return "".join(
             "g" if isinstance(step, GroupedGemm | GroupedWeightGrad) else "s"
             for step in found
