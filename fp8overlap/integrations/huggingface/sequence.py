@@ -333,6 +333,8 @@ def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
         return type(value)([map_tensors(function, each) for each in value])
     if isinstance(value, Mapping):
         for name, each in list(value.items()):
-            if (changed := map_tensors(function, each)) is not each:
+            # The compiler cannot ask whether two tuples are the same object.
+            changed = map_tensors(function, each)
+            if type(each) in (tuple, list) or changed is not each:
                 value[name] = changed  # type: ignore[index]
     return value
