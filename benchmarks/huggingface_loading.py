@@ -81,11 +81,12 @@ def layout_of(config: Any) -> Layout:
         last = f".layers.{config.num_hidden_layers - 1}."
         shapes |= {k.replace(last, ".layers.61."): v for k, v in shapes.items() if last in k}
     layout: Layout = {}
+    scale_type = "F32" if config.model_type == "deepseek_v3" else "BF16"
     for key, size in shapes.items():
         is_fp8 = re.search(r"_proj\w*\.weight", key)
         layout[key] = "F8_E4M3" if is_fp8 else "BF16", size
         if is_fp8:
-            layout[f"{key}_scale_inv"] = "F32", tuple(-(-each // 128) for each in size)
+            layout[f"{key}_scale_inv"] = scale_type, tuple(-(-each // 128) for each in size)
     return layout
 
 
@@ -94,12 +95,13 @@ def write(folder: Path, model: str, layers: int | None) -> None:
     settings: dict[str, Any] = MODELS[model] | ({"num_hidden_layers": layers} if layers else {})
     config = AutoConfig.for_model(**settings, dtype="bfloat16", eos_token_id=None)
     layout, normal = layout_of(config), torch.randn(_POOL_VALUES)
+    scales = (1 + torch.rand(_POOL_VALUES)) * 2e-4
     pools = {
         "F8_E4M3": (normal * 64).clamp(-448, 448).to(torch.float8_e4m3fn),
-        "F32": (1 + torch.rand(_POOL_VALUES)) * 2e-4,
+        "F32": scales,
         "BF16": (normal * 0.02).bfloat16(),
-        "norm": torch.ones(_POOL_VALUES, dtype=torch.bfloat16),
     }
+    in_bf16 = {"norm": torch.ones(_POOL_VALUES).bfloat16(), "scale": scales.bfloat16()}
     headers: list[dict[str, Any]] = [{}]
     end = 0
     for key, (dtype, shape) in sorted(layout.items(), key=lambda item: item[1][0] != "F32"):
@@ -115,7 +117,8 @@ def write(folder: Path, model: str, layers: int | None) -> None:
         with (folder / name).open("wb") as file:
             file.write(len(text).to_bytes(8, "little") + text)
             for index, (key, entry) in enumerate(header.items()):
-                pool = pools["norm" if "norm" in key else entry["dtype"]].view(torch.uint8).numpy()
+                special = (v for k, v in in_bf16.items() if k in key and entry["dtype"] == "BF16")
+                pool = next(special, pools[entry["dtype"]]).view(torch.uint8).numpy()
                 start, stop = entry["data_offsets"]
                 while start < stop:
                     start += file.write(pool[4 * (index % 2**16) :][: stop - start].data)
