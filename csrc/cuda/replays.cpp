@@ -10,8 +10,10 @@
 namespace fp8overlap::replays {
 namespace {
 
-// How many steps all graphs together may have. A graph counts as kLeastSteps at least.
-constexpr int64_t kMaxSteps = 65536, kLeastSteps = 64;
+// How many steps all graphs together may have. A graph counts as kLeastSteps at least. On an
+// H100 a step takes about 5 KB of the GPU's memory and 6 KB of the host's, and a graph no less than
+// 130 and 90 KB.
+constexpr int64_t kMaxSteps = 32768, kLeastSteps = 32;
 // A key gets its graph in this call.
 constexpr int kRecordedCall = 3;
 constexpr size_t kMaxCandidates = 16384;

@@ -14,7 +14,12 @@ from .. import _settings, _torch
 from .._native import core, has_cublas_scales, is_hopper, require_cuda
 from .._schedule import steps
 from .._schedule.builder import ALIGNMENT_BYTES
-from .._schedule.graph_edges import cut_for_graph, graph_edges, raises_flags_midway
+from .._schedule.graph_edges import (
+    cut_for_graph,
+    graph_edges,
+    is_worth_replaying,
+    raises_flags_midway,
+)
 from .._schedule.memory import SCRATCH, View
 from .._schedule.scaled_gemm import PORTABLE_BLOCK_TOKENS
 from . import cpu, debug
@@ -87,6 +92,7 @@ class Plan:
         self._generation = -1
         #: Whether a graph needs other steps, which the program has not been given yet.
         self._lacks_cut = any(map(raises_flags_midway, schedule.steps))
+        self._may_replay = not quiet
 
     @property
     def schedule(self) -> steps.Schedule:
@@ -180,14 +186,17 @@ class Plan:
         """Queues all steps of a call on a buffer."""
         if self._lacks_cut and torch.cuda.is_current_stream_capturing():
             self._cut()
-        if self.program.run(addresses, stream, link, _settings.current.replay and not self._quiet):
+        if self.program.run(addresses, stream, link, self._may_replay and _settings.current.replay):
             if self._lacks_cut:
                 self._cut()
-            self.program.record(addresses, stream, link)
+            if self._may_replay:
+                self.program.record(addresses, stream, link)
 
     def _cut(self) -> None:
         cut = cut_for_graph(self.schedule.steps)
         self.program.set_cut(cut, graph_edges(cut))
+        num_sms = torch.cuda.get_device_properties(self.device).multi_processor_count
+        self._may_replay = self._may_replay and is_worth_replaying(cut, num_sms)
         self._lacks_cut = False
 
     def named(self, addresses: Sequence[int]) -> dict[str, int]:

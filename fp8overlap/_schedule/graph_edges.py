@@ -22,11 +22,14 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from . import steps
+from . import costs, steps
+from .memory import BLOCK, ceil_div
 from .steps import Flag, Place
 
 _WAITS = steps.StreamWaitFlag, steps.KernelWaitFlag
 _ANNOUNCERS = steps.Begin, steps.Share
+#: The host time that a replay saves for each step.
+_SAVED_US = 3.0
 
 
 class Edge(NamedTuple):
@@ -92,6 +95,24 @@ def cut_for_graph(schedule: Sequence[steps.Step]) -> tuple[steps.Step, ...]:
             tiling = step.tiling._replace(bands=bands)
             result.append(step._replace(shards=step.shards[start:end], tiling=tiling))
     return tuple(result)
+
+
+def is_worth_replaying(cut: Sequence[steps.Step], num_sms: int) -> bool:
+    """Whether the host gains more from a cut schedule's graph than the GPU can lose.
+
+    Each piece of a GEMM ends with idle SMs, which made one operation take a quarter longer. So the
+    pieces together must be shorter than the time that the host saves. Longer ones hide the host.
+    """
+    pieces_us = 0.0
+    for step in cut:
+        if isinstance(step, steps.FusedGemm) and raises_flags_midway(step):
+            x, tile_n = step.shards[0].source, step.tiling.tile_n
+            step_us, end_us = costs.tiles(costs.accumulation(x, step.fast_accum))[tile_n]
+            rows = sum(ceil_div(shard.source.data.rows, BLOCK) for shard in step.shards)
+            cols = sum(ceil_div(weight.data.rows, tile_n) for weight in step.weights)
+            waves = ceil_div(ceil_div(rows, 2) * cols, num_sms // 2)  # SMs work in pairs.
+            pieces_us += waves * (ceil_div(x.data.cols, BLOCK) * step_us + end_us)
+    return pieces_us <= _SAVED_US * len(cut)
 
 
 def raises_flags_midway(step: steps.Step) -> bool:

@@ -21,6 +21,7 @@ from .steps import MAIN, Exchange, Schedule
 
 #: Where a reservation of scratch starts and ends, in bytes.
 Span = tuple[int, int]
+_NESTED = tuple, list
 
 
 class Spare(NamedTuple):
@@ -63,15 +64,13 @@ def pack(schedule: Schedule, reserved: Sequence[Span], spares: Mapping[str, Spar
     }
 
     def piece_of(view: View) -> _Piece | None:
-        is_movable = view.region == SCRATCH and view.num_bytes and view.offset >= workspace.size
+        is_movable = view.region == SCRATCH and view.offset >= workspace.size and view.num_bytes
         return pieces[bisect.bisect(starts, view.offset) - 1] if is_movable else None
 
     for index, step in enumerate(schedule.steps):
-        views: list[View] = []
-        _map_views(views.append, step)
         is_ordered = step.stream == MAIN and not isinstance(step, Exchange)
         first, last = (index, index) if is_ordered else (0, end)
-        for view in views:
+        for view in _views_in(step):
             if piece := piece_of(view) or needed.get(view.region):
                 piece.first_step = min(piece.first_step, first)
                 piece.last_step = max(piece.last_step, last)
@@ -90,7 +89,7 @@ def pack(schedule: Schedule, reserved: Sequence[Span], spares: Mapping[str, Spar
     def moved(view: View) -> View:
         if not (piece := piece_of(view)):
             return view
-        return view._replace(region=piece.region, offset=view.offset - piece.start + piece.offset)
+        return View(piece.region, view.offset - piece.start + piece.offset, *view[2:])
 
     used = max(piece.offset + piece.size for piece in placed if piece.region == SCRATCH)
     return schedule._replace(steps=_map_views(moved, schedule.steps), scratch_bytes=used)
@@ -117,11 +116,25 @@ def _first_gap(piece: _Piece, placed: Sequence[_Piece]) -> int:
     return offset
 
 
-def _map_views(function: Callable[[View], Any], value: Any) -> Any:
+def _views_in(step: tuple[Any, ...]) -> list[View]:
+    views: list[View] = []
+    parts: list[Any] = [step]
+    for part in parts:  # The list grows as the loop finds nested tuples.
+        for each in part:
+            if type(each) is View:
+                views.append(each)
+            elif isinstance(each, _NESTED):
+                parts.append(each)
+    return views
+
+
+def _map_views(function: Callable[[View], View], value: Any) -> Any:
     """Applies a function to the views in nested tuples, and builds those anew."""
-    if isinstance(value, View):
-        return function(value)
-    if not isinstance(value, tuple | list):
-        return value
-    items = [_map_views(function, each) for each in value]
-    return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+    items = list(value)
+    for index, each in enumerate(items):
+        if type(each) is View:
+            items[index] = function(each)
+        elif isinstance(each, _NESTED):
+            items[index] = _map_views(function, each)
+    # A named tuple's own constructor takes several times as long.
+    return tuple.__new__(type(value) if isinstance(value, tuple) else tuple, items)

@@ -182,7 +182,7 @@ def test_graphs_that_are_not_replayed_spend_a_bounded_budget(device):
 def test_the_graphs_are_bounded_and_idle_ones_make_room(device):
     model, x = new_mlp(device), randn(0, 4000, 256, device=device)
     with torch.no_grad(), counting() as counts:
-        num_keys = core.replay_counts()["max_kept_steps"] // 64 + 50
+        num_keys = core.replay_counts()["max_kept_steps"] // 32 + 50
         for start in range(num_keys):
             part = x[start : start + 64]
             for _ in range(30):

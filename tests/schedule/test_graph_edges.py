@@ -23,7 +23,7 @@ from support.schedules import (
 
 import fp8overlap as fo
 from fp8overlap._executor.plan import Plan
-from fp8overlap._schedule.graph_edges import cut_for_graph, graph_edges
+from fp8overlap._schedule.graph_edges import cut_for_graph, graph_edges, is_worth_replaying
 from fp8overlap._schedule.steps import FusedGemm, RecordEvent, Signal, StreamWaitFlag
 
 from .test_checker import objection
@@ -121,6 +121,12 @@ def test_a_fused_scatter_that_is_cut_still_overlaps():
         pairs = zip(steps, graphs.ancestors_of(steps, graph_edges(steps)), strict=True)
         counts = [(up & pieces).bit_count() for s, up in pairs if isinstance(s, StreamWaitFlag)]
         assert len(counts) > 2 and counts == list(range(1, pieces.bit_count()))
+
+
+@pytest.mark.parametrize(("k", "n", "is_worth_it"), [(512, 4096, True), (6144, 12288, False)])
+def test_a_cut_is_replayed_only_if_its_gemm_is_short(k, n, is_worth_it):
+    (part, *_) = plan(ReduceScatter("fused", rows=256, k=k, n=n), 8)
+    assert is_worth_replaying(cut(part.schedule).steps, 132) == is_worth_it
 
 
 @pytest.mark.ranks(2)
