@@ -8,11 +8,13 @@ import pytest
 import torch
 from support.operations import (
     OPERATIONS,
+    TOLERANCE,
     Tally,
     delay,
     make_problem,
     methods,
     randn,
+    relative_error,
     same_bits,
     world_buffer,
 )
@@ -140,6 +142,31 @@ def test_memory_that_was_freed_and_came_back_gets_a_new_graph(device):
             results.append(repeat(model, x))
     assert counts["recorded"] >= 3
     assert all(same_bits(each, results[0]) for each in results)
+
+
+@pytest.mark.ranks(2, env={"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"})
+def test_a_graph_copies_from_pages_that_were_mapped_again(device):
+    """The scratch starts in a page that stays mapped, so the graph's key does not change."""
+    buffer = world_buffer(device)
+    problems = [
+        make_problem(fo.gemm_reduce_scatter, buffer, (2048, 256), 4096, seed=seed)
+        for seed in (0, 1)
+    ]
+    x, weight = (fo.QuantizedTensor(q.data.clone(), q.scale.clone()) for q in problems[0][1:3])
+    out, errors, others = torch.empty_like(problems[0].expected, dtype=torch.bfloat16), [], []
+    with counting() as counts:
+        for turn in range(4 * WARM_UP):
+            problem = problems[turn % 2]
+            for target, source in zip((x, weight), problem[1:3], strict=True):
+                target.data.copy_(source.data)
+                target.scale.copy_(source.scale)
+            torch.cuda.empty_cache()
+            with torch.cuda.stream(torch.cuda.Stream()):  # This takes the pages that were freed.
+                others.append(torch.zeros(20 << 20, dtype=torch.uint8, device=device))
+            fo.gemm_reduce_scatter(x, weight, buffer, method="split", out=out)
+            errors.append(relative_error(out.cpu(), problem.expected.cpu()))
+    assert all(error <= TOLERANCE for error in errors), errors
+    assert counts["replayed"] > 0
 
 
 def test_the_debugging_flag_and_new_algorithms_bypass_a_graph(device, capfd):
