@@ -15,8 +15,8 @@ from .steps import FEW_TOKENS, MAIN, MAX_FUSED_WEIGHTS, NormCast, Product, Split
 _NORM_COLS = 16384
 #: The most blocks that share a tile's K, and the fewest steps of 128 bytes that each should get.
 _MAX_SPLITS, _LEAST_STEPS = 8, 8
-#: About what arrives from memory while the small kernel before a GEMM runs.
-_PREFETCHED_BYTES = 8 << 20
+#: What a GEMM fetches while the small kernel before it runs. More would slow that kernel down.
+_PREFETCHED_BYTES = 2 << 20
 
 
 def cast_norm(builder: Builder, layer: Layer, scaling: str | None) -> Operand | None:

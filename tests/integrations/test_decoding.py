@@ -243,12 +243,13 @@ def test_a_failed_buffer_ends_the_replays_with_its_error(device):
 
 @pytest.mark.gpu
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("shard_vocab", [False, True])
-def test_over_gloo_a_step_is_replayed_only_if_it_needs_no_collective(device, shard_vocab):
-    plain, group = attentive(num_hidden_layers=1), dist.new_group(backend="gloo")
-    model, _ = converted(plain, device, group, recipe=BF16, shard_vocab=shard_vocab)
+@pytest.mark.parametrize("kv_heads", [2, 1])
+def test_over_gloo_a_step_is_replayed_only_if_it_needs_no_collective(device, kv_heads):
+    """Ranks that share a key-value head exchange its features over the process group."""
+    plain = attentive(num_hidden_layers=1, num_key_value_heads=kv_heads)
+    model, _ = converted(plain, device, dist.new_group(backend="gloo"), recipe=BF16)
     result, count = generated(model, device)
-    assert count == (0 if shard_vocab else NEW - 2)
+    assert count == (0 if kv_heads == 1 else NEW - 2)
     assert_right(result, plain)
 
 
@@ -270,3 +271,10 @@ def test_the_loop_runs_ahead_only_if_no_rank_could_see_it(device):
     streamer = types.SimpleNamespace(put=seen.append, end=lambda: None)
     assert run(streamer=None if dist.get_rank() else streamer) == last
     assert len(seen) == (0 if dist.get_rank() else last + 2)
+
+    from transformers import TextIteratorStreamer
+
+    spelling = types.SimpleNamespace(decode=lambda ids, **_: "".join(f"{each} " for each in ids))
+    streamer = TextIteratorStreamer(spelling, skip_prompt=True)
+    assert run(streamer=streamer) == last + 1
+    assert [*map(int, "".join(streamer).split())] == tokens[: last + 1]

@@ -47,6 +47,8 @@ _CALLBACKS = (
     "streamer",
     "custom_generate",
 )
+#: transformers' own streamers only turn tokens into text.
+_STREAMERS = "transformers.generation.streamers"
 #: The batch sizes for which each model has run a step eagerly.
 _warm: weakref.WeakKeyDictionary[nn.Module, set[int]] = weakref.WeakKeyDictionary()
 
@@ -64,7 +66,8 @@ def _generate(
     _let_decoders_defer()
     # The first two arguments are the inputs and the settings.
     callbacks = (*args[2:], *map(kwargs.get, _CALLBACKS))
-    decoder = _Decoder(model, mesh, any(each is not None for each in callbacks))
+    users = (each is not None and type(each).__module__ != _STREAMERS for each in callbacks)
+    decoder = _Decoder(model, mesh, any(users))
     token = _current.set(decoder)
     try:
         return method(*args, **kwargs)
