@@ -190,6 +190,8 @@ class Block(NamedTuple):
     residual: bool
     #: See ``run.Site``.
     x_is_kept: bool = False
+    #: See ``is_narrow``. Backward then needs x itself.
+    wide_wgrad: bool = False
 
     @property
     def stages(self) -> tuple[Stage, ...]:
@@ -206,7 +208,8 @@ class Block(NamedTuple):
     @property
     def casts_x_again(self) -> bool:
         """A layer that gathers x saves only its own tokens in FP8, and sends those again."""
-        return self.x_is_kept and not (self.shards_tokens and self.first.kind == "column")
+        gathers_x = self.shards_tokens and self.first.kind == "column"
+        return self.wide_wgrad or (self.x_is_kept and not gathers_x)
 
     def roles(self, tensors: Tensors) -> Roles:
         return _roles(self.first.role, self.first.num_weights, *tensors)
@@ -291,6 +294,18 @@ class Block(NamedTuple):
             )
         words += [self.norm.describe(tensors), self.activation, "residual" * self.residual]
         return ", ".join([*filter(None, words), f"out {_short(self.dtype)}"])
+
+
+def is_narrow(weights: Sequence[torch.Tensor]) -> bool:
+    """Whether a linear layer with row or block scales computes its wgrad in 16 bits.
+
+    In FP8, x and the output's gradient need other scales for wgrad than for the other GEMMs. If the
+    weights are narrow one way and wide the other, those casts take longer than FP8 saves.
+    """
+    if any(weight.dim() != 2 for weight in weights):
+        return False
+    n, k = sum(weight.shape[0] for weight in weights), weights[0].shape[1]
+    return min(n, k) <= 1024 and max(n, k) >= 2048
 
 
 def _short(dtype: torch.dtype) -> str:

@@ -127,6 +127,7 @@ class Forward(NamedTuple):
             cache=stage.cache(arguments.tensors) if names.cache in arguments else None,
             input_scales=tuple(arguments.scales(key, "tensor", scalar).grid for key in static),
             fast_if_short=stage.precision.fast_if_short,
+            wide_wgrad=block.wide_wgrad,
             casts_x_again=block.casts_x_again and stage.role != "down",
         )
 

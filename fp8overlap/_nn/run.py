@@ -23,7 +23,7 @@ from .._ops.tokens import Tokens, as_counts, check_dim
 from .._schedule.sources import Activation
 from .._schedule.strategy import METHODS
 from . import dtensors, norms, passes
-from .block import NO_STAGE, STAGE_NAMES, Block, Stage
+from .block import NO_STAGE, STAGE_NAMES, Block, Stage, is_narrow
 from .peers import Peers
 from .recipe import DEFAULT_RECIPE, Recipe, check_recipe
 from .serial import Serial
@@ -134,12 +134,20 @@ def run_block(
         raise
     dtype = compute_dtype(x, compiles)
     out_dtype = torch.float32 if down and down.residual and dtype != x.dtype else dtype
+    # Gathered tokens have travelled in FP8, so their wgrad stays in FP8.
+    wide_wgrad = (
+        weights[0].recipe.scaling in ("row", "block")
+        and not (down or weights[0].scaling or (sequence_parallel and ranks.world > 1))
+        and is_narrow(
+            [tensors[each.weight] for each in STAGE_NAMES["linear", len(weights)].weights]
+        )
+    )
     block = (_describe if compiles else _described)(
         (name, bool(sequence_parallel), ranks, dim, sizes),
         (method, dtype, out_dtype, form),
         first,
         second,
-        (*((down.activation, bool(down.residual)) if down else ("", False)), x_is_kept),
+        (down.activation if down else "", bool(down and down.residual), x_is_kept, wide_wgrad),
     )
     both, group = passes.MLP if down else passes.LINEAR, ranks.name if ranks.world > 1 else ""
     if compiles:

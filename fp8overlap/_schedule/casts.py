@@ -35,6 +35,7 @@ from .steps import (
     Sum,
     SumRows,
     Target,
+    Zero,
 )
 
 #: Thread blocks of the measuring pass, each of which leaves one partial maximum.
@@ -209,7 +210,7 @@ def keep_largest(builder: Builder, scales: View, target: View, reset: View | Non
     """Finds the largest of a dense column of row scales, which is their matrix's tensor scale."""
     whole = View.dense(scales.region, ceil_div(scales.rows, BLOCK), BLOCK, Type.FP32, scales.offset)
     if rest := -scales.rows % BLOCK:
-        _zero(builder, whole.take_rows(whole.rows - 1, 1).take_cols(BLOCK - rest, rest))
+        builder.add(Zero(MAIN, whole.take_rows(whole.rows - 1, 1).take_cols(BLOCK - rest, rest)))
     builder.add(Amax(MAIN, (AmaxJob(Operand(whole), target),), None, reset))
 
 
@@ -294,17 +295,12 @@ def _measure_tensors(
     return [(column, column)] * len(parts)
 
 
-def _zero(builder: Builder, row: View) -> None:
-    """Unlike the memset of a ``Zero``, a kernel can start while the one before it ends."""
-    dense = View.dense(row.region, 1, row.cols, row.type, row.offset)
-    builder.repack(MAIN, [Move(Segments(dense.take_cols(0, 0)), Segments(dense))])
-
-
 def _measure_rows(builder: Builder, parts: Sequence[Part]) -> list[_Bounds]:
     targets = [target for part in parts for target in part.fp8_results]
     grids = list(dict.fromkeys(target.scales.grid for target in targets if target.scales))
     column = builder.matrix(sum(grid.rows for grid in grids), 1, Type.FP32)
-    _zero(builder, column.transposed())
+    if column.rows:
+        builder.add(Zero(MAIN, column))
 
     def bounds_of(target: Operand | None) -> View | None:
         if target is None or target.scales is None:

@@ -12,7 +12,7 @@ from typing import TypeVar
 from .builder import Builder
 from .memory import BLOCK, Operand, ceil_div
 from .sources import matrix_of
-from .steps import Amax, Cast, Repack, Step
+from .steps import Amax, Cast, Step
 
 A = TypeVar("A")
 B = TypeVar("B")
@@ -45,8 +45,6 @@ def plan_jointly(builder: Builder, weights: Callable[[], A], other: Callable[[],
 def _joint(first: Step, second: Step) -> Step | None:
     """One step for both, if a single launch can do it."""
     match first, second:
-        case Repack(accumulate=False), Repack(accumulate=False):
-            return first._replace(moves=first.moves + second.moves)
         case Amax(history=None), Amax(history=None, reset=None):
             joint: Amax | Cast = first._replace(jobs=first.jobs + second.jobs)
         case Cast(), Cast() if first.power_of_two == second.power_of_two:

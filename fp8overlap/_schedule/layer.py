@@ -22,7 +22,7 @@ WEIGHT_SCALE, WEIGHT_AMAX, INPUT_AMAX, NUM_STATS = 0, 1, 3, 4
 #: From this many values on, a matrix that is measured has left L2 when it is cast.
 _LARGE_VALUES = 16 << 20
 #: Up to this K, fast accumulation errs by 0.6% if all products share a sign. With this many output
-#: features or more, such a GEMM is a quarter faster with it, since that kernel hides its stores.
+#: features or more, such a GEMM gains the most from it, since that kernel hides its stores.
 _SHORT_K, _WIDE_N = 512, 2048
 
 
@@ -109,6 +109,8 @@ class Layer(NamedTuple):
     casts_x_again: bool = False
     #: Whether ``options_for`` may turn fast accumulation on.
     fast_if_short: bool = False
+    #: Whether wgrad has 16-bit operands although the other GEMMs are in FP8.
+    wide_wgrad: bool = False
 
     def options_for(self, n: int, k: int) -> Options:
         """The options of a GEMM with a weight of [n, k], in forward or as dgrad takes it."""

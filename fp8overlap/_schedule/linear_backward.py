@@ -242,15 +242,17 @@ class Backward:
         if layer.scaling:
             form = (layer.grad_type, layer.activation_scaling)
             joined = builder.quantized(*shape, *form) if self.has_dgrad else None
+        if layer.scaling and not layer.wide_wgrad:
             transposed = [builder.quantized(n, padded(shape[0]), *form) for _, n in runs]
             columnwise = {
                 index: whole.take_rows(self.spans[index][0] - start, self.ns[index])
                 for (run, _), (start, _), whole in zip(self.wgrads, runs, transposed, strict=True)
                 for index in run
             }
-        elif self.has_dgrad or runs:
-            plain, is_cast = self._plain_gradients(*shape)
-            joined = Operand(plain)
+        elif runs or (self.has_dgrad and not layer.scaling):
+            plain, is_computed = self._plain_gradients(*shape)
+            if not layer.scaling:
+                joined, is_cast = Operand(plain), is_computed
             transposed = [Operand(plain.take_cols(*run).transposed()) for run in runs]
         else:
             transposed = []
@@ -314,7 +316,7 @@ class Backward:
         if saved:
             return saved
         assert self.given.x
-        if self.layer.scaling:
+        if self.layer.scaling and not self.layer.wide_wgrad:
             return cast_again(self.builder, self.layer, self.given.x)
         return Operand(plain_input(self.builder, self.layer, self.given.x))
 

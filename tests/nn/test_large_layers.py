@@ -96,3 +96,28 @@ def test_a_short_sum_of_one_sign_stays_accurate(device, scaling, fast_accum):
         prepared.cache.clear()
         assert relative_error(module(x), x.double() @ module.weight.double().t()) < 0.01
     assert builder.Gemm(*planned.call_args.args).fast_accum == (fast_accum is None)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("scaling", ["row", "block"])
+@pytest.mark.parametrize(
+    ("kind", "k", "ns"), [("column", 2050, [24]), ("column", 2048, [130, 8]), ("row", 40, [2051])]
+)
+def test_a_narrow_layers_weight_gradient_is_that_of_16_bits(device, kind, k, ns, scaling):
+    def gradients(recipe, wanted=slice(None)):
+        x = randn(1, 37, k, device=device).requires_grad_()
+        weights = [randn(n, n, k, device=device).requires_grad_() for n in ns]
+        options = {"recipe": recipe, "sequence_parallel": False}
+        if kind == "row":
+            outputs = [fo.row_parallel_linear(x, weights[0], **options)]
+        else:
+            norm = torch.nn.RMSNorm(k, device=device, dtype=x.dtype)
+            outputs = fo.column_parallel_linear(x, weights, norm=norm, **options)
+        grads = [randn(2, *each.shape, device=device) for each in outputs]
+        return torch.autograd.grad(outputs, [x, *weights][wanted], grads)
+
+    (dx, *found), (wide_dx, *expected) = gradients(fo.Recipe(scaling)), gradients(fo.Recipe(None))
+    assert 0.01 < relative_error(dx, wide_dx) < 0.07
+    assert_identical(gradients(fo.Recipe(scaling), slice(1))[0], dx)
+    for each in (found, gradients(fo.Recipe(scaling), slice(1, None))):
+        assert max(map(relative_error, each, expected)) < 4e-3

@@ -48,7 +48,6 @@ from fp8overlap._schedule.steps import (
     Place,
     RecordEvent,
     Reduce,
-    Repack,
     Share,
     Signal,
     SmallCollective,
@@ -240,7 +239,7 @@ FAULTS = {
         SCATTER, "direct", change_both(Reduce, reverse_waits), Rule.ARRIVAL,
     ),
     "row maxima start as garbage": (
-        Forward(Layer(recipe=("row", 0), rows=600, k=61)), "direct", remove(Repack), Rule.ARRIVAL,
+        Forward(Layer(recipe=("row", 0), rows=600, k=61)), "direct", remove(Zero), Rule.ARRIVAL,
     ),
     "garbage is sent, then summed": (
         ReduceScatter("sequential", fp8_wire=True), "collective", remove(Cast), Rule.ARRIVAL,
@@ -497,7 +496,6 @@ def test_the_checker_and_the_executor_agree_on_what_steps_touch():
     query, keys, values, out, key, value = (View.dense(name, 2, 8, Type.BF16) for name in "abcdef")
     mask, position = View.dense("mask", 2, 1, Type.E4M3), View.dense("position", 1, 1, Type.INT64)
     steps.append(Attend(MAIN, query, keys, values, mask, out, 1, 1.0, True, key, value, position))
-    steps.append(Zero(MAIN, out))
     steps += [Share(*step) for step in steps if isinstance(step, Begin)]
     local = [step for step in steps if isinstance(step, DataStep) and not is_attempt(step)]
     # test_expert_steps.py and test_model_steps.py run the other steps on real data.
