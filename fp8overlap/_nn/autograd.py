@@ -109,8 +109,9 @@ class Passes:
         backward: one with the fields (forward, x_shape, returned, accumulated), whose last two are
             sets of inputs' names. Its property ``histories`` names those that it adds to, and
             ``written`` also the main gradients.
-        prologue: runs before an eager forward call on several ranks. It takes what ``prepared.run``
-            takes, may add tensors, and returns the call to make.
+        prologue: runs before a forward call on several ranks. It takes what ``prepared.run`` takes,
+            may add tensors, and returns the call to make. An operator's body runs it too, with
+            ``in_operator=True``, and the results' shapes are fixed by then.
     """
 
     #: Whether the descriptions have ``weight_casts``.
@@ -121,11 +122,11 @@ class Passes:
         name: str,
         forward: type[Any],
         backward: type[Any],
-        prologue: Callable[[Any, Tensors, str, int], Any] | None = None,
+        prologue: Callable[..., Any] | None = None,
     ) -> None:
         self.forward_call, self.backward_call, self._prologue = forward, backward, prologue
         self.forward = Operator(
-            f"{name}_forward", forward, autograd=self._derivative, body=_forward
+            f"{name}_forward", forward, autograd=self._derivative, body=self._forward
         )
         self.backward = Operator(
             f"{name}_backward", backward, writes=lambda call: call.written, body=_traced_backward
@@ -134,6 +135,13 @@ class Passes:
     def trace(self, description: Description, tensors: Tensors, peers: str) -> None:
         """The forward pass under torch.compile. What it saves is decided below the operator."""
         self.forward.dispatch(self.forward_call(description, False, False), tensors, peers)
+
+    def _forward(self, call: prepared.Call, tensors: Tensors, peers: str, identity: int) -> None:
+        """The forward operator's body. Only here are its tensors real, and have addresses."""
+        drop_stale(tensors)
+        if self._prologue and peers:
+            call = self._prologue(call, tensors, peers, identity, in_operator=True)
+        prepared.run(call, tensors, peers, identity)
 
     def _derivative(self, call: Any, tensors: Tensors, peers: str, identity: int) -> None:
         self.run(call[0], tensors, {}, peers, identity, call)
@@ -224,12 +232,6 @@ def _run(operator: Operator[Any], call: Any, tensors: Tensors, peers: str, ident
         return prepared.run(call, tensors, peers, identity)
     with _torch.below_autograd():
         return operator.dispatch(call, tensors, peers, identity)
-
-
-def _forward(call: prepared.Call, tensors: Tensors, peers: str, identity: int) -> None:
-    """The forward operator's body. Only here are its tensors real, and have addresses."""
-    drop_stale(tensors)
-    prepared.run(call, tensors, peers, identity)
 
 
 class _Block(torch.autograd.Function):

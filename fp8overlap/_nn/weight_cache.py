@@ -91,8 +91,8 @@ def add_cached(cast: Cast, tensors: Tensors, owners: Tensors) -> None:
             # A later pass may save the entry for backward.
             with torch.inference_mode(False), torch.no_grad():
                 prepared.run(cast, weights)
-        except (TypeError, ValueError):
-            return  # The layer's own call finds the same fault, and tells its peers.
+        except (TypeError, ValueError, torch.OutOfMemoryError):
+            return  # The layer's own call does without, or fails too and tells its peers.
         entry = _entries[key] = _Entry(references, versions, weights[cast.cache])
     tensors[cast.cache] = entry.quantized
 

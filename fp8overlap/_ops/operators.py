@@ -140,7 +140,7 @@ def _run_fake(call: Call, tensors: Tensors, *ranks: object) -> None:
     tensors.update({name: result.like(first) for name, result in call.results(tensors).items()})
 
 
-def refuse(name: str, peers: str, arguments: Sequence[object], error: Exception) -> None:
+def refuse(name: str, peers: str, arguments: Sequence[object], error: BaseException) -> None:
     """Tells the peers that this rank raised. Else their call would pair with its next one."""
     for each in arguments if not torch.compiler.is_compiling() else ():
         if isinstance(each, torch.Tensor) and (each.is_cuda or each.is_cpu):

@@ -179,6 +179,7 @@ def backward(builder: Builder, mixture: Mixture, grad: Incoming, wanted: Gradien
     """``grad`` is that of the output."""
     gate_up, down, routing = mixture.gate_up, mixture.down, mixture.routing
     num_rows, hidden_size, value = mixture.hidden.rows, gate_up.in_features, None
+    routing = routing._replace(choices=routing.choices.take_rows(0, num_rows))
     sums = [each for each in (wanted.weights, wanted.x) if each]
     if not num_rows:
         grad.whole()  # The peers' messages have to be awaited, even if they are empty.

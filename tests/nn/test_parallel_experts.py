@@ -143,6 +143,16 @@ def test_bits_repeat_with_checkpoints_caches_and_the_compiler(device, sequence_p
 
 
 @on_two_ranks
+@both_modes
+def test_one_rank_may_be_compiled_while_another_is_not(device, sequence_parallel):
+    problem = Sharded.make(SHAPE, device, sequence_parallel)
+    layer = problem.layer()
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    mixed = problem.results(layer, compiled if dist.get_rank() else None)
+    assert_identical(mixed, problem.results(layer))
+
+
+@on_two_ranks
 def test_batches_autocast_strides_and_main_grad(device):
     problem = Sharded.make(SHAPE, device, counts=[48, 24], dtype=torch.float32)
     layer, counts = problem.layer(sequence_dim=1), [16, 8]
@@ -195,7 +205,7 @@ def test_the_host_waits_once_in_training_and_never_for_a_few_tokens(device, sequ
         counts = [wait.call_count]
         problem.results(layer)
         counts.append(wait.call_count)
-        with mock.patch.object(row_count, "_UNCOUNTED_BYTES", 0):
+        with mock.patch.object(row_count, "_DECODED_TOKENS", 0):
             many = problem.inferred(layer)
     assert [*counts, wait.call_count] == [0, 1, 1 + sequence_parallel]
     assert torch.equal(few, many)
@@ -308,6 +318,7 @@ def test_a_rank_that_stalls_or_disagrees_gives_a_peer_error(device, sequence_par
             ) as raised:
                 layer(*tokens)
                 buffer.synchronize()
-            assert is_odd or "rank 1" in str(raised.value).lower()
+            cause = {"stalls": "rank 1 stalled", "raises": "rank 1 .*TypeError"}.get(fault)
+            assert is_odd or raised.match(cause or "different calls|disagree")
     finally:
         dist.barrier()

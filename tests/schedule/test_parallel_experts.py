@@ -120,6 +120,13 @@ def test_both_passes_follow_the_protocol(world, route, monkeypatch):
         prove(case, [plan(case, *machine)], *machine)
 
 
+@pytest.mark.parametrize("kind", ["second", "backward"])
+def test_a_rank_with_few_rows_takes_no_room_for_the_choices_of_the_others(kind):
+    few, many = (plan(Pass(kind, (512,), top_k, 2048), 8)[3].schedule for top_k in (1, 8))
+    # Only the ids' and the routing weights' own bytes are added, and no row of 2048 features.
+    assert many.scratch_bytes - few.scratch_bytes <= 8 * 512 * 8 * 16
+
+
 def test_sums_leave_before_the_last_gemms():
     def events(kind):
         case = Pass(kind, counts=(8192,), top_k=8, hidden=4096, ffn=1536)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -81,6 +82,13 @@ def _without_waiting(problem: Problem, buffer: UserBuffer, num_rows: int) -> Con
     return Contender(forward, problem[3:5])
 
 
+def _check_routing(layer: Contender, num_rows: int) -> None:
+    """With other ids than its peers are meant to send, the rank would have less work."""
+    node: Any = layer.forward().grad_fn
+    if not any(each.shape[:1] == (room_for(num_rows),) for each in node.saved_tensors):
+        raise RuntimeError(f"the simulated rank has not got its {num_rows} rows. Report this.")
+
+
 def dispatch_us(shape: MixtureShape, ids: torch.Tensor) -> float:
     """``ids`` are this rank's, [tokens, top_k]."""
     ranks = ids // (shape.experts // WORLD)
@@ -117,6 +125,7 @@ def _modelled(shape: MixtureShape, selection: Selection, notes: list[str]) -> li
         each.set_routing(ids, weights)
     with buffer, unlinked:
         contenders = {method: _layer(shape, problem, buffer, method) for method in METHODS}
+        _check_routing(contenders["auto"], num_rows)
         contenders["compute"] = _without_waiting(problem, unlinked, num_rows)
         variants: dict[str, timing.Variant] = {
             name: functools.partial(experts.step, problem, each)
