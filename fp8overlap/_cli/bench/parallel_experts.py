@@ -84,8 +84,8 @@ def _without_waiting(problem: Problem, buffer: UserBuffer, num_rows: int) -> Con
 
 def _check_routing(layer: Contender, num_rows: int) -> None:
     """With other ids than its peers are meant to send, the rank would have less work."""
-    node: Any = layer.forward().grad_fn
-    if not any(each.shape[:1] == (room_for(num_rows),) for each in node.saved_tensors):
+    out: Any = layer.forward()
+    if not any(each.shape[:1] == (room_for(num_rows),) for each in out.grad_fn.saved_tensors):
         raise RuntimeError(f"the simulated rank has not got its {num_rows} rows. Report this.")
 
 
