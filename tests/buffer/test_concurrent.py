@@ -181,5 +181,5 @@ def test_a_short_soak(device):
     with fo.UserBuffer(**options) as first, fo.UserBuffer(**options) as second:
         plan_for_separate_gpus(second)
         core.forget_replays()
-        assert soak.soak([first, second], 1000, seed=2, nccl=dist.group.WORLD) == 0
+        assert soak.soak([first, second], 2500, seed=0, nccl=dist.group.WORLD) == 0
         assert core.replay_counts()["replayed"] >= 20
