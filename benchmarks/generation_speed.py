@@ -23,7 +23,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import fp8overlap as fo
 from fp8overlap.testing import init_ranks
 
-VOCABULARY, BYTES_PER_US = 16032, 3.35e6
+VOCABULARY = 16032
 MODELS: dict[str, dict[str, Any]] = {
     "llama": {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8},
     "qwen3_moe": {
@@ -77,6 +77,12 @@ def call_us(model: Any, variant: str, ids: torch.Tensor, new_tokens: int) -> flo
     return (time.perf_counter() - start) * 1e6
 
 
+def bytes_per_us() -> float:
+    """The memory's nominal rate: 3.35 TB/s on an H100, and 4.8 on an H200."""
+    gpu = torch.cuda.get_device_properties()
+    return float(2 * gpu.memory_clock_rate / 1e3 * gpu.memory_bus_width / 8)
+
+
 def limit_us(model: Any, batch: int, length: float) -> float:
     """For a mixture it counts as many experts as that many tokens choose on average at random."""
     config, num_bytes = model.config, 0.0
@@ -86,7 +92,7 @@ def limit_us(model: Any, batch: int, length: float) -> float:
             share -= (1 - config.num_experts_per_tok / config.num_experts) ** batch
         num_bytes += share * weight.numel() * weight.element_size()
     cached = config.num_hidden_layers * config.num_key_value_heads * config.head_dim * 4
-    return float(num_bytes + batch * length * cached) / BYTES_PER_US
+    return float(num_bytes + batch * length * cached) / bytes_per_us()
 
 
 def compare(models: Mapping[str, Any], ids: torch.Tensor, new_tokens: int, rounds: int) -> None:
