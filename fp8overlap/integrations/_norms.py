@@ -37,13 +37,17 @@ class NormFormula(NamedTuple):
 
 
 class WrittenOutNorm(WrittenOut):
-    """transformers writes its norms as a dozen operations in FP32. This is torch's one kernel."""
+    """transformers writes its norms as a dozen operations in FP32. This runs one or two."""
 
     _form: NormFormula
 
+    def is_unchanged(self) -> bool:
+        """Pruning and parametrisations take the weight out of the table of parameters."""
+        return self._parameters.get("weight") is not None and self._guard.holds(self)
+
     def _written_out(self, *args: Any, **kwargs: Any) -> Any:
         is_torchs = isinstance(self, nn.LayerNorm | nn.RMSNorm)
-        if len(args) == 1 and not kwargs and not is_torchs and self._guard.holds(self):
+        if len(args) == 1 and not kwargs and not is_torchs and self.is_unchanged():
             x, norm = args[0], local_values(self)
             # With mixed types, the result's type is up to the module's own code.
             if x.dtype == norm.weight.dtype and x.shape[-1] == norm.width:  # type: ignore[union-attr]
@@ -84,8 +88,7 @@ def replace_norm(pair: Pair, tokens: tuple[int, ...] = TOKENS) -> bool:
 
 def can_fuse(module: nn.Module) -> bool:
     """Whether a replaced norm is still what it was, and nobody would miss its call."""
-    is_ours = isinstance(module, WrittenOutNorm) and module._guard.holds(module)
-    return is_ours and not is_observed(module)
+    return isinstance(module, WrittenOutNorm) and module.is_unchanged() and not is_observed(module)
 
 
 def fused(module: Any) -> FusedNorm | None:

@@ -100,6 +100,12 @@ def set_forward(module):
     module.forward = lambda x: 2 * x
 
 
+def compute_the_weight(norm):
+    """What pruning does."""
+    weight = norm._parameters.pop("weight").detach()
+    vars(norm)["weight"] = 3 * (weight.to_local() if hasattr(weight, "to_local") else weight)
+
+
 #: Each takes a decoder layer.
 CHANGES = {
     "eps": lambda layer: setattr(layer.input_layernorm, "variance_epsilon", 0.01),
@@ -111,6 +117,7 @@ CHANGES = {
     "mlp's forward": lambda layer: set_forward(layer.mlp),
     "head norm's eps": lambda layer: setattr(layer.self_attn.k_norm, "variance_epsilon", 10.0),
     "head norm's forward": lambda layer: set_forward(layer.self_attn.q_norm),
+    "norm's weight": lambda layer: compute_the_weight(layer.post_attention_layernorm),
     "norm": lambda layer: setattr(layer, "input_layernorm", nn.Identity()),
 }
 
