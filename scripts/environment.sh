@@ -1,6 +1,6 @@
 # shellcheck shell=bash
 # Sourced by the other scripts. `prepare [EXTRA]` finds or makes a Python environment, builds the
-# extension in the checkout, and leaves the interpreter in $python. docs/install.md has the rules.
+# extension in the checkout, and leaves the interpreter in $python. docs/design.md has the rules.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 
