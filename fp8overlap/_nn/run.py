@@ -137,7 +137,8 @@ def run_block(
     # Gathered tokens have travelled in FP8, so their wgrad stays in FP8.
     wide_wgrad = (
         weights[0].recipe.scaling in ("row", "block")
-        and not (down or weights[0].scaling or (sequence_parallel and ranks.world > 1))
+        and down is None
+        and not (weights[0].scaling or (sequence_parallel and ranks.world > 1))
         and is_narrow(
             [tensors[each.weight] for each in STAGE_NAMES["linear", len(weights)].weights]
         )
