@@ -93,7 +93,12 @@ class Sharded(LayerState):
                 f"quantize_weight_: {qualified_name(self)} has a transposed weight, and only an "
                 "nn.Linear's can be stored in FP8. Leave this layer in 16 bits."
             )
-        return super().quantize_weight_()
+        if not self.fp8_weights:
+            dtype = self.weight.dtype
+            super().quantize_weight_()
+            # PEFT gives its adapters the compute_dtype, and save_pretrained looks for the mark.
+            vars(self).update(compute_dtype=dtype, _is_quantized_by_hand=True)
+        return self
 
     def _apply(self, fn: Callable[[torch.Tensor], Any], recurse: bool = True) -> Any:
         super()._apply(fn, recurse)

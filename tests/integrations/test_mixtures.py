@@ -1,6 +1,7 @@
 """transformers' mixtures of experts: sharded, loaded from FP8 checkpoints, and saved again."""
 
 import copy
+import cProfile
 import re
 from unittest import mock
 
@@ -8,11 +9,12 @@ import pytest
 import torch
 import torch.distributed as dist
 from support import families
-from support.operations import relative_error
+from support.operations import relative_error, shared_folder
 from torch import nn
 from torch.distributed.tensor import Shard
 
 import fp8overlap as fo
+from fp8overlap.integrations.huggingface import saving
 
 from .test_dtensor import gradient_errors, whole
 from .test_full_size import BOTH, assert_generates_alike, assert_trains_alike
@@ -61,6 +63,9 @@ def mixture(family, **changes):
                 parameter.transpose(1, 1 + (family == "gpt_oss"))[:, ROUTED] *= 1e-3
             elif re.search(r"(o|down)_proj\.(weight|bias)", name):
                 parameter[ROUTED] *= 1e-3
+        for name, buffer in plain.named_buffers():
+            if name.endswith("e_score_correction_bias"):
+                buffer.uniform_(0, 0.3)
     return plain
 
 
@@ -243,25 +248,34 @@ def test_the_experts_implementation_runs_under_transformers_expert_parallelism(d
 
 
 @pytest.mark.ranks(2)
-def test_the_experts_implementation_takes_transformers_fp8_experts(device):
+@pytest.mark.parametrize("block", [(128, 128), None])
+def test_the_experts_implementation_takes_transformers_fp8_experts(device, block):
     from transformers import FineGrainedFP8Config
     from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
 
     import fp8overlap.integrations.huggingface  # noqa: F401
 
     plain = mixture("qwen3_moe", **WIDE)
-    model = copy.deepcopy(plain)
-    replace_with_fp8_linear(model, quantization_config=FineGrainedFP8Config())
-    model.set_experts_implementation("fp8overlap")
-    state = {}
-    for name, stack in experts_of(plain).state_dict().items():
-        quantized = fo.quantize(stack.flatten(0, 1), "128x128")
-        state[name] = quantized.data.view(stack.shape)
-        state[f"{name}_scale_inv"] = quantized.scale.unflatten(0, (8, -1))
-    experts_of(model).load_state_dict(state, assign=True)
+    experts_of(plain).gate_up_proj.data[:, 256:] *= 3  # This shows whose scale is whose.
     routing = torch.randn(9, 256), *torch.rand(9, 8).topk(2)[::-1]
-    y = experts_of(model).to(device)(*(each.to(device) for each in routing))
+
+    def fp8_experts(block):
+        model, config = copy.deepcopy(plain), FineGrainedFP8Config(weight_block_size=block)
+        replace_with_fp8_linear(model, quantization_config=config)
+        model.set_experts_implementation("fp8overlap")
+        return experts_of(model)
+
+    experts, state = fp8_experts(block), {}
+    for name, stack in experts_of(plain).state_dict().items():
+        scaling, scale = "128x128" if block else "tensor", f"{name}_scale_inv"
+        parts = [fo.quantize(each, scaling) for each in stack.view(-1, 256, 256)]
+        state[name] = torch.stack([each.data for each in parts]).view(stack.shape)
+        state[scale] = torch.stack([each.scale for each in parts]).view_as(getattr(experts, scale))
+    experts.load_state_dict(state, assign=True)
+    y = experts.to(device)(*(each.to(device) for each in routing))
     assert 0.02 < relative_error(y.cpu(), experts_of(plain)(*routing)) < 0.1
+    with pytest.raises(ValueError, match=r"weight_block_size=\(64, 64\)"):
+        fp8_experts((64, 64))(*routing)
 
 
 def write_published(plain, scaling, folder):
@@ -350,27 +364,56 @@ def test_published_checkpoints_stay_in_fp8_and_save_as_they_were(device, family,
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize(
-    ("family", "scaling"),
-    [pytest.param("mixtral", "row", marks=pytest.mark.cpu), ("qwen3_moe", "block")],
+    ("family", "scaling", "hidden"),
+    [
+        pytest.param("mixtral", "row", 64, marks=pytest.mark.cpu),
+        pytest.param("qwen3_moe", "block", 192, marks=pytest.mark.cpu),
+        ("qwen3_moe", "block", 256),
+    ],
 )
-def test_quantize_stores_experts_that_transformers_loads(device, family, scaling):
-    plain = small_outputs(family, **BLOCKS[family] | WIDE if scaling == "block" else {})
+def test_quantize_stores_experts_that_transformers_loads(device, family, scaling, hidden):
+    sizes = BLOCKS[family] | WIDE if scaling == "block" else {}
+    plain = small_outputs(family, **sizes | {"hidden_size": hidden})
     with checkpoint(plain.save_pretrained) as folder:
         model = fo.from_pretrained(folder, quantize=True, recipe=fo.Recipe(scaling))
+        with pytest.raises(ValueError, match="save_original_format is False"):
+            model.save_pretrained(folder / "stacked", save_original_format=False)
+        assert not (folder / "stacked").exists()
         model.save_pretrained(folder / "saved")
         reference, again = dequantised(folder / "saved"), fo.from_pretrained(folder / "saved")
-    for mine, theirs in zip(*(experts_of(m).parameters() for m in (reference, plain)), strict=True):
-        assert 0.01 < relative_error(mine, theirs) < 0.04
+    assert (model.config.quantization_config["quant_method"] == "fp8") == (hidden == 256)
+    for name, weight in plain.named_parameters():
+        if re.search(r"_proj(\.weight)?$", name):
+            assert 0.01 < relative_error(reference.get_parameter(name), weight) < 0.04, name
     assert_runs_in_fp8(model, reference, device)
     assert torch.equal(again(tokens(1, device)).logits, model(tokens(1, device)).logits)
 
 
 @pytest.mark.ranks(2)
-def test_sharded_experts_can_be_stored_in_fp8_later(device):
+def test_weights_that_are_stored_in_fp8_later_run_but_are_not_saved(device):
     plain = small_outputs("mixtral")
     model, _ = converted(plain, device)
-    experts_of(model).quantize_weight_()
+    for name in ("model.layers.1.mlp.experts", "model.layers.0.self_attn.o_proj"):
+        model.get_submodule(name).quantize_weight_()
+        with checkpoint(lambda folder: None) as folder:
+            with pytest.raises(ValueError, match=f"stored {name} in FP8.*quantize=True"):
+                model.save_pretrained(folder)
+            assert not any(folder.iterdir())
     assert_runs_in_fp8(model, plain, device)
+
+
+@pytest.mark.ranks(2)
+def test_lora_trains_over_weights_that_are_stored_in_fp8_later(device):
+    plain = small_outputs("mixtral")
+    model, _ = converted(plain, device)
+    for name in (*(f"self_attn.{each}_proj" for each in "qkvo"), "mlp.experts"):
+        model.model.layers[0].get_submodule(name).quantize_weight_()
+    model = with_lora(model, target_modules=["q_proj", "v_proj", "o_proj"], lora_alpha=1)
+    assert_adapters_train_alike(model, on_plain_peft(model, plain), device, FP8_ERROR)
+    adapted = model.base_model.model.model.layers[1].self_attn.o_proj
+    adapted.base_layer.quantize_weight_()
+    with pytest.raises(NotImplementedError, match="would round the adapter away"):
+        adapted.merge()
 
 
 @pytest.mark.ranks(4)
@@ -392,12 +435,15 @@ FAULTS = {
     f"lacks {UP}\\.": lambda state: state.pop(UP),
     f"lacks {UP}_scale": lambda state: state.pop(f"{UP}_scale"),
     f"{UP}_scale in .* holds a NaN": lambda state: state[f"{UP}_scale"].fill_(torch.nan),
+    f"{UP}_zero_point in .* is not zero": lambda state: state.update(
+        {f"{UP}_zero_point": torch.ones(96, 1)}
+    ),
     f"{UP} in .* must be stored alike": lambda state: state.update({UP: state[UP].float()}),
     r"down_proj .* has shape \[7, 64, 96\]": lambda state: state.pop(
         "model.layers.1.mlp.experts.7.down_proj.weight"
     ),
-    r"scales of \[8, 2, 2\].*blocks that the gate's rows fill": lambda state: state.update(
-        {key: torch.ones(1, 2) for key in state if re.search(r"experts.*_scale", key)}
+    r"scales of \[8, 2, 2\].*blocks that the gate's rows fill. Use the .* 16": lambda state: (
+        state.update({key: torch.ones(1, 2) for key in state if re.search(r"experts.*_scale", key)})
     ),
 }
 
@@ -423,6 +469,57 @@ def test_a_damaged_checkpoint_names_the_expert():
         fo.from_pretrained(folder)
 
 
+@pytest.mark.cpu
+@pytest.mark.ranks(2)
+def test_unknown_tensors_of_an_expert_are_reported():
+    extra = {f"{UP}_scale_2": torch.ones(1), f"{UP}_zero_point": torch.zeros(96, 1)}
+
+    def write(folder):
+        write_published(mixture("qwen3_moe"), "channel", folder)
+        edit_tensors(folder, lambda state: state.update(extra))
+
+    with checkpoint(write) as folder:
+        info = fo.from_pretrained(folder, output_loading_info=True)[1]
+    assert info["unexpected_keys"] == extra.keys()
+
+
+@pytest.mark.cpu
+@pytest.mark.ranks(2)
+def test_llama_4s_fp8_experts_are_refused_as_such():
+    def store_apart(state):
+        for key in [key for key in state if key.endswith("experts.down_proj")]:
+            for index, matrix in enumerate(state.pop(key)):
+                name = key.replace("down_proj", f"{index}.down_proj.weight")
+                state[name] = matrix.T.contiguous().to(torch.float8_e4m3fn)
+                state[f"{name}_scale"] = torch.ones(len(state[name]), 1)
+
+    def write(folder):
+        write_published(families.build("llama4_text"), "channel", folder)
+        edit_tensors(folder, store_apart)
+
+    refusal = pytest.raises(ValueError, match="FP8 experts are not supported for Llama4")
+    with checkpoint(write) as folder, refusal:
+        fo.from_pretrained(folder)
+
+
+@pytest.mark.cpu
+@pytest.mark.ranks(2)
+def test_the_work_of_loading_grows_linearly():
+    """It counts function calls, which a busy machine does not change."""
+
+    def calls(layers, experts):
+        plain = mixture("qwen3_moe", num_hidden_layers=layers, num_local_experts=experts)
+        with checkpoint(lambda folder: write_published(plain, "channel", folder)) as folder:
+            with cProfile.Profile() as profile:
+                fo.from_pretrained(folder)
+            return sum(each.callcount for each in profile.getstats())
+
+    calls(1, 4)  # The first load also imports modules and fills caches.
+    for sizes in ([(1, 4), (3, 4), (9, 4)], [(1, 12), (1, 36), (1, 108)]):
+        small, medium, large = (calls(*size) for size in sizes)
+        assert large - medium < 3.5 * (medium - small)  # It is 3 if linear, and 9 if quadratic.
+
+
 @pytest.mark.ranks(2)
 def test_lora_trains_the_attention_over_frozen_fp8_experts(device):
     plain = small_outputs("deepseek_v3")
@@ -440,3 +537,34 @@ def test_lora_trains_the_attention_over_frozen_fp8_experts(device):
         with_lora(untouched, **on_experts)
     with pytest.raises(NotImplementedError, match="LoRA on the experts"):
         fo.parallelize(with_lora(plain.to(device), **on_experts))
+
+
+@pytest.mark.ranks(2)
+def test_lora_trains_the_shared_experts(device):
+    plain = mixture("glm4_moe")
+    model, _ = converted(plain, device, recipe=BF16, **BOTH)
+    layers = [f"shared_experts.{name}_proj" for name in ("gate", "up", "down")]
+    model = with_lora(model, target_modules=layers, lora_alpha=1)
+    assert_adapters_train_alike(model, on_plain_peft(model, plain), device)
+
+
+@pytest.mark.ranks(2)
+def test_saving_an_adapter_joins_only_the_experts_that_it_trains(device):
+    def joined(model, **options):
+        model = with_lora(model, target_modules=["q_proj"], **options)
+        names = {id(each): name for name, each in model.state_dict(keep_vars=True).items()}
+        with (
+            mock.patch.object(saving, "_whole", wraps=saving._whole) as join,
+            shared_folder() as folder,
+        ):
+            model.save_pretrained(folder)
+        found = (names[id(call.args[0])] for call in join.call_args_list)
+        return {name.partition("layers.")[2] for name in found if re.search("experts|scale", name)}
+
+    plain = mixture("qwen3_moe")
+    with checkpoint(lambda folder: write_published(plain, "channel", folder)) as folder:
+        assert not joined(fo.from_pretrained(folder))
+    assert not joined(converted(plain, device, plan={"*.o_proj": "rowwise_rep"})[0])
+    trained = joined(converted(plain, device)[0], modules_to_save=["1.mlp.experts"])
+    owner = "1.mlp.experts.modules_to_save.default"
+    assert trained == {f"{owner}.gate_up_proj", f"{owner}.down_proj"}

@@ -17,7 +17,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Replicate, Shard
 
-from ..._executor.types import WIDE_DTYPES
+from ..._executor.types import FP8_DTYPES, WIDE_DTYPES
 from ..._nn import dtensors, guards, peers
 from ..._nn.experts import quantize_stacks
 from ..._nn.grouped_run import grouped_linear, run_experts
@@ -27,6 +27,7 @@ from ..._nn.run import Site, Weight
 from ..._nn.sharded import ShardedState
 from ..._ops.quantized import QuantizedTensor
 from ..._schedule.expert_steps import MAX_EXPERTS
+from ..._schedule.memory import BLOCK, scale_shape
 from ..._torch import mesh_on
 from .._classes import extend, qualified_name
 from .._collectives import chunk_sizes, sum_gradients, sum_values
@@ -65,13 +66,42 @@ def _run_plain_module(
     tokens, weights = (hidden_states, top_k_index, top_k_weights), []
     recipe = _recipe_for(module, DEFAULT_RECIPE, top_k_index)
     for name in weight_names(module):
+        data = getattr(module, name)
         scale = getattr(module, f"{name}_scale_inv", None)  # transformers' FP8Experts have these.
-        scaling, scale = ("", None) if scale is None else ("128x128", scale.detach().float())
-        weights.append(Weight(getattr(module, name), None, recipe, scaling=scaling, scale=scale))
+        if scale is None:
+            weights.append(Weight(data, None, recipe))
+        else:
+            scaling = _scaling_of(module.block_size, data, scale)
+            weights.append(_fp8_weight(data, scale.detach().float(), scaling, recipe))
     if activation := fused_activation(module):
         site = Site('experts_implementation="fp8overlap"', peers.ALONE)
         return run_experts(site, tokens, weights, recipe, activation).to(hidden_states.dtype)
     return _run_unfused(module, tokens, weights, 0)
+
+
+def _scaling_of(block: Sequence[int] | None, data: torch.Tensor, scale: torch.Tensor) -> str:
+    """How a weight of transformers' FP8Experts is scaled. ``block`` is their ``block_size``."""
+    if data.dtype in FP8_DTYPES:
+        if block is None:
+            return "row"
+        if [*block] == [BLOCK, BLOCK] and scale.shape[1:] == scale_shape(
+            "128x128", *data.shape[1:]
+        ):
+            return "128x128"
+    raise ValueError(
+        f'experts_implementation="fp8overlap": the experts have weight_block_size={block}, with '
+        f"{data.dtype} weights of shape {list(data.shape)} and scales of {list(scale.shape)}. They "
+        "must be FP8, with a scale for each matrix or for each 128x128 block. Choose another "
+        "experts_implementation."
+    )
+
+
+def _fp8_weight(data: torch.Tensor, scale: torch.Tensor, scaling: str, recipe: Recipe) -> Weight:
+    """Under "row", the gate, the up and the down projection may each have just one scale."""
+    scale = scale.view(*scale.shape, 1, 1).flatten(2) if scale.dim() < 3 else scale
+    if scaling == "row" and scale.shape[1] != data.shape[1]:
+        scale = scale.repeat_interleave(data.shape[1] // scale.shape[1], 1)
+    return Weight(data, None, recipe, scaling=scaling, scale=scale)
 
 
 def is_experts(module: nn.Module) -> bool:
@@ -140,12 +170,7 @@ class ShardedExperts(ShardedState):
         data, form = dtensors.read(self, name, self.ranks, True), self.fp8_weights.get(name)
         if form is None:
             return Weight(data, None, recipe)
-        scale = dtensors.local(self._buffers[form.scale])
-        scale = scale.view(*scale.shape, 1, 1).flatten(2) if scale.dim() < 3 else scale
-        if form.scaling == "row" and scale.shape[1] != data.shape[1]:
-            # The gate, the up and the down projection each have one scale.
-            scale = scale.repeat_interleave(data.shape[1] // scale.shape[1], 1)
-        return Weight(data, None, recipe, scaling=form.scaling, scale=scale)
+        return _fp8_weight(data, dtensors.local(self._buffers[form.scale]), form.scaling, recipe)
 
     def quantize_weight_(self) -> ShardedExperts:
         if self.is_transposed:
@@ -153,7 +178,9 @@ class ShardedExperts(ShardedState):
                 f"quantize_weight_: {type(self).__name__} has transposed weights, which cannot be "
                 "stored in FP8. Leave these experts in 16 bits."
             )
-        quantize_stacks(self, weight_names(self), self.recipe)
+        if not self.fp8_weights:
+            quantize_stacks(self, weight_names(self), self.recipe)
+            self._is_quantized_by_hand = True  # save_pretrained refuses such weights.
         return self
 
     def _apply(self, fn: Callable[[torch.Tensor], Any], recurse: bool = True) -> Any:

@@ -24,8 +24,10 @@ from transformers.core_model_loading import (
 )
 from transformers.modeling_utils import load_state_dict, str_to_torch_dtype
 
+from ..._executor.types import FP8_DTYPES
 from . import stacks
-from .formats import Entry
+from .formats import USE_16_BITS, Entry, takes_fp8
+from .regions import parent_of
 
 # For a config without a dtype, transformers looks up every tensor's type, and it lacks this one.
 str_to_torch_dtype.setdefault("F8_E8M0", torch.float8_e8m0fnu)
@@ -129,9 +131,22 @@ def check_complete(model: Any, entries: Mapping[str, Entry]) -> None:
         if id(tensor) not in stored and not any(re.search(each, key) for each in computed)
     ]
     if missing:
+        _check_fp8_experts(model, [key for key in missing if state[key].dim() == 3], entries)
         more = f" and {len(missing) - 3} more tensors" if len(missing) > 3 else ""
         raise ValueError(
             f"The checkpoint lacks {', '.join(missing[:3])}{more}, which {type(model).__name__} "
             "needs. To start those from random values, load the model with transformers and call "
             "parallelize."
         )
+
+
+def _check_fp8_experts(model: Any, lacking: Sequence[str], entries: Mapping[str, Entry]) -> None:
+    """Llama 4's FP8 checkpoints seem to lack these stacks, since they store each expert apart."""
+    if all(takes_fp8(model.get_submodule(parent_of(key))) for key in lacking):
+        return
+    for key, entry in entries.items():
+        if entry.tensor.dtype in FP8_DTYPES and re.search(r"\.experts\.\d+\.", key):
+            raise ValueError(
+                f"from_pretrained: {entry} is FP8, and FP8 experts are not supported for "
+                f"{type(model).__name__}. {USE_16_BITS}."
+            )

@@ -31,6 +31,8 @@ _INPUT_SCALES = ("input_scale", "activation_scale")
 SCALES = _WEIGHT_SCALES + _INPUT_SCALES
 #: Matches the scales of a quantised key-value cache. The cache stays in 16 bits here.
 CACHE_SCALES = r"\.(k|v|kv)_scale$"
+#: transformers is no remedy for an FP8 checkpoint: it cannot dequantise a partial block.
+USE_16_BITS = "Use the model's 16-bit checkpoint"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,11 +81,13 @@ def scale_keys(model: nn.Module) -> Iterator[str]:
 
 def check_config(quantization: Mapping[str, Any]) -> None:
     if flaw := _why_not_served(quantization):
+        other = "have transformers dequantise this one and call parallelize"
+        other = "the model's 16-bit one" if quantization.get("quant_method") == "fp8" else other
         raise ValueError(
             f"from_pretrained: the checkpoint's quantization_config has {flaw}. Only 16- and "
             "32-bit weights are served, and FP8 ones with scales by tensor, by channel or by "
             "128x128 block (quant_method 'fp8' or 'compressed-tensors'). Use such a checkpoint, "
-            "or have transformers dequantise this one and call parallelize."
+            f"or {other}."
         )
 
 
@@ -146,6 +150,12 @@ def fp8_weights(model: nn.Module, entries: Mapping[str, Entry]) -> dict[str, Fp8
         weights[key] = Fp8Weight(
             weight.tensor.dtype, scaling, scale, scales.tensor.shape, input_scale, input_shape
         )
+    for key in sorted(key for key in extra_keys if key.endswith("weight_zero_point")):
+        if weights and entries[key].tensor.float().any():
+            raise ValueError(
+                f"from_pretrained: {entries[key]} is not zero, and FP8 weights are served only "
+                f"without zero points. {USE_16_BITS}, or quantise it symmetrically."
+            )
     return weights
 
 
@@ -167,8 +177,7 @@ def _check_weight(weight: Entry, owner: nn.Module, has_scales: bool) -> None:
         raise ValueError(
             f"from_pretrained: {weight} is {dtype}{' and has scales' * has_scales}. Only the "
             "weights of nn.Linear layers, and of experts that are stored like those, may be "
-            "quantised, and only to FP8. Have transformers dequantise the checkpoint, and call "
-            "parallelize."
+            f"quantised, and only to FP8. {USE_16_BITS}."
         )
     if not has_scales:
         raise ValueError(
@@ -232,8 +241,8 @@ def _scaling_of_experts(
     if not (are_blocks or are_rows):
         raise ValueError(
             f"from_pretrained: {', and '.join(found)}. An expert's matrices must all be FP8, with "
-            "scales by tensor, by channel, or by 128x128 blocks that the gate's rows fill. Have "
-            "transformers dequantise the checkpoint, and call parallelize."
+            "scales by tensor, by channel, or by 128x128 blocks that the gate's rows fill. "
+            f"{USE_16_BITS}."
         )
     return "128x128" if are_blocks else "row"
 

@@ -142,8 +142,9 @@ def _check_kind(wrapper: nn.Module) -> None:
         raise NotImplementedError(
             "parallelize: LoRA on the experts of a mixture, or on its router, cannot be sharded. "
             "PEFT adds it for target_parameters, and in a mixture also for the target_modules "
-            '"all-linear", "gate_proj", "up_proj" and "down_proj". Name only the attention\'s '
-            'layers, as in target_modules=["q_proj", "v_proj", "o_proj"].'
+            '"all-linear", "gate_proj", "up_proj" and "down_proj", and for a regular expression '
+            "that matches any layer with such a name. List only the attention's layers and the "
+            'shared experts\', as in target_modules=["q_proj", "shared_experts.up_proj"].'
         )
     if qualified_name(wrapper) not in (*_LORA_LAYERS, _TRAINED_COPIES):
         _refuse(wrapper)
@@ -165,14 +166,20 @@ def _adopt(wrapper: nn.Module, base: nn.Module) -> None:
         wrap_method(wrapper, "update", _add_copy, wrapper)
         return
     wrap_method(wrapper, "update_layer", _add_adapter, wrapper)
-    if isinstance(base, Sharded) and base.fp8 is not None:
-        wrap_method(wrapper, "merge", _refuse_to_merge)
+    if isinstance(base, Sharded):
+        wrap_method(wrapper, "merge", _merge, base)
+
+
+def _merge(merge: Callable[..., None], base: Sharded, /, *args: Any, **kwargs: Any) -> None:
+    if base.fp8 is not None:
+        _refuse_to_merge()
+    merge(*args, **kwargs)
 
 
 def _refuse_to_merge(*_: object, **options: object) -> NoReturn:
     raise NotImplementedError(
         "merge: the base layer's weight is FP8, which would round the adapter away. Keep the "
-        "adapter apart, or merge it into a dequantised model with plain PEFT."
+        "adapter apart, or merge it into the 16-bit model with plain PEFT."
     )
 
 

@@ -37,8 +37,7 @@ def prepare(model: nn.Module, stacked: Collection[str]) -> dict[str, Fp8Weight]:
         if isinstance(layer, ShardedExperts):
             keys = {f"{name}.{last}" for last in weight_names(layer)}
             if formats.takes_fp8(layer) and keys.issubset(stacked):
-                fills_blocks = layer.down_proj.shape[2] % BLOCK == 0
-                scalings |= dict.fromkeys(sorted(keys), scaling if fills_blocks else "row")
+                scalings |= dict.fromkeys(sorted(keys), scaling)
         elif formats.takes_fp8(layer):
             scalings[f"{name}.weight"] = scaling
         else:
@@ -47,7 +46,11 @@ def prepare(model: nn.Module, stacked: Collection[str]) -> dict[str, Fp8Weight]:
                 "FP8 checkpoints have a format only for nn.Linear. Leave the option out."
             )
     # transformers reads experts with block scales only in DeepSeek's format, which has no others.
-    is_deepseek = {*scalings.values()} == {"128x128"} and any(key in stacked for key in scalings)
+    # It divides such a weight evenly among its scales, and so would misread a partial block.
+    is_deepseek = any(key in stacked for key in scalings) and all(
+        scaling == "128x128" and not any(n % BLOCK for n in model.get_parameter(key).shape[-2:])
+        for key, scaling in scalings.items()
+    )
     scale, weights = "weight_scale_inv" if is_deepseek else "weight_scale", {}
     for key, scaling in scalings.items():
         name, _, last = key.rpartition(".")

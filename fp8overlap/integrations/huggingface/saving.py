@@ -19,10 +19,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from ..._nn.dtensors import device_for, with_local
+from ..._nn.sharded import ShardedState
 from ..._torch import local_of, local_part
 from .._classes import is_from
 from .._linear import Sharded
 from .._wrapping import wrap_method
+from .experts import is_experts
 
 #: Whole tensors in host memory, by the ``id`` of their DTensors. Tied weights thus stay one tensor.
 Joined = dict[int, torch.Tensor]
@@ -61,6 +63,7 @@ def _save_pretrained(
     mesh = widest_mesh(mesh, tensors)
     if not _sum_over(mesh, bool(options.pop("is_main_process", True)), tensors):
         return
+    _check_fp8_weights(model, state, options.get("save_original_format", True))
 
     def write(joined: Joined) -> None:
         save(**options, state_dict={name: joined[id(each)] for name, each in state.items()})
@@ -76,12 +79,36 @@ def _save_pretrained(
 
 def _without_base_layers(model: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
     """PEFT picks the adapters from a state dict. The frozen layers need not be joined for that."""
-    frozen = {
-        f"{name}.weight"
-        for name, module in model.named_modules()
-        if isinstance(module, Sharded) and not re.search(r"\.(lora_[AB]|modules_to_save)\.", name)
-    }
+    frozen: set[str] = set()
+    for name, module in model.named_modules():
+        if re.search(r"\.(lora_[AB]|modules_to_save)\.", name):
+            continue
+        # Experts are stacks of matrices, whether they are sharded or not. PEFT may want the biases.
+        own = [key for key, each in module.named_parameters(recurse=False) if each.dim() > 2]
+        own += ["weight"] if isinstance(module, Sharded) else []
+        own += [*module._buffers] if isinstance(module, ShardedState) else []
+        frozen.update(f"{name}.{key}" for key in own)
     return {name: tensor for name, tensor in state.items() if name not in frozen}
+
+
+def _check_fp8_weights(model: nn.Module, keys: Collection[str], splits_experts: bool) -> None:
+    """Refuses FP8 weights that transformers would load without their scales."""
+    for name, module in model.named_modules():
+        weights = module.fp8_weights if isinstance(module, ShardedState) else ()
+        if not any(f"{name}.{weight}" in keys for weight in weights):
+            continue
+        if vars(module).get("_is_quantized_by_hand"):
+            raise ValueError(
+                f"save_pretrained: quantize_weight_() has stored {name} in FP8, in a form that "
+                "transformers would load without its scales. Save the model before that call, and "
+                "get an FP8 checkpoint from fp8overlap.from_pretrained(folder, quantize=True). To "
+                "save the model as it is now, use torch.distributed.checkpoint."
+            )
+        if is_experts(module) and not splits_experts:
+            raise ValueError(
+                f"save_pretrained: save_original_format is False, but {name} is FP8, and "
+                "transformers would load such experts without their scales. Leave the option out."
+            )
 
 
 def widest_mesh(mesh: DeviceMesh, tensors: Iterable[torch.Tensor]) -> DeviceMesh:

@@ -69,7 +69,8 @@ def for_scales(conversions: Iterable[Any], keys: Iterable[str]) -> list[Any]:
 
 def source_patterns(conversions: Iterable[Any]) -> list[str]:
     """Regular expressions for the names of the tensors that these conversions take."""
-    return [name.replace("*.", r".*\.") for each in conversions for name in each.source_patterns]
+    names = (name for each in conversions for name in each.source_patterns)
+    return [name.replace("*.", r".*\.") + "$" for name in names]
 
 
 def stack(key: str, parts: Sequence[Sequence[str]], entries: Mapping[str, Entry]) -> Entry:
