@@ -15,7 +15,7 @@ import operator
 import pkgutil
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -115,6 +115,36 @@ def allocator(gpu: int | None) -> Allocator:
     if gpu is None:
         return _on_cpu  # type: ignore[no-any-return]
     return _on_gpu if gpu == _current_gpu() else _public_allocator(f"cuda:{gpu}")
+
+
+class Pool:
+    """A CUDA graph's memory. Once it is released, ``torch.cuda.empty_cache()`` frees it.
+
+    Dropping a ``torch.cuda.MemPool`` aborts the process if any other pool is in use just then.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._key, self._exists = (device.index, torch.cuda.graph_pool_handle()), False
+
+    @contextlib.contextmanager
+    def allocating(self) -> Iterator[None]:
+        """This thread's allocations come from the pool. Use it once."""
+        torch._C._cuda_beginAllocateCurrentThreadToPool(*self._key)
+        self._exists = True
+        try:
+            yield
+        finally:
+            torch._C._cuda_endAllocateToPool(*self._key)
+
+    def release(self) -> None:
+        if self._exists:
+            torch._C._cuda_releasePool(*self._key)
+
+
+def wrap_device_syncs(wrapper: Callable[..., Any]) -> None:
+    """Has torch's functions that synchronize a whole device call ``wrapper(own, ...)``."""
+    for name in ("_cuda_synchronize", "_accelerator_synchronizeDevice"):
+        setattr(torch._C, name, functools.partial(wrapper, getattr(torch._C, name)))
 
 
 def _public_alias(base: torch.Tensor, sizes: Any, strides: Any, offset: int) -> torch.Tensor:

@@ -111,6 +111,9 @@ class GroupBuffer(UserBuffer):
             finally:
                 self._tally.count_error()
 
+    def _has_failed(self) -> bool:
+        return self._tally.just_raised or super()._has_failed()
+
     def _begin_call(self, name: str) -> Transport:
         if self._tally.just_raised or self._tally.is_behind() or not self._is_open():
             self._recover(name)

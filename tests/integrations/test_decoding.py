@@ -1,18 +1,20 @@
 """``generate`` replays its steps where that is right, and runs them eagerly everywhere else."""
 
 import copy
+import threading
+import time
 import types
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-from support.graphs import replays
+from support.graphs import in_recordings, replays
 from support.operations import relative_error
 from torch import nn
 
 import fp8overlap as fo
-from fp8overlap.integrations.huggingface import decoding
+from fp8overlap.integrations.huggingface import decoding, graphs
 
 from .test_huggingface import BF16, VOCABULARY, converted, tiny
 from .test_lora import with_lora
@@ -207,10 +209,9 @@ def test_a_step_that_waits_for_the_gpu_runs_eagerly_and_spoils_nothing(device):
     assert_right(result, plain)
 
 
-@pytest.mark.gpu
-@pytest.mark.ranks(1, 2)
+@pytest.mark.ranks(2, gpu_only=[1])
 def test_fp8_weights_and_a_sharded_vocabulary_are_replayed(device, world):
-    model, _ = converted(attentive(), device, shard_vocab=True)
+    model, _ = converted(attentive(num_hidden_layers=1), device, shard_vocab=True)
     for layer in model.modules():
         getattr(layer, "quantize_weight_", lambda: None)()
     (result, count), (eager, _) = (
@@ -219,7 +220,7 @@ def test_fp8_weights_and_a_sharded_vocabulary_are_replayed(device, world):
     )
     assert count == NEW - 2 and torch.equal(logits_of(result), logits_of(eager))
     # No graph is left, so the buffer can be freed with its group.
-    assert world == 1 or not fo.shared_buffer()._transport.link.captured
+    assert world == 1 or device.type == "cpu" or not fo.shared_buffer()._transport.link.captured
 
 
 @pytest.mark.ranks(2)
@@ -278,3 +279,103 @@ def test_the_loop_runs_ahead_only_if_no_rank_could_see_it(device):
     streamer = TextIteratorStreamer(spelling, skip_prompt=True)
     assert run(streamer=streamer) == last + 1
     assert [*map(int, "".join(streamer).split())] == tokens[: last + 1]
+
+
+@pytest.mark.ranks(2)
+def test_a_failure_during_a_recording_is_raised(device):
+    model, _ = converted(attentive(num_hidden_layers=1), device, recipe=BF16)
+
+    def fail(step):
+        fo.shared_buffer()._transport.fail("a call", RuntimeError("on purpose"))
+        return step()
+
+    def meet(ids, scores):
+        scores.cpu()
+        dist.barrier()
+        return scores
+
+    with in_recordings(device, fail), pytest.raises(fo.PeerError, match="on purpose"):
+        generated(model, device, logits_processor=[meet])
+    assert generated(model, device)[1] == NEW - 1
+
+
+@pytest.mark.ranks(2)
+def test_one_rank_ends_the_replays_of_all(device):
+    plain = attentive(num_hidden_layers=1)
+    model, _ = converted(plain, device, recipe=BF16)
+
+    def refuse(step):
+        outputs = step()
+        if dist.get_rank():
+            raise RuntimeError("it cannot be recorded here")
+        return outputs
+
+    with in_recordings(device, refuse):
+        result, count = generated(model, device)
+    assert count == 0
+    assert_right(result, plain)
+
+    def add_a_hook(ids, scores):
+        if ids.shape[1] == IDS.shape[1] + 2:
+            model.model.norm.register_forward_hook(lambda *_: None)
+        return scores
+
+    result, count = generated(
+        model, device, logits_processor=[add_a_hook] if dist.get_rank() else None
+    )
+    assert count == 2
+    assert_right(result, plain)
+
+
+@pytest.mark.ranks(1)
+def test_a_sliding_window_bounds_the_cache_after_a_long_prompt(device):
+    model, _ = converted(attentive("mistral", sliding_window=4, num_hidden_layers=1), device)
+    ids = IDS[:1].repeat(1, 20).to(device)
+    options = {"attention_mask": None, "max_new_tokens": 999, "stopping_criteria": [stop_at(126)]}
+    keys = cache_of(generated(model, device, input_ids=ids, **options)[0]).layers[0].keys
+    assert keys.shape[2] == 3 and keys.untyped_storage().nbytes() == 2 * keys.nbytes
+
+
+def test_a_synchronization_waits_for_another_threads_recording():
+    turns, events = graphs.Turns(), []
+    other = threading.Thread(target=turns.between_recordings, args=(events.append, "other"))
+    with turns.recording():
+        other.start()
+        time.sleep(0.05)
+        turns.between_recordings(events.append, "own")
+    other.join(10)
+    assert events == ["own", "other"]
+
+
+@pytest.mark.gpu
+@pytest.mark.ranks(1)
+def test_another_thread_may_synchronize_the_device_during_a_recording(device):
+    model, _ = converted(attentive(num_hidden_layers=1), device, recipe=BF16)
+    done, threads = [], []
+
+    def start(step):
+        for synchronize in (torch.cuda.synchronize, torch.accelerator.synchronize):
+            threads.append(threading.Thread(target=lambda f=synchronize: done.append(f())))
+            threads[-1].start()
+        time.sleep(0.05)
+        return step()
+
+    with in_recordings(device, start):
+        assert generated(model, device)[1] == NEW - 2
+    for thread in threads:
+        thread.join(10)
+    assert len(done) == len(threads) > 0
+
+
+@pytest.mark.gpu
+@pytest.mark.ranks(1)
+def test_the_graphs_memory_is_bounded_and_can_be_freed(device):
+    model, _ = converted(attentive(num_hidden_layers=1), device, recipe=BF16)
+    generated(model, device)
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    for _ in range(15):
+        generated(model, device)
+        assert torch.cuda.memory_reserved() < before + (400 << 20)
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() <= before + (4 << 20)

@@ -30,10 +30,8 @@ class CpuGraph(TorchDispatchMode):
 
     def record(self, function):
         self.calls = []
-        with contextlib.suppress(RuntimeError), self:
+        with self:
             self.result = function()
-            return True
-        return False
 
     def replay(self):
         for operator, args, kwargs, recorded in self.calls:
@@ -41,6 +39,8 @@ class CpuGraph(TorchDispatchMode):
             for old, new in zip(tree_leaves(recorded), results, strict=True):
                 if isinstance(new, torch.ScriptObject):
                     torch.distributed.Work.unbox(new).wait()
+                elif operator.namespace == "_c10d_functional":
+                    old.copy_(torch.ops._c10d_functional.wait_tensor(new))
                 elif isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
                     old.copy_(new)
         return self.result
@@ -59,3 +59,12 @@ def replays(device):
         mock.patch.object(graphs, "borrow", lambda device: borrow(device) or CpuGraph()),
     ):
         yield seen
+
+
+def in_recordings(device, wrapper):
+    """A patch by which each recording calls ``wrapper(step)`` in place of the step."""
+    kind = graphs.Graph if device.type == "cuda" else CpuGraph
+    record = kind.record
+    return mock.patch.object(
+        kind, "record", lambda graph, step: record(graph, lambda: wrapper(step))
+    )

@@ -101,12 +101,13 @@ def decoding_steps_trusted(model: nn.Module) -> Iterator[None]:
         entry.is_generating = before
 
 
-def are_alike(answer: bool, ranks: peers.Peers, device: torch.device) -> bool:
-    """Whether all ranks give the same answer."""
+def on_any_rank(answers: Sequence[bool], ranks: peers.Peers, device: torch.device) -> list[bool]:
+    """For each of up to eight questions, whether any rank's answer is yes."""
     if ranks.world == 1:
-        return True
-    answers = _gather(torch.full((1,), answer, dtype=torch.uint8, device=device), ranks)
-    return bool((answers == answer).all())
+        return list(answers)
+    bits = sum(answer << index for index, answer in enumerate(answers))
+    rows = _gather(torch.full((1,), bits, dtype=torch.uint8, device=device), ranks).tolist()
+    return [any(row[0] >> index & 1 for row in rows) for index in range(len(answers))]
 
 
 def check_generated(tokens: torch.Tensor, ranks: peers.Peers) -> None:

@@ -24,6 +24,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from ... import _migrations, _torch
 from ..._buffer.registry import buffer_of
+from ..._errors import PeerError
 from ..._nn import peers
 from .._wrapping import wrap_forward, wrap_method
 from . import batches, graphs, replayable
@@ -35,6 +36,7 @@ _log = logging.getLogger("fp8overlap")
 
 #: A cache grows by a quarter, and by at least this many tokens.
 _LEAST_ROOM = 256
+_ANOTHER_RANK = "another rank does"
 _CONSTANTS = (bool, int, float, str, type(None))
 #: Beam search reorders the cache in every step, and assisted generation crops it.
 _MODES = ("greedy_search", "sample")
@@ -132,7 +134,7 @@ class _Decoder:
         self._is_watched = has_callbacks or bool(model._forward_hooks or model._forward_pre_hooks)
         #: The cache that transformers' loop passes on. None if its calls are left alone.
         self._cache: Any = None
-        self._max_length, self._extra_outputs = 0, False
+        self._device, self._max_length, self._extra_outputs = torch.device("cpu"), 0, False
         self._may_record = self._is_approved = self._is_recorded = False
         self._step: FixedStep | None = None
         self._snapshot: replayable.Snapshot | None = None
@@ -167,33 +169,51 @@ class _Decoder:
         if graph:
             graph.give_back()
 
+    def _on_any_rank(self, *answers: bool) -> list[bool]:
+        """The ranks decide everything together, since NCCL needs all to replay a step, or none."""
+        return batches.on_any_rank(answers, self._ranks, self._device)
+
+    def _has_failed(self) -> bool:
+        return self._ranks.world > 1 and buffer_of(self._ranks.name, self._device)._has_failed()
+
     def defers(self, cache: Any, is_returned: bool, device: torch.device) -> bool:
         """Whether the loop may run one step too many. Nobody must be able to see that step."""
         if cache is None or cache is not self._cache:
             return False
+        self._device = device
         may = self._may_record and not (is_returned or self._is_watched or self._obstacle())
-        self._is_approved = batches.are_alike(may, self._ranks, device) and may
+        self._is_approved = self._on_any_rank(not may) == [False]
         return self._is_approved
 
     def takes(self, kwargs: dict[str, Any]) -> bool:
         """Whether this call is a step that ``step`` can run."""
         if self._cache is None or not self._adds_one_token(kwargs):
             return False
-        device, reason = kwargs["input_ids"].device, ""
-        if not self._is_approved:
-            reason, self._is_approved = self._obstacle(), True
-            # NCCL needs all ranks to record a collective, or none.
-            if not batches.are_alike(self._may_record and not reason, self._ranks, device):
-                reason = reason or "another rank does"
-        elif self._ranks.world > 1 and buffer_of(self._ranks.name, device)._has_failed():
-            reason = "the ranks' buffer has failed"  # The layers' own calls say why.
-        elif self._step and not self._step.fits(kwargs):
+        self._device = kwargs["input_ids"].device
+        if reason := self._change(kwargs) if self._is_approved else self._approve():
+            self.stop(reason)
+        return not reason
+
+    def _approve(self) -> str:
+        """Before the first step. Returns why no step can be taken, or nothing."""
+        reason, self._is_approved = self._obstacle(), True
+        answers = self._on_any_rank(bool(reason), not self._may_record, self._is_watched)
+        is_refused, self._may_record, self._is_watched = answers[0], not answers[1], answers[2]
+        return reason or _ANOTHER_RANK * is_refused
+
+    def _change(self, kwargs: dict[str, Any]) -> str:
+        """What has happened since the last step that ends the replays, or nothing."""
+        if self._has_failed():
+            return "the ranks' buffer has failed"  # The layers' own calls say why.
+        reason = ""
+        if self._step and not self._step.fits(kwargs):
             reason = "the cache or the model's arguments were changed between two steps"
         elif self._snapshot and not self._snapshot.holds():
             reason = "the model was changed between two steps"
-        if reason:
-            self.stop(reason)
-        return not reason
+        # Only the user's code can make the ranks differ.
+        if self._graph and self._is_watched and self._on_any_rank(bool(reason))[0]:
+            return reason or _ANOTHER_RANK
+        return reason
 
     def _adds_one_token(self, kwargs: dict[str, Any]) -> bool:
         length, has_cache = self._cache.get_seq_length(), False
@@ -232,16 +252,31 @@ class _Decoder:
         return self._step.finish(self._replay(run))
 
     def _room(self) -> int:
+        """A layer with a sliding window holds fewer tokens than it has seen."""
         length = self._cache.get_seq_length()
-        room = max(_LEAST_ROOM, length // 4)
+        room = max(_LEAST_ROOM, min(layer.keys.shape[2] for layer in self._cache.layers) // 4)
         return int(min(room, self._max_length - length) if length < self._max_length else room)
 
     def _replay(self, run: Callable[[], Any]) -> Any:
         if self._graph and not self._is_recorded:
-            self._is_recorded = self._graph.record(run)
-            if not self._is_recorded:
-                self._drop_graph()
+            self._record(self._graph, run)
         return self._graph.replay() if self._graph else run()
+
+    def _record(self, graph: graphs.Graph, run: Callable[[], Any]) -> None:
+        reason = ""
+        torch.clear_autocast_cache()  # The graph must make its own casts, which it keeps alive.
+        try:
+            graph.record(run)
+        except RuntimeError as error:
+            if isinstance(error, PeerError) or self._has_failed():
+                raise
+            reason = f"its step cannot be recorded: {error}"
+        finally:
+            torch.clear_autocast_cache()  # Those casts have not run yet.
+        self._is_recorded = self._on_any_rank(bool(reason)) == [False]
+        if not self._is_recorded:
+            _log.info("generate decodes eagerly, since %s.", reason or _ANOTHER_RANK)
+            self._drop_graph()
 
     def _first_step(self, run: Callable[[], Any], ids: torch.Tensor) -> Any:
         """A new batch size runs eagerly once, since a recording cannot tune the GEMMs.
