@@ -61,7 +61,8 @@ def test_the_second_gather_needs_its_own_scales():
 
 
 @pytest.mark.cpu
-def test_scopes_reuse_scratch_and_wait_for_its_readers():
+def test_scopes_reuse_scratch_and_wait_for_its_readers(monkeypatch):
+    monkeypatch.setattr("fp8overlap._schedule.builder._PACKED_BYTES", 1 << 40)  # Only scopes.
     scoped, flat = (plan(Chain(rows=4096, features=1024, scoped=s), 3) for s in (True, False))
     # Without scopes, each scatter's partial sums take 24 MiB of their own.
     assert scoped[0].schedule.scratch_bytes < flat[0].schedule.scratch_bytes - (24 << 20)
