@@ -2,6 +2,7 @@
 
 import copy
 import cProfile
+import importlib.metadata
 import re
 from unittest import mock
 
@@ -530,6 +531,10 @@ def test_lora_trains_the_attention_over_frozen_fp8_experts(device):
             type(plain).from_pretrained(folder / "exact"),
         )
         untouched = fo.from_pretrained(folder)
+    if importlib.metadata.version("peft").startswith("0.21."):  # It adds the routed experts.
+        with pytest.raises(NotImplementedError, match="LoRA on the experts"):
+            with_lora(model, target_modules=layers)
+        return
     model = with_lora(model, target_modules=layers, lora_alpha=1)
     assert_adapters_train_alike(model, on_plain_peft(model, reference), device, FP8_ERROR)
     on_experts = {"target_modules": [], "target_parameters": ["experts.down_proj"]}
@@ -544,6 +549,10 @@ def test_lora_trains_the_shared_experts(device):
     plain = mixture("glm4_moe")
     model, _ = converted(plain, device, recipe=BF16, **BOTH)
     layers = [f"shared_experts.{name}_proj" for name in ("gate", "up", "down")]
+    if importlib.metadata.version("peft").startswith("0.21."):  # It adds the routed experts.
+        with pytest.raises(NotImplementedError, match="LoRA on the experts"):
+            with_lora(model, target_modules=layers)
+        return
     model = with_lora(model, target_modules=layers, lora_alpha=1)
     assert_adapters_train_alike(model, on_plain_peft(model, plain), device)
 

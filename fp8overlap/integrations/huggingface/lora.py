@@ -143,8 +143,8 @@ def _check_kind(wrapper: nn.Module) -> None:
             "parallelize: LoRA on the experts of a mixture, or on its router, cannot be sharded. "
             "PEFT adds it for target_parameters, and in a mixture also for the target_modules "
             '"all-linear", "gate_proj", "up_proj" and "down_proj", and for a regular expression '
-            "that matches any layer with such a name. List only the attention's layers and the "
-            'shared experts\', as in target_modules=["q_proj", "shared_experts.up_proj"].'
+            "that matches any layer with such a name. List only the attention's layers, and from "
+            'PEFT 0.22 on the shared experts\', as in ["q_proj", "shared_experts.up_proj"].'
         )
     if qualified_name(wrapper) not in (*_LORA_LAYERS, _TRAINED_COPIES):
         _refuse(wrapper)
