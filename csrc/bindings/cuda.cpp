@@ -3,8 +3,8 @@
 #include "cuda/driver.h"
 #include "cuda/link.h"
 #include "cuda/memory.h"
-#include "cuda/replays.h"
 #include "cuda/recorder.h"
+#include "cuda/replays.h"
 #include "cuda/tuning.h"
 #include "host/text.h"
 
@@ -88,7 +88,12 @@ void bind_cuda(py::module_& module) {
           "stream", [](const Recorder& self) { return reinterpret_cast<uintptr_t>(self.stream()); })
       .def("begin", &Recorder::begin)
       .def("end", &Recorder::end, WithoutGil())
-      .def("replay", [](const Recorder& self, uintptr_t stream) { self.replay(reinterpret_cast<cudaStream_t>(stream)); }, WithoutGil())
+      .def(
+          "replay",
+          [](const Recorder& self, uintptr_t stream) {
+            self.replay(reinterpret_cast<cudaStream_t>(stream));
+          },
+          WithoutGil())
       .def("forget", &Recorder::forget, WithoutGil());
 
   using List = std::vector<uintptr_t>;

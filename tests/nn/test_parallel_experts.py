@@ -46,6 +46,13 @@ def test_any_routing(device, sequence_parallel, routing):
     problem.assert_as_alone(results, ROUNDING)
 
 
+@pytest.mark.mps
+@pytest.mark.ranks(2, 4, queues=[1, 8], batch="parallel-experts")
+def test_any_routing_on_fewer_ranks_that_run_side_by_side(device):
+    for case in itertools.product([True, False], Sharded.ROUTINGS):
+        test_any_routing(device, *case)
+
+
 @on_three_ranks
 @both_modes
 @pytest.mark.parametrize("scaling", ["tensor", "row", "block", None])
