@@ -1,9 +1,10 @@
 """Runs tests on the GPU if there is one and on the CPU otherwise, many cases a torchrun launch.
 
 A test marked ``@pytest.mark.ranks(2, 4)`` runs once for each world size, on every rank of a launch
-that it shares with all tests of that size, ``env`` and ``batch``. There it gets its parameters
-(which must pickle), ``device`` and ``world``, but no other fixture. ``@pytest.mark.gpu`` tests, and
-the sizes in ``gpu_only``, are deselected without a GPU; ``@pytest.mark.cpu`` tests with one.
+that it shares with all tests of that size. On a GPU they must also have the same ``env`` and
+``batch``, which defaults to the file's name. There it gets its parameters (which must pickle),
+``device`` and ``world``, but no other fixture. ``@pytest.mark.gpu`` tests, and the sizes in
+``gpu_only``, are deselected without a GPU; ``@pytest.mark.cpu`` tests with one.
 
 ``@pytest.mark.mps`` tests need a GPU and NVIDIA's MPS, under which their ranks run side by side,
 once with each number of hardware ``queues``. Every other test on several ranks in
@@ -74,7 +75,8 @@ def _launch_of(item):
         env = tuple(sorted(mark.kwargs.get("env", {}).items())) if HAS_GPU else ()
         if queues := item.callspec.params.get("queues"):
             env = (*env, ("CUDA_DEVICE_MAX_CONNECTIONS", str(queues)))
-        batch = mark.kwargs.get("batch", "") if HAS_GPU else ""
+        # Ranks that take turns on a GPU are slow, so there a file has launches of its own.
+        batch = mark.kwargs.get("batch", item.path.stem) if HAS_GPU else ""
         return item.callspec.params["world"], env, batch, bool(item.get_closest_marker("mps"))
     return None
 
