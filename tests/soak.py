@@ -7,7 +7,6 @@ Two buffers work on a stream each. On GPUs about half of the calls are replays o
 graphs, the library replays many of the others itself, and NCCL all-reduces run on a third stream.
 """
 
-import argparse
 import contextlib
 import random
 import sys
@@ -17,6 +16,7 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 from support.operations import TOLERANCE, plan_for_separate_gpus
+from support.soaking import make_parser, relaunch
 from support.workload import (
     METHODS,
     NUM_VARIANTS,
@@ -30,7 +30,7 @@ from support.workload import (
 
 import fp8overlap as fo
 from fp8overlap._native import core
-from fp8overlap.testing import init_ranks, launch
+from fp8overlap.testing import init_ranks
 
 ROWS = (1, 48, 128, 272)
 #: Over all ranks: more than a kernel stores or adds alone, and enough tiles for every SM.
@@ -164,21 +164,13 @@ def soak(buffers, num_calls, seed, nccl=None, large_share=LARGE_SHARE):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--calls", type=int, default=20000)
-    parser.add_argument("--seed", type=int, default=0)
+    parser = make_parser(__doc__)
     parser.add_argument("--timeout", type=float, default=30, help="seconds that make a stall")
     parser.add_argument("--transport", default="auto")
     parser.add_argument("--autotune", action="store_true", help="let timings pick the algorithms")
-    parser.add_argument(
-        "--concurrent", type=int, metavar="RANKS", help="launch that many, under MPS"
-    )
     arguments = parser.parse_args()
     if arguments.concurrent:
-        options = {"concurrent": True, "check": False, "timeout": 120 + arguments.calls / 200}
-        result = launch(arguments.concurrent, *sys.argv, "--concurrent=0", **options)
-        print(result.stdout)
-        return result.returncode
+        return relaunch(arguments, least_calls_per_s=200)
     device = init_ranks()
     fo.configure_gemm(autotune=arguments.autotune)
     options = {"device": device, "transport": arguments.transport, "timeout": arguments.timeout}

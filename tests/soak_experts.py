@@ -6,7 +6,6 @@
 It exits with 1 if a result differs from one process's, or if memory grows in the second half.
 """
 
-import argparse
 import random
 import resource
 import sys
@@ -15,11 +14,12 @@ import time
 import torch
 import torch.distributed as dist
 from support.experts import Mixture, Shape, Sharded
+from support.soaking import make_parser, relaunch
 from support.workload import lag
 
 import fp8overlap as fo
 from fp8overlap._ops import prepared
-from fp8overlap.testing import init_ranks, launch
+from fp8overlap.testing import init_ranks
 
 SHAPE = Shape(tokens=8 * 400, top_k=4, experts=16, hidden=512, ffn=64)
 #: Each rank rounds its partial sums to bf16. A few tokens may also take another kernel.
@@ -95,18 +95,9 @@ def soak(device, num_calls, seed):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--calls", type=int, default=20000)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument(
-        "--concurrent", type=int, metavar="RANKS", help="launch that many, under MPS"
-    )
-    arguments = parser.parse_args()
+    arguments = make_parser(__doc__).parse_args()
     if arguments.concurrent:
-        options = {"concurrent": True, "check": False, "timeout": 120 + arguments.calls / 50}
-        result = launch(arguments.concurrent, *sys.argv, "--concurrent=0", **options)
-        print(result.stdout)
-        return result.returncode
+        return relaunch(arguments, least_calls_per_s=50)
     device, started = init_ranks(), time.monotonic()
     prepared.cache.capacity = CACHE_BYTES
     num_faults = soak(device, arguments.calls, arguments.seed)
