@@ -18,7 +18,6 @@ if [[ $python == "$root/.venv/bin/python" ]]; then
     fi
   fi
 fi
-command -v mpirun >/dev/null || say "there is no mpirun, so its tests will fail. Install Open MPI."
 
 # Tests that share a torchrun launch must go to one worker of `-n WORKERS`.
 if "$python" -c 'import xdist' 2>/dev/null; then set -- --dist loadgroup "$@"; fi

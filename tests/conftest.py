@@ -9,12 +9,17 @@ that it shares with all tests of that size. On a GPU they must also have the sam
 ``@pytest.mark.mps`` tests need a GPU and NVIDIA's MPS, under which their ranks run side by side,
 once with each number of hardware ``queues``. Every other test on several ranks in
 CONCURRENT_FOLDERS gets such a twin, for its largest size.
+
+Tests marked ``mpi`` or ``megatron`` are deselected where that software is not installed, and the
+run's summary says so.
 """
 
+import importlib.util
 import inspect
 import json
 import os
 import pickle
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -29,6 +34,12 @@ from fp8overlap.testing import launch
 HAS_GPU = torch.cuda.is_available()
 HAS_HOPPER = HAS_GPU and is_hopper(torch.device("cuda", 0))
 HAS_MPS = HAS_GPU and _mps.is_installed(os.environ)
+#: By marker: the software that its tests need and this machine lacks.
+MISSING = {}
+if not shutil.which("mpirun"):
+    MISSING["mpi"] = "Open MPI's mpirun"
+if HAS_GPU and not importlib.util.find_spec("megatron"):
+    MISSING["megatron"] = 'Megatron-Core (pip install ".[megatron]")'
 CONCURRENT_FOLDERS = ("ops", "nn", "executor")
 LAUNCH_TIMEOUT_S = 1200
 _launches = {}
@@ -47,8 +58,16 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a GPU")
     config.addinivalue_line("markers", "hopper: needs this library's Hopper kernels")
     config.addinivalue_line("markers", "mps: needs a GPU and MPS")
+    config.addinivalue_line("markers", "mpi: needs mpirun")
+    config.addinivalue_line("markers", "megatron: needs Megatron-Core")
     config.addinivalue_line("markers", "cpu: learns nothing from a GPU, so runs only without one")
     config.addinivalue_line("markers", "xdist_group(name): tests that share a launch")
+
+
+def pytest_terminal_summary(terminalreporter):
+    for mark, software in MISSING.items():
+        line = f"The tests marked `{mark}` did not run. To run them, install {software}."
+        terminalreporter.write_line(line, yellow=True)
 
 
 @pytest.fixture
@@ -84,6 +103,7 @@ def _launch_of(item):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     marks = ["cpu" if HAS_GPU else "gpu", *["mps"] * (not HAS_MPS), *["hopper"] * (not HAS_HOPPER)]
+    marks += MISSING
     unfit = [item for item in items if any(map(item.get_closest_marker, marks))]
     kept = set(items) - set(unfit)
     config.hook.pytest_deselected(items=unfit)

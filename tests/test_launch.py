@@ -49,6 +49,7 @@ def machine(tmp_path, monkeypatch):
 
 
 def run(machine, code, world=2, timeout=60, **env):
+    """Under mpirun, which starts much faster than torchrun."""
     options = {"env": {**machine.env, **env}, "launcher": "mpirun", "timeout": timeout}
     return testing.launch(world, "-c", code, concurrent=True, **options).stdout
 
@@ -58,6 +59,7 @@ def printing(names):
     return f"import os; print(' '.join(str(os.getenv(each)) for each in {names}) + '\\n', end='')"
 
 
+@pytest.mark.mpi
 def test_the_ranks_get_the_daemon_and_their_share_of_its_gpus(machine):
     names = [*VARIABLES, "CUDA_VISIBLE_DEVICES", "CUDA_MPS_PIPE_DIRECTORY"]
     output = run(machine, printing(names), world=5, CUDA_VISIBLE_DEVICES="2,3")
@@ -67,6 +69,7 @@ def test_the_ranks_get_the_daemon_and_their_share_of_its_gpus(machine):
     machine.check_stopped()
 
 
+@pytest.mark.mpi
 def test_the_callers_variables_stand(machine):
     code = printing(VARIABLES)
     assert run(machine, code, **dict(zip(VARIABLES, ["20", "1"], strict=True))) == "20 1\n" * 2
@@ -75,6 +78,7 @@ def test_the_callers_variables_stand(machine):
 @pytest.mark.parametrize(
     ("code", "error"), [("1 / 0", RuntimeError), ("import time; time.sleep(60)", TimeoutError)]
 )
+@pytest.mark.mpi
 def test_the_daemon_stops_if_the_ranks_fail(machine, code, error):
     with pytest.raises(error):
         run(machine, code, timeout=1 if error is TimeoutError else 60)
@@ -117,11 +121,13 @@ def test_a_daemon_that_does_not_start_is_quoted(machine):
         run(machine, "pass", BROKEN="no licence")
 
 
+@pytest.mark.mpi
 def test_ranks_with_a_gpu_each_need_no_daemon(machine):
     assert run(machine, "print(1)", world=1) == "1\n"
     assert not machine.lines()
 
 
+@pytest.mark.mpi
 def test_missing_mps_is_an_error_with_a_gpu_and_a_warning_without(machine, monkeypatch):
     monkeypatch.setattr(_mps, "CONTROL", "no-such-mps-control")
     with pytest.raises(RuntimeError, match=r"needs NVIDIA's MPS.* not on PATH.*concurrent=False"):

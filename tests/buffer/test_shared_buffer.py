@@ -273,8 +273,8 @@ print("flat")
 
 
 @cpu
+@pytest.mark.mpi
 def test_it_is_freed_with_its_mpi_communicator():
-    pytest.importorskip("mpi4py")
     assert launch(2, "-c", FREE_COMMUNICATORS, launcher="mpirun").stdout.count("flat") == 2
 
 

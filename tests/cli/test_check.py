@@ -75,7 +75,13 @@ def test_on_gpu_ranks(device, world, connections):
     assert_covers(result.stdout, world, transports(device))
 
 
-@pytest.mark.parametrize("launcher", [pytest.param("torchrun", marks=pytest.mark.cpu), "mpirun"])
+@pytest.mark.parametrize(
+    "launcher",
+    [
+        pytest.param("torchrun", marks=pytest.mark.cpu),
+        pytest.param("mpirun", marks=pytest.mark.mpi),
+    ],
+)
 def test_under_a_launcher(device, launcher):
     flags = ["--transport", "all", *BRIEF]
     result = launch(2, "-m", "fp8overlap", "check", *flags, launcher=launcher, timeout=120)

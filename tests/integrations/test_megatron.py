@@ -38,7 +38,7 @@ LLAMA = {
 
 def on_two_ranks(test):
     ranks = pytest.mark.ranks(2, env={"CUDA_DEVICE_MAX_CONNECTIONS": "1"}, batch="megatron")
-    return pytest.mark.gpu(ranks(test))
+    return pytest.mark.gpu(pytest.mark.megatron(ranks(test)))
 
 
 @functools.cache

@@ -315,6 +315,7 @@ def test_ranks_with_different_token_counts_raise(device):
 
 
 @pytest.mark.cpu
+@pytest.mark.mpi
 def test_an_mpi_communicator_as_the_group():
     script = """
 import torch, fp8overlap as fo

@@ -152,6 +152,7 @@ def test_each_ranks_whole_layer(name, device):
 
 
 @pytest.mark.gpu
+@pytest.mark.megatron
 @pytest.mark.ranks(2, env={"CUDA_DEVICE_MAX_CONNECTIONS": "1"}, batch="megatron")
 @pytest.mark.parametrize("name", MEGATRON)
 def test_megatrons_state_dict_with_its_extra_state(name, device):
