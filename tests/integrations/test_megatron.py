@@ -303,6 +303,54 @@ def test_every_gradient_of_a_gpt_matches_megatrons(scaling, changes):
     assert_close(*grads, 2 * FP8 if scaling else BF16)
 
 
+def attention_pair(**changes):
+    """The first layer's attention in a GPT of this library's spec, and in one of Megatron's."""
+    settings = {"num_layers": 1, "sequence_parallel": False, "init_method_std": 0.15} | changes
+    models = (load()[2].build(recipe, **settings) for recipe in (fo.Recipe(None), None))
+    return [model.module.module.decoder.layers[0].self_attention for model in models]
+
+
+@on_two_ranks
+@pytest.mark.parametrize(
+    ("changes", "rotated", "masked"),
+    [
+        ({}, 0, False),
+        ({"num_query_groups": 4}, 16, True),
+        ({"rotary_interleaved": True}, 8, False),
+        ({"apply_query_key_layer_scaling": True, "softmax_scale": 0.5}, 8, True),
+        ({"window_size": (5, 0)}, 16, False),
+        ({"softmax_type": "off-by-one"}, 0, False),
+    ],
+    ids=str,
+)
+def test_the_attention_matches_megatrons(device, changes, rotated, masked):
+    rotary = importlib.import_module("megatron.core.models.common.embeddings")
+    mask = angles = None
+    if masked:  # The second sequence is padded on the left, so its first queries see nothing.
+        mask = torch.ones(2, 1, 32, 32, dtype=torch.bool, device=device).triu(1)
+        mask[1, :, :, :3] = True
+    if rotated:
+        angles = rotary.RotaryEmbedding(16, rotated / 16, "rotary_interleaved" in changes)(32)
+    results = []
+    for attention in attention_pair(**changes):
+        x = randn(1, 32, 2, 128, device=device).requires_grad_()
+        y, _ = attention(x, mask, rotary_pos_emb=angles)
+        y.backward(randn(2, *y.shape, device=device))
+        results.append({"y": y.detach(), "x": x.grad})
+    assert_close(*results, BF16)
+
+
+@on_two_ranks
+def test_the_attention_saves_no_scores_and_ranks_drop_their_own(device):
+    core, sizes = attention_pair(attention_dropout=0.5)[0].core_attention, []
+    query = randn(1, 256, 1, 4, 16, device=device).requires_grad_()
+    first, second = of_all_ranks(core(query, query, query, None).detach().float())
+    assert relative_error(first, second.double()) > 0.3
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()) or x, id):
+        assert torch.equal(*of_all_ranks(core.eval()(query, query, query, None).detach().float()))
+    assert max(sizes) == query.numel()
+
+
 @on_two_ranks
 def test_the_spec_fuses_the_mlp_and_the_norms_unless_a_hook_watches():
     example, grads = load()[2], []

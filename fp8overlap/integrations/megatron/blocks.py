@@ -12,12 +12,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from megatron.core import activations
-from megatron.core.transformer import attention, mlp, transformer_layer
+from megatron.core.transformer import mlp, transformer_layer
 from torch import nn
 
 from ... import _migrations, _torch
 from ..._nn.run import Down, Site, run_block
 from .._wrapping import wrap_forward
+from .attention import SelfAttention
 from .layers import ColumnParallelLinear, RowParallelLinear
 from .norm import Norm, TakesNorm
 
@@ -100,9 +101,7 @@ class TransformerLayer(transformer_layer.TransformerLayer):  # type: ignore[misc
 def _defer_norms(layer: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """For this call, each norm passes its input on, and the layer after it normalises that."""
     mixer, pairs = layer.self_attention, []
-    if _is_plain(mixer, attention.SelfAttention) and _is_plain(
-        mixer.linear_qkv, ColumnParallelLinear
-    ):
+    if _is_plain(mixer, SelfAttention) and _is_plain(mixer.linear_qkv, ColumnParallelLinear):
         pairs.append((layer.input_layernorm, mixer.linear_qkv))
     # An MLP that is recomputed by itself runs again after this call has ended.
     if _is_plain(layer.mlp, MLP) and not layer.recompute_mlp:

@@ -1,4 +1,4 @@
-"""The GPT layer spec: Megatron's local one, with other linear layers, MLPs and norms."""
+"""The GPT layer spec: Megatron's local one, with other linear layers, attention, MLPs and norms."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from megatron.core.transformer.spec_utils import ModuleSpec, get_submodules
 
 from ..._buffer.user_buffer import UserBuffer
 from ..._nn.recipe import DEFAULT_RECIPE, Recipe
+from .attention import DotProductAttention, SelfAttention
 from .blocks import MLP, TransformerLayer
 from .layers import ColumnParallelLinear, RowParallelLinear
 from .norm import Norm
@@ -52,6 +53,7 @@ def get_gpt_layer_spec(
         **dict.fromkeys(("linear_qkv", "linear_fc1"), ModuleSpec(ColumnParallelLinear, options)),
         **dict.fromkeys(("linear_proj", "linear_fc2"), ModuleSpec(RowParallelLinear, options)),
         **dict.fromkeys(("q_layernorm", "k_layernorm") if config.qk_layernorm else (), Norm),
+        "core_attention": DotProductAttention,
     }
     block = get_gpt_decoder_block_spec(
         config, use_transformer_engine=False, normalization=config.normalization,
@@ -67,7 +69,9 @@ def _convert(layer: Any, builders: dict[str, Any]) -> Any:
         return dataclasses.replace(submodules, **present)
 
     attention, mlp = layer.submodules.self_attention, layer.submodules.mlp
-    attention = dataclasses.replace(attention, submodules=replaced(attention.submodules))
+    attention = dataclasses.replace(
+        attention, module=SelfAttention, submodules=replaced(attention.submodules)
+    )
     if isinstance(get_submodules(mlp), MLPSubmodules):
         mlp = functools.partial(MLP.as_mlp_submodule, submodules=replaced(get_submodules(mlp)))
     submodules = dataclasses.replace(
