@@ -59,7 +59,7 @@ def assert_adapters_train_alike(model, reference, device, bound=BF16_ERROR):
         # Gemma's norms would all but cancel the gradients of adapters that swamp their layers.
         ("lora", "gemma3_text", {}, {"modules_to_save": ["lm_head"], "lora_alpha": 1}),
         ("parallelize", "phi3", {}, {"modules_to_save": ["lm_head"]}),
-        ("parallelize", "gpt2", BOTH, {"fan_in_fan_out": True}),
+        ("parallelize", "gpt2", BOTH, {"fan_in_fan_out": True, "lora_bias": True}),
         ("parallelize", "llama", BOTH, {"target_modules": ["v_proj", "embed_tokens", "lm_head"]}),
     ],
 )
@@ -153,6 +153,18 @@ def test_adapters_train_on_a_frozen_fp8_base(device):
     assert losses[-1] < losses[0] - 0.1, losses
     with pytest.raises(NotImplementedError, match="weight is FP8"):
         model.merge_and_unload()
+
+
+@pytest.mark.ranks(2)
+def test_beside_bfloat16_layers_fp32_adapters_multiply_in_16_bits(device):
+    plain = tiny(num_hidden_layers=1).bfloat16()
+    fo.parallelize(model := copy.deepcopy(plain).to(device), recipe=BF16, **BOTH)
+    model, seen = with_lora(model, lora_alpha=1), set()
+    halves = [each for name, each in model.named_modules() if name.endswith("B.default")]
+    for half in halves:
+        half.register_forward_hook(lambda half, _, y: seen.add((half.weight.dtype, y.dtype)))
+    assert_adapters_train_alike(model, on_plain_peft(model, plain.float()), device)
+    assert seen == {(torch.float32, torch.bfloat16)}
 
 
 @pytest.mark.ranks(2)

@@ -1,6 +1,6 @@
 """PEFT's LoRA on a parallelized model, whichever of the two comes first.
 
-PEFT's own code computes ``base(x) + B(A(x))``. Beside a column layer B becomes a column layer, and
+An adapted layer is ``base(x) + B(A(x))``. Beside a column layer B becomes a column layer, and
 beside a row layer A becomes a row layer, in 16 bits. The other matrix stays whole. So only an
 adapter's few features are sent between the ranks. The trained copies that PEFT makes of the
 ``modules_to_save`` are sharded as their originals are.
@@ -25,6 +25,8 @@ from torch.distributed.tensor import DTensor
 
 from ... import _migrations
 from ..._nn.peers import Peers
+from ..._nn.run import compute_dtype
+from .._calls import is_decoding
 from .._classes import is_from, qualified_name
 from .._linear import Sharded, convert, distribute
 from .._replicated import replicate_the_rest
@@ -168,6 +170,27 @@ def _adopt(wrapper: nn.Module, base: nn.Module) -> None:
     wrap_method(wrapper, "update_layer", _add_adapter, wrapper)
     if isinstance(base, Sharded):
         wrap_method(wrapper, "merge", _merge, base)
+        wrap_forward(wrapper, _in_bfloat16)
+
+
+def _in_bfloat16(
+    wrapper: Any, forward: Callable[..., Any], x: torch.Tensor, /, *args: Any, **kwargs: Any
+) -> Any:
+    """PEFT's ``forward`` without its FP32 copies of the input and the output.
+
+    Those take longer than the FP8 GEMM. FP16 keeps them, since small gradients would underflow.
+    """
+    base, dtype = wrapper.base_layer, compute_dtype(x, torch.compiler.is_compiling())
+    is_plain = not (args or kwargs or wrapper.merged or any(wrapper.lora_bias.values()))
+    if not is_plain or wrapper.disable_adapters or dtype != torch.bfloat16 or is_decoding(base, x):
+        return forward(x, *args, **kwargs)
+    result = base(x)
+    with torch.autocast(x.device.type, torch.bfloat16):
+        for name in wrapper.active_adapters:
+            if name in wrapper.lora_A:
+                features = wrapper.lora_A[name](wrapper.lora_dropout[name](x))
+                result = result + wrapper.lora_B[name](features * wrapper.scaling[name])
+    return result
 
 
 def _merge(merge: Callable[..., None], base: Sharded, /, *args: Any, **kwargs: Any) -> None:
