@@ -10,19 +10,29 @@ from __future__ import annotations
 import argparse
 import copy
 import importlib
+import itertools
 import statistics
+import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    PrinterCallback,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+)
 
 import fp8overlap as fo
 from fp8overlap.testing import init_ranks
 
 from .availability import is_installed
+from .steps import Step, compare
 
 
 class Job(NamedTuple):
@@ -51,13 +61,23 @@ JOBS = {
     "llama3-8b": Job("llama", 2, 4096, _widths(4096, 14336, 32, 8, 128)),
     "qwen3-30b-a3b": Job("qwen3_moe", 2, 4096, _widths(2048, 6144, 32, 4, 128) | _EXPERTS),
     "gemma3-12b": Job("gemma3_text", 16, 512, _widths(3840, 15360, 16, 8, 256)),
+    "qwen3-1.7b": Job("qwen3", 4, 1024, _widths(2048, 6144, 16, 8, 128)),
 }
-#: The others are this library's: a recipe's scaling, with "_compiled" or "_sharded" after it.
+#: The others are this library's: a recipe's scaling, or "fast" for ``fast_accum=True``, with
+#: "_compiled" or "_sharded" after it.
 RIVALS = ("bf16", "bf16_compiled", "torchao_compiled")
 _DEFAULT = (*RIVALS, "tensor", "tensor_compiled")
 
 
-def build(job: Job, variants: Sequence[str], device: torch.device) -> dict[str, Any]:
+def _with_lora(model: Any) -> Any:
+    """PEFT's defaults, which keep the adapters in FP32, on all linear layers but the head."""
+    import peft
+
+    config = peft.LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM")
+    return peft.get_peft_model(model, config)
+
+
+def build(job: Job, variants: Sequence[str], device: torch.device, lora: bool) -> dict[str, Any]:
     """Each variant's model. All start from the same weights."""
     config = AutoConfig.for_model(job.family, **job.settings, eos_token_id=None, pad_token_id=0)
     with device:
@@ -69,68 +89,75 @@ def build(job: Job, variants: Sequence[str], device: torch.device) -> dict[str, 
         shards = option == "sharded"
         if name not in RIVALS and (kind, shards) not in parallelized:
             base = parallelized[kind, shards] = copy.deepcopy(plain)
-            fo.parallelize(
-                base, recipe=fo.Recipe(kind), sequence_parallel=shards, shard_vocab=shards
-            )
+            recipe = fo.Recipe(fast_accum=True) if kind == "fast" else fo.Recipe(kind)
+            fo.parallelize(base, recipe=recipe, sequence_parallel=shards, shard_vocab=shards)
         base = parallelized.get((kind, shards), plain)
         # The copies share their parameters, to save memory.
-        model = models[name] = copy.deepcopy(base, {id(each): each for each in base.parameters()})
+        model = copy.deepcopy(base, {id(each): each for each in base.parameters()})
         if kind == "torchao":
             importlib.import_module("torchao.float8").convert_to_float8_training(model.model.layers)
         if option == "compiled":
             for layer in model.model.layers:
                 layer.compile(dynamic=False)
             model.loss_function = torch.compile(model.loss_function, dynamic=False)
+        models[name] = _with_lora(model) if lora else model
     return models
 
 
-def step(model: Any, ids: torch.Tensor) -> tuple[float, float]:
-    """One forward and backward pass on an idle GPU: its milliseconds, and its peak MiB.
+def training_step(model: Any, ids: torch.Tensor) -> Step:
+    def run() -> None:
+        model(ids, labels=ids, use_cache=False).loss.backward()
 
-    The peak leaves out what was allocated before the step, such as the weights.
-    """
-    torch.cuda.synchronize()
-    torch.cuda.reset_peak_memory_stats()
-    before, start = torch.cuda.memory_allocated(), time.perf_counter()
-    model(ids, labels=ids, use_cache=False).loss.backward()
-    torch.cuda.synchronize()
-    seconds, peak = time.perf_counter() - start, torch.cuda.max_memory_allocated() - before
-    model.zero_grad()
-    return seconds * 1e3, peak / 2**20
+    return Step(model, run)
 
 
-def compare(models: Mapping[str, Any], ids: torch.Tensor, rounds: int) -> None:
-    """The variants take turns, since a GPU's clock drifts.
+def time_trainer(model: Any, ids: torch.Tensor, num_steps: int) -> float:
+    """The milliseconds of one of ``Trainer``'s steps, with clipping and AdamW."""
+    ends: list[float] = []
 
-    That clock follows the power that the GPU has just drawn. So each timed step comes after an
-    untimed one of its own variant, as it would in a training loop.
-    """
-    turns = [
-        [[step(model, ids), step(model, ids)][1] for model in models.values()]
-        for _ in range(rounds)
+    class Clock(TrainerCallback):
+        def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+            torch.cuda.synchronize()
+            ends.append(time.perf_counter())
+
+    data = [
+        {"input_ids": row, "labels": row, "attention_mask": [1] * len(row)} for row in ids.tolist()
     ]
-    for name, readings in zip(models, zip(*turns, strict=True), strict=True):
-        milliseconds, peak = map(statistics.median, zip(*readings, strict=True))
-        print(f"  {name:<17}{milliseconds:7.1f} ms {peak:7.0f} MiB", flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = TrainingArguments(
+            folder, per_device_train_batch_size=len(ids), max_steps=num_steps, bf16=True,
+            save_strategy="no", logging_strategy="no", disable_tqdm=True, use_cpu=not ids.is_cuda,
+        )  # fmt: skip
+        trainer = Trainer(model, arguments, train_dataset=data * num_steps, callbacks=[Clock()])
+        trainer.remove_callback(PrinterCallback)
+        trainer.train()
+    return 1e3 * statistics.median(b - a for a, b in itertools.pairwise(ends))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", nargs="+", default=list(JOBS), choices=list(JOBS))
-    scalings = ("tensor", "delayed", "row", "block")
-    ours = [scaling + option for scaling in scalings for option in ("", "_compiled", "_sharded")]
+    kinds = ("tensor", "delayed", "row", "block", "fast")
+    ours = [kind + option for kind in kinds for option in ("", "_compiled", "_sharded")]
     parser.add_argument("--variant", nargs="+", default=_DEFAULT, choices=[*RIVALS, *ours])
     parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--lora", action="store_true", help="train only adapters of rank 16")
+    parser.add_argument("--trainer", action="store_true", help="time the steps of Trainer")
     options, device = parser.parse_args(), init_ranks()
     notes: list[str] = []
     has_torchao = is_installed("torchao", notes)
     variants = [name for name in options.variant if has_torchao or "torchao" not in name]
     for name in options.model:
         job = JOBS[name]
-        print(f"{name}, forward and backward, {job.batch} x {job.sequence} tokens")
+        print(f"{name}, {job.batch} x {job.sequence} tokens")
         ids = torch.randint(1, job.settings["vocab_size"], (job.batch, job.sequence), device=device)
         torch.compiler.reset()  # Each model would count towards its limit of recompilations.
-        compare(build(job, variants, device), ids, options.rounds)
+        models = build(job, variants, device, options.lora)
+        if options.trainer:
+            for variant, model in models.items():
+                print(f"  {variant:<17}{time_trainer(model, ids, options.rounds):7.2f} ms")
+        else:
+            compare({key: training_step(each, ids) for key, each in models.items()}, options.rounds)
     print(*notes, sep="\n")
 
 
