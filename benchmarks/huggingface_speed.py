@@ -11,6 +11,7 @@ import argparse
 import copy
 import importlib
 import itertools
+import os
 import statistics
 import tempfile
 import time
@@ -123,6 +124,7 @@ def time_trainer(model: Any, ids: torch.Tensor, num_steps: int) -> float:
     data = [
         {"input_ids": row, "labels": row, "attention_mask": [1] * len(row)} for row in ids.tolist()
     ]
+    os.environ.pop("LOCAL_RANK", None)  # Or Trainer slows the rivals down with DDP on one rank.
     with tempfile.TemporaryDirectory() as folder:
         arguments = TrainingArguments(
             folder, per_device_train_batch_size=len(ids), max_steps=num_steps, bf16=True,
