@@ -18,7 +18,9 @@ import torch
 from .. import _torch
 from .._buffer.registry import buffer_of
 from .._executor.plan import Tensors
+from .._native import core
 from . import prepared
+from .cache import RandomEvictionCache
 from .prepared import Call
 
 C = TypeVar("C", bound=Call)
@@ -66,6 +68,7 @@ class Operator(Generic[C]):
         body: Callable[[C, Tensors, str, int], None] = prepared.run,
     ) -> None:
         self._call_type, self._writes = call_type, writes
+        self._decoded: RandomEvictionCache[tuple[C, list[str]]] = RandomEvictionCache(256)
         fields = ", ".join(f"{type} {field}" for field, type in _schema_of(call_type))
         rest = f"str names, str peers, int identity, {fields}"
         _library.define(f"{name}(Tensor[] read, Tensor[] written, {rest}) -> Tensor[]")
@@ -126,13 +129,29 @@ class Operator(Generic[C]):
             identity: int,
             *fields: Any,
         ) -> list[torch.Tensor] | None:
-            call = _unflatten(self._call_type, iter(fields))
             tensors = dict(zip(names.split(","), read + written, strict=True))
-            results = list(call.results(tensors)) if returns else []
+            call, results = self._decode(fields, tensors, returns)
             body(call, tensors, peers, identity)
             return [tensors[name] for name in results] if returns else None
 
         return kernel
+
+    def _decode(
+        self, fields: Sequence[Any], tensors: Tensors, returns: bool
+    ) -> tuple[C, list[str]]:
+        """The call, and the names of the results that the operator returns.
+
+        That takes as long as queueing the call, so it is cached if the tensors are real.
+        """
+        are_plain = _torch.PLAIN_TYPES.issuperset(map(type, tensors.values()))
+        layouts = are_plain and not _torch.functorch_is_active() and core.layouts(tensors)
+        key = (layouts, returns, *[tuple(each) if type(each) is list else each for each in fields])
+        if not (decoded := layouts and self._decoded.get(key)):
+            call = _unflatten(self._call_type, iter(fields))
+            decoded = call, list(call.results(tensors)) if returns else []
+            if layouts:
+                self._decoded.put(key, decoded, 1)
+        return decoded
 
 
 def _run_fake(call: Call, tensors: Tensors, *ranks: object) -> None:
