@@ -20,6 +20,7 @@ from support.sockets import listening_sockets, open_files
 from support.workload import OPERATIONS, Call, case_for, check_call, invoke
 
 import fp8overlap as fo
+from fp8overlap import _settings
 from fp8overlap._buffer import link_checks, sockets
 from fp8overlap._executor import timing
 from fp8overlap._native import core
@@ -55,11 +56,14 @@ class Usage(NamedTuple):
         )
 
 
-def call_often(me, transport, num_calls, num_shapes):
+def call_often(me, transport, num_calls, num_shapes, replay):
     x = randn(me.rank, 2 * num_shapes, 16, device=me.device)
     weight = operand(randn(9, 16, 16, device=me.device), "tensor")
     inputs = [operand(x[:rows], "tensor") for rows in range(2, len(x) + 1, 2)]
-    with fo.UserBuffer(device=me.device, transport=transport) as buffer:
+    with (
+        mock.patch.object(_settings.current, "replay", replay),
+        fo.UserBuffer(device=me.device, transport=transport) as buffer,
+    ):
 
         def run(count):
             for index in range(count):
@@ -84,7 +88,9 @@ def call_often(me, transport, num_calls, num_shapes):
 )
 def test_calls_with_changing_token_counts_leak_nothing(transport, num_calls, num_shapes):
     # Where ranks take turns on a GPU, each call waits out the time slices of all other processes.
-    pool.run(call_often, transport, num_calls, num_shapes, world=2, limit_s=600)
+    # A call gets its graph when it runs for the third time, which must be within the first 1000.
+    replay = 3 * len(OPERATIONS) * num_shapes <= 1000
+    pool.run(call_often, transport, num_calls, num_shapes, replay, world=2, limit_s=600)
 
 
 def time_the_link(me, transport):

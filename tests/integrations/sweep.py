@@ -49,7 +49,8 @@ def _whole(tensor):
 def _train(model, ids):
     torch.manual_seed(0)
     # A mixture's loss then includes its auxiliary one.
-    has_routers = hasattr(model.config.get_text_config(), "output_router_logits")
+    config = model.config.get_text_config()
+    has_routers = hasattr(config, "output_router_logits") and getattr(config, "is_moe", True)
     options = {"output_router_logits": True} if has_routers else {}
     output = model(input_ids=ids, labels=ids, use_cache=False, **options)
     output.loss.backward()

@@ -145,7 +145,7 @@ def test_adapters_train_on_a_frozen_fp8_base(device):
     assert_adapters_train_alike(model, on_plain_peft(model, plain).eval(), device, FP8_ERROR)
     model.train().gradient_checkpointing_enable()
     optimizer, ids, losses = torch.optim.AdamW(model.parameters(), 1e-2), tokens(1, device), []
-    for _ in range(6):
+    for _ in range(12):  # Dropout moves a single loss by 0.03.
         optimizer.zero_grad()
         losses.append(model(ids, labels=ids, use_cache=False).loss)
         losses[-1].backward()

@@ -531,10 +531,6 @@ def test_lora_trains_the_attention_over_frozen_fp8_experts(device):
             type(plain).from_pretrained(folder / "exact"),
         )
         untouched = fo.from_pretrained(folder)
-    if importlib.metadata.version("peft").startswith("0.21."):  # It adds the routed experts.
-        with pytest.raises(NotImplementedError, match="LoRA on the experts"):
-            with_lora(model, target_modules=layers)
-        return
     model = with_lora(model, target_modules=layers, lora_alpha=1)
     assert_adapters_train_alike(model, on_plain_peft(model, reference), device, FP8_ERROR)
     on_experts = {"target_modules": [], "target_parameters": ["experts.down_proj"]}
