@@ -78,11 +78,12 @@ def _with_lora(model: Any) -> Any:
     return peft.get_peft_model(model, config)
 
 
-def build(job: Job, variants: Sequence[str], device: torch.device, lora: bool) -> dict[str, Any]:
+def build(job: Job, variants: Sequence[str], device: torch.device, weights: str) -> dict[str, Any]:
     """Each variant's model. All start from the same weights."""
     config = AutoConfig.for_model(job.family, **job.settings, eos_token_id=None, pad_token_id=0)
+    dtype = torch.float32 if weights == "fp32" else torch.bfloat16
     with device:
-        plain: Any = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        plain: Any = AutoModelForCausalLM.from_config(config, dtype=dtype)
     models: dict[str, Any] = {}
     parallelized: dict[tuple[str, bool], Any] = {}
     for name in variants:
@@ -101,13 +102,17 @@ def build(job: Job, variants: Sequence[str], device: torch.device, lora: bool) -
             for layer in model.model.layers:
                 layer.compile(dynamic=False)
             model.loss_function = torch.compile(model.loss_function, dynamic=False)
-        models[name] = _with_lora(model) if lora else model
+        models[name] = _with_lora(model) if weights == "lora" else model
     return models
 
 
 def training_step(model: Any, ids: torch.Tensor) -> Step:
+    autocasts = model.dtype == torch.float32
+
     def run() -> None:
-        model(ids, labels=ids, use_cache=False).loss.backward()
+        with torch.autocast(ids.device.type, torch.bfloat16, enabled=autocasts):
+            loss = model(ids, labels=ids, use_cache=False).loss
+        loss.backward()
 
     return Step(model, run)
 
@@ -143,7 +148,10 @@ def main() -> None:
     ours = [kind + option for kind in kinds for option in ("", "_compiled", "_sharded")]
     parser.add_argument("--variant", nargs="+", default=_DEFAULT, choices=[*RIVALS, *ours])
     parser.add_argument("--rounds", type=int, default=15)
-    parser.add_argument("--lora", action="store_true", help="train only adapters of rank 16")
+    parser.add_argument(
+        "--weights", default="bf16", choices=["bf16", "fp32", "lora"],
+        help="what is trained: fp32 runs under autocast, and lora has adapters of rank 16",
+    )  # fmt: skip
     parser.add_argument("--trainer", action="store_true", help="time the steps of Trainer")
     options, device = parser.parse_args(), init_ranks()
     notes: list[str] = []
@@ -154,7 +162,7 @@ def main() -> None:
         print(f"{name}, {job.batch} x {job.sequence} tokens")
         ids = torch.randint(1, job.settings["vocab_size"], (job.batch, job.sequence), device=device)
         torch.compiler.reset()  # Each model would count towards its limit of recompilations.
-        models = build(job, variants, device, options.lora)
+        models = build(job, variants, device, options.weights)
         if options.trainer:
             for variant, model in models.items():
                 print(f"  {variant:<17}{time_trainer(model, ids, options.rounds):7.2f} ms")

@@ -26,8 +26,8 @@ from .availability import is_installed
 from .pytorch import with_torchao
 from .steps import Step, compare
 
-#: Tokens, hidden size and FFN size.
-SHAPES = ((1500, 1536, 4096), (6000, 3584, 9472), (20000, 6144, 16384))
+#: Tokens, hidden size and FFN size. torchao needs multiples of 16.
+SHAPES = ((1600, 1536, 4096), (6000, 3584, 9472), (20000, 6144, 16384))
 
 
 class _Mlp(nn.Module):
