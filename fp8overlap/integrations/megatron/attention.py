@@ -15,7 +15,7 @@ from ..._nn.rotary import Rotation, rotate_heads
 
 
 class DotProductAttention(dot_product_attention.DotProductAttention):  # type: ignore[misc]
-    """It stores no matrix of scores. Sliding windows and softmax offsets run Megatron's code."""
+    """It stores no matrix of scores. What PyTorch's kernels cannot do runs Megatron's code."""
 
     def forward(
         self,
@@ -32,7 +32,8 @@ class DotProductAttention(dot_product_attention.DotProductAttention):  # type: i
         extras = softmax.window_size, self.softmax_offset, attention_bias, packed_seq_params
         is_causal = self.attn_mask_type == AttnMaskType.causal and attention_mask is None
         is_causal = is_causal and len(query) > 1
-        if any(each is not None for each in extras) or (is_causal and len(query) != len(key)):
+        is_special = any(each is not None for each in extras) or self.config.deterministic_mode
+        if is_special or (is_causal and len(query) != len(key)):
             rest = attn_mask_type, attention_bias, packed_seq_params
             return super().forward(query, key, value, attention_mask, *rest)
 
