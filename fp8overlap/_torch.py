@@ -453,6 +453,44 @@ def before_meshes_join(change: Callable[[Any, Any], Any]) -> None:
     )
 
 
+def before_fsdp_starts(check: Callable[[torch.nn.Module], None]) -> None:
+    """Has FSDP2 call ``check(root module)`` before its first forward pass, until one passes."""
+    kind = _find("torch.distributed.fsdp._fully_shard._fsdp_state:FSDPState")
+    start = getattr(kind, "_lazy_init", None)
+
+    def check_and_start(state: Any) -> None:
+        if state._is_root is None:
+            # If FSDP stayed in its forward state after an error, a second try would skip its start.
+            running, state._training_state = state._training_state, type(state._training_state).IDLE
+            check(state._modules[0])
+            state._training_state = running
+        start(state)  # type: ignore[misc]
+
+    kind._lazy_init = check_and_start
+
+
+def fsdp_reductions(module: Any) -> Iterator[tuple[set[int], float, set[torch.nn.Module]]]:
+    """For each group of parameters that ``fully_shard(module)`` has made: the ranks over which it
+    sums their gradients, what it divides them by, and the modules that own the trained ones.
+    """
+    if not hasattr(type(module), "_get_fsdp_state"):
+        return
+    state = module._get_fsdp_state()
+    # torch 2.11 has at most one group.
+    for group in filter(None, vars(state).get("_fsdp_param_groups") or [state._fsdp_param_group]):
+        ranks = set(group.mesh_info.mesh.mesh.flatten().tolist())
+        trained = (each for each in group.fsdp_params if each.sharded_param.requires_grad)
+        owners = {each._module_info.module for each in trained}
+        yield ranks, group.gradient_divide_factor or len(ranks), owners
+
+
+def ranks_of_former_shard(parameter: Any) -> list[int]:
+    """DDP's composable form makes DTensors plain. These are the ranks that shared such a one."""
+    spec = getattr(parameter, "_st_info", None)
+    is_sharded = spec is not None and any(each.is_shard() for each in spec.placements)
+    return spec.mesh.mesh.flatten().tolist() if is_sharded else []  # type: ignore[union-attr]
+
+
 def wrap_trunc_normal(wrap: Callable[[Any], Any]) -> None:
     """Wraps the function behind ``nn.init.trunc_normal_``, however that was imported."""
     draw = _find("torch.nn.init:_no_grad_trunc_normal_")

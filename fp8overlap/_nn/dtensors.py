@@ -197,10 +197,12 @@ def unwrap(
             wanted = _WHOLE if dim is None or ranks.world == 1 else (dim, ranks.rank, ranks.world)
             if part != wanted and (compiles or _remember(owner) != wanted):
                 placement = "Replicate()" if wanted == _WHOLE else f"Shard({dim})"
+                rule = f"{placement} on the layer's {ranks.world} ranks. Pass its mesh as `group`"
+                if ranks.world == 1:
+                    rule = "whole, since this call runs on one rank. Use a parallel layer"
                 raise ValueError(
                     f"{name}: {key} is a DTensor with {owner.placements} on {owner.device_mesh}; "
-                    f"it must be {placement} on the layer's {ranks.world} ranks. Pass its mesh as "
-                    "`group`. Under FSDP, call the module that fully_shard has wrapped."
+                    f"it must be {rule}. Under FSDP, call the module that fully_shard has wrapped."
                 )
             if ranks.world == 1 and name in _FUNCTIONS:
                 _refuse_trained_replica(name, key, owner)

@@ -10,13 +10,12 @@ import sys
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from .. import _torch
 from .._executor.types import FP8_DTYPES
-from . import dtensors, peers
+from . import dtensors, gradient_checks, peers
 
 #: What the keys of an FP8 weight's scales have in place of the weight's last word.
 _SCALES = ("{}_scale", "{}_scale_inv", "scale")
@@ -30,6 +29,7 @@ def expect_dtensors() -> None:
     _fit_assigned_data()
     _draw_slices_apart()
     _torch.before_meshes_join(_within_fsdps_mesh)
+    gradient_checks.watch_fsdp()
     torch.compiler.allow_in_graph([dtensors.traced_sum, dtensors.unsummed])
 
 
@@ -102,20 +102,25 @@ def _fit_assigned_data() -> None:
 
 
 def _draw_slices_apart() -> None:
-    """Makes ``nn.init`` draw other values for each slice of a DTensor on the CPU.
+    """Makes ``nn.init`` draw other values for each slice of a DTensor, and the same for replicas.
 
-    DTensor does that only on GPUs. On the CPU, ranks with one seed would draw the same slice.
+    DTensor does that only on GPUs. On the CPU, ranks with one seed would draw the same slice, and
+    ranks with different seeds would draw different replicas.
     """
     from torch.distributed.tensor import DTensor
 
     def apart(draw: Any) -> Any:
         def method(tensor: Any, *arguments: Any, generator: Any = None, **options: Any) -> Any:
-            placements = getattr(tensor, "placements", ())
-            if not (tensor.is_cpu and any(each.is_shard() for each in placements)):
+            if not (tensor.is_cpu and _torch.is_dtensor(tensor)):
                 return draw(tensor, *arguments, generator=generator, **options)
             values = torch.empty_like(_torch.local_of(tensor))
-            own = dtensors.slice_generator(values.device, dtensors.shard_index(tensor), generator)
-            draw(values, *arguments, generator=own, **options)
+            if any(each.is_shard() for each in tensor.placements):
+                index = dtensors.shard_index(tensor)
+                generator = dtensors.slice_generator(values.device, index, generator)
+            draw(values, *arguments, generator=generator, **options)
+            for dim, placement in enumerate(tensor.placements):
+                if placement.is_replicate():
+                    peers.broadcast(values, peers.identify(tensor.device_mesh.get_group(dim)))
             return tensor.copy_(dtensors.with_local(tensor, values))
 
         return method
@@ -131,53 +136,23 @@ def _within_fsdps_mesh(outer: DeviceMesh, own: DeviceMesh) -> DeviceMesh:
 
     Where the layers were given only a process group, this finds the part that has the same ranks.
     """
-    if not getattr(own, "_is_of_a_group", False):
-        return own
-    root: DeviceMesh = _torch.root_of(outer)
-    ranks = own.mesh.tolist()
-    for name in root.mesh_dim_names or ():
-        if name not in (outer.mesh_dim_names or ()) and root[name].mesh.tolist() == ranks:
-            return root[name]
+    ranks, root = own.mesh.flatten().tolist(), _torch.root_of(outer)
+    if len(set(ranks).intersection(outer.mesh.flatten().tolist())) <= 1:
+        if not getattr(own, "_is_of_a_group", False):
+            return own
+        for name in root.mesh_dim_names or ():
+            if name not in (outer.mesh_dim_names or ()) and root[name].mesh.tolist() == ranks:
+                return root[name]  # type: ignore[no-any-return]
     raise ValueError(
         f"fully_shard: the parameters are tensor-parallel over the ranks {ranks}, so its mesh must "
         "be another dimension of a mesh that has those ranks as one. Make mesh = init_device_mesh("
         'device, (dp, tp), mesh_dim_names=("dp", "tp")), and give the layers group=mesh["tp"] and '
-        'fully_shard mesh=mesh["dp"].'
+        'fully_shard mesh=mesh["dp"]. Or pass those parameters as ignored_params.'
     )
 
 
-@functools.cache
-def watch_for_ddp() -> None:
-    """DDP tells a model nothing when it wraps it, but torch does, before any value is changed."""
-    nn.modules.module.register_module_module_registration_hook(_check_ddp)
-
-
-def _check_ddp(parent: nn.Module, attribute: str, model: nn.Module | None) -> None:
-    if attribute != "module" or not isinstance(parent, nn.parallel.DistributedDataParallel):
-        return
-    replicas = set(dist.get_process_group_ranks(parent.process_group))
-    for path, layer in model.named_modules() if model is not None else ():
-        if not (members := getattr(layer, "_members", None)):
-            continue
-        for name, parameter in layer.named_parameters(path, recurse=False):
-            if name in parent.parameters_to_ignore:
-                continue
-            if len(replicas.intersection(members)) > 1:
-                raise ValueError(
-                    f"DistributedDataParallel: {name} is sharded over the ranks {members}, "
-                    "and DDP would overwrite their slices with one rank's. Leave DDP out, and call "
-                    "fp8overlap.replicate for the rest of the model; or give DDP a group of ranks "
-                    "that hold the same slices."
-                )
-            if _torch.is_dtensor(parameter):
-                raise TypeError(
-                    f"DistributedDataParallel: {name} is a DTensor, which DDP cannot average. Use "
-                    "fully_shard on the data-parallel mesh, or build the layers with dtensor=False."
-                )
-
-
 def refuse_fp8_casts() -> None:
-    """Makes ``torch.distributed.checkpoint`` refuse to cast an FP8 weight and drop its scales.
+    """Makes ``torch.distributed.checkpoint`` refuse to part an FP8 weight from its scales.
 
     A program that loads such a checkpoint has imported the package before it takes a state dict.
     """
@@ -191,21 +166,22 @@ def _wrap_planner(kind: Any) -> None:
 
     @functools.wraps(create_plan)
     def checked(planner: Any) -> Any:
-        stored, targets = planner.metadata.state_dict_metadata, planner.state_dict
+        both = stored, targets = planner.metadata.state_dict_metadata, planner.state_dict
         for key, target in targets.items():
             dtype = getattr(getattr(stored.get(key), "properties", None), "dtype", None)
-            if dtype not in FP8_DTYPES or getattr(target, "dtype", dtype) == dtype:
+            own_dtype = getattr(target, "dtype", dtype)
+            if dtype in (None, own_dtype) or {dtype, own_dtype}.isdisjoint(FP8_DTYPES):
                 continue
             layer, dot, last = key.rpartition(".")
-            scales = [
-                name for form in _SCALES if (name := layer + dot + form.format(last)) in stored
-            ]
-            if scales and (scales[0] not in targets or target.dtype in FP8_DTYPES):
+            names = [layer + dot + form.format(last) for form in _SCALES]
+            has_scales, takes_scales = (any(map(each.__contains__, names)) for each in both)
+            if has_scales != takes_scales or (has_scales and own_dtype in FP8_DTYPES):
                 # Not a ValueError, whose text a load would replace with its own.
                 raise RuntimeError(
-                    f"fp8overlap: {key} is {dtype} with scales in the checkpoint, and "
-                    f"{target.dtype} in the model. A cast would change its values. Give the model "
-                    "FP8 weights of that type first, as with quantize_weight_()."
+                    f"fp8overlap: {key} is {dtype} {'with' if has_scales else 'without'} scales in "
+                    f"the checkpoint, and {own_dtype} in the model. Loading it would change its "
+                    "values. Call quantize_weight_() before loading FP8 weights of that type, and "
+                    "after loading any others."
                 )
         return create_plan(planner)
 

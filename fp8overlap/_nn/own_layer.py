@@ -14,6 +14,9 @@ from .sharded import ShardedState
 class OwnLayer(ShardedState):
     """It refuses the ways in which a user could mix up the ranks' slices."""
 
+    #: Tells ``gradient_checks`` that the rest of its model should go through ``replicate``.
+    _needs_replicas = True
+
     def _has_whole_shape(self) -> bool:
         """Whether its weights have the whole layer's shapes, as DTensors and unsharded ones do."""
         raise NotImplementedError

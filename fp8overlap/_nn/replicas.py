@@ -20,6 +20,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from .. import _torch
 from . import dtensors, guards, peers
+from .own_layer import OwnLayer
 from .sharded import ShardedState, fit_entries
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
@@ -33,7 +34,7 @@ class _Calls(threading.local):
 _calls = _Calls()
 
 
-def replicate(module: ModuleT, group: object = None, *, sum_grads: bool = True) -> ModuleT:
+def replicate(module: ModuleT, group: object = None, *, sum_grads: bool | None = None) -> ModuleT:
     """Makes every parameter that is not yet a DTensor a replicated one, with rank 0's values.
 
     All ranks call it, before they build the optimiser or call ``fully_shard``. The module's own
@@ -43,7 +44,8 @@ def replicate(module: ModuleT, group: object = None, *, sum_grads: bool = True) 
         module: is changed in place, and returned.
         group: the ranks of the module's parallel layers, as for ``ColumnParallelLinear``.
         sum_grads: adds up the ranks' gradients, since each rank has its own tokens. Pass False for
-            parameters that see all tokens on every rank.
+            parameters that see all tokens on every rank. The default is True, but you must choose
+            if none of the module's parallel layers has ``sequence_parallel``.
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"replicate: module is a {type(module).__name__}; it must be an nn.Module.")
@@ -54,9 +56,24 @@ def replicate(module: ModuleT, group: object = None, *, sum_grads: bool = True) 
             "UserBuffer on one. Pass a ProcessGroup, or sum the gradients over the ranks yourself."
         )
     if mesh is not None:
-        replicate_on(module, _common_mesh(module, mesh), sum_grads)
+        mesh = _common_mesh(module, mesh)
+        if sum_grads is None:
+            _check_has_own_tokens(module)
+        replicate_on(module, mesh, sum_grads is None or sum_grads)
         broadcast_buffers(module, mesh)
     return module
+
+
+def _check_has_own_tokens(model: nn.Module) -> None:
+    layers = [e for e in model.modules() if isinstance(e, OwnLayer) and e.ranks.world > 1]
+    trains = any(each.requires_grad and not _torch.is_dtensor(each) for each in model.parameters())
+    if layers and trains and not any(each._has_own_tokens for each in layers):
+        raise ValueError(
+            "replicate: the model's parallel layers have sequence_parallel=False, so all ranks see "
+            "the same tokens, and summed gradients would be too large by the number of ranks. Pass "
+            "sum_grads=False; or sum_grads=True, if each rank uses the other parameters on a part "
+            "of the tokens or of the heads."
+        )
 
 
 def broadcast_buffers(model: nn.Module, mesh: DeviceMesh) -> None:
@@ -136,6 +153,8 @@ def _replica_of(parameter: Any, mesh: DeviceMesh, device: torch.device | None) -
         values = parameter.detach().to(None if parameter.is_meta else device, copy=True)
         peers.broadcast(values, peers.identify(mesh))
         replica = nn.Parameter(dtensors.wrap(values, mesh, None), parameter.requires_grad)
+        # Models mark parameters with attributes, for example to exempt them from weight decay.
+        vars(replica).update({k: v for k, v in vars(parameter).items() if k != "_replica"})
         parameter._replica = replica
     return replica  # type: ignore[no-any-return]
 

@@ -19,7 +19,7 @@ from .._buffer.user_buffer import UserBuffer
 from .._ops.quantized import why_not_input_scale
 from .._schedule.memory import BLOCK
 from .._torch import FSDP_MARK, is_dtensor, local_of
-from . import dtensors, guards, peers
+from . import dtensors, gradient_checks, guards, peers
 from .padding import is_corner, pad_in_place
 from .serial import Serial
 
@@ -69,7 +69,12 @@ class ShardedState(nn.Module):
         if isinstance(group, UserBuffer):
             self._buffer = peers.HeldBuffer(type(self).__name__, group)
         if ranks.world > 1:
-            guards.watch_for_ddp()
+            gradient_checks.watch(self)
+
+    @property
+    def _has_own_tokens(self) -> bool:
+        """Whether each rank brings other tokens, so that the gradients are sums over the ranks."""
+        return bool(getattr(self, "sequence_parallel", False))
 
     def _check_ranks(self) -> None:
         """For a module that was unpickled outside its group, or built before there was one."""
@@ -182,7 +187,7 @@ class ShardedState(nn.Module):
         self._pad_weights()
         if self.ranks.world > 1:
             self._is_doubtful = bool(peers.mismatch(self.ranks, self._members))
-            guards.watch_for_ddp()
+            gradient_checks.watch(self)
         if any(map(is_dtensor, self._parameters.values())):
             guards.expect_dtensors()
 

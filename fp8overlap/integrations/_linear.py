@@ -59,6 +59,12 @@ class Sharded(LayerState):
     def fp8(self) -> Fp8Format | None:
         return self.fp8_weights.get("weight")
 
+    @property
+    def _has_own_tokens(self) -> bool:
+        sharding = self.sharding
+        outer = sharding.input_layout if sharding.kind == "column" else sharding.output_layout
+        return outer.is_shard()
+
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if self.siblings is not None and self.siblings.outputs is not None:
             return self.siblings.outputs.output_of(self, input)

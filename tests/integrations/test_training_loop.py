@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from support.layers import assert_identical, buffer_on, local, recorded_plans
 from support.operations import of_all_ranks, randn, relative_error, shared_folder
 from torch import nn
+from torch.distributed._composable import replicate as composable_ddp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -353,6 +354,47 @@ def test_fully_shard_over_the_layers_own_ranks_is_refused(device, interface):
 
 
 @on_two_ranks
+def test_fully_shard_over_the_layers_own_mesh_is_refused(device):
+    mesh = DeviceMesh.from_group(dist.group.WORLD, device.type, mesh_dim_names=("ep",))
+    with pytest.raises(ValueError, match="Or pass those parameters as ignored_params"):
+        fully_shard(fo.ParallelExperts(2, WIDTH, WIDTH, group=mesh, device=device), mesh=mesh)
+
+
+@on_two_ranks
+@pytest.mark.parametrize("mistake", ["never", "too late", "a new head"])
+def test_an_optimizer_refuses_parameters_that_replicate_has_missed(device, mistake):
+    model = nn.Sequential(nn.Embedding(VOCABULARY, WIDTH), fo.MLP(WIDTH, 64)).to(device)
+    if mistake == "a new head":
+        fo.replicate(model).append(nn.Linear(WIDTH, VOCABULARY, device=device))
+    optimizer, text = adamw(model), r"nothing keeps it equal on all ranks. Call fp8overlap.replica"
+    if mistake == "too late":
+        text = "Build the optimiser after replicate"
+        fo.replicate(model)
+    model(torch.arange(8, device=device)).sum().backward()
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(ValueError, match=text):
+        optimizer.step()
+    assert_identical(model.state_dict(), before)
+    torch.optim.AdamW([{"params": each.parameters()} for each in model]).step()
+    assert not torch.equal(local(model[0].weight), local(before["0.weight"]))
+
+
+@on_two_ranks
+def test_replicate_asks_whether_to_sum_without_sequence_parallelism(device):
+    model = nn.Sequential(nn.Linear(WIDTH, WIDTH, device=device), of_classes(device))
+    model[0].bias.skips_weight_decay = True
+    with pytest.raises(
+        ValueError, match=r"too large by the number of ranks\. Pass sum_grads=False"
+    ):
+        fo.replicate(model)
+    twin, x = copy.deepcopy(model), randn(0, 8, WIDTH, device=device).float()
+    for each in (fo.replicate(model, sum_grads=False), fo.replicate(twin, sum_grads=True)):
+        each(x).sum().backward()
+    assert_identical(2 * local(model[0].bias.grad), local(twin[0].bias.grad))
+    assert model[0].bias.skips_weight_decay
+
+
+@on_two_ranks
 def test_a_weight_that_fsdp_has_sharded_is_not_quantised(device):
     layer = fo.Linear(WIDTH, WIDTH, device=device)
     fully_shard(layer, mesh=DeviceMesh.from_group(dist.group.WORLD, device.type))
@@ -445,6 +487,17 @@ def test_nn_init_draws_each_slice_apart_and_replicas_alike(device, name):
 
 
 @on_two_ranks
+@pytest.mark.cpu
+@pytest.mark.parametrize("name", ["normal_", "xavier_uniform_", "orthogonal_", "trunc_normal_"])
+def test_nn_init_gives_replicas_rank_0s_values_whatever_the_seeds(name):
+    layer, plain = fo.replicate(nn.Linear(8, 8)), torch.empty(8, 8)
+    for weight, seed in [(layer.weight, dist.get_rank()), (plain, 0)]:
+        torch.manual_seed(seed)
+        getattr(nn.init, name)(weight)
+    assert_identical(local(layer.weight), plain)
+
+
+@on_two_ranks
 def test_a_replicated_layers_weight_is_cached_until_it_changes(device):
     layer, casts = fo.replicate(fo.Linear(WIDTH, WIDTH, False, device=device)), []
     x = randn(0, 8, WIDTH, device=device).float()
@@ -477,6 +530,15 @@ def test_ddp_over_the_layers_own_ranks_is_refused(device, interface):
     with pytest.raises(ValueError, match=r"gate.weight is sharded over the ranks \[0, 1\]"):
         DistributedDataParallel(model)
     assert_identical(model.state_dict(), before)
+
+
+@on_two_ranks
+def test_ddp_is_refused_over_replicas_and_in_its_composable_form(device):
+    with pytest.raises(TypeError, match=r"leave out fp8overlap\.replicate"):
+        DistributedDataParallel(fo.replicate(nn.Linear(8, 8, device=device)))
+    model = composable_ddp(fo.ColumnParallelLinear(WIDTH, WIDTH, device=device))
+    with pytest.raises(ValueError, match="DDP would overwrite their slices"):
+        model(randn(0, 8, WIDTH, device=device).float())
 
 
 @on_four_ranks
@@ -517,7 +579,7 @@ def test_main_gradients_and_cached_weights(device, interface, scaling):
 
 @on_two_ranks
 @pytest.mark.parametrize("interface", ["classes", "parallelize"])
-def test_an_fp8_checkpoint_is_not_cast_to_16_bits(device, interface):
+def test_a_checkpoint_is_not_cast_between_fp8_and_16_bits(device, interface):
     model, same, wide = (BUILDERS[interface](device, fo.Recipe()) for _ in range(3))
     for layer in (each for mlp in (model, same) for each in (mlp.gate, mlp.up, mlp.down)):
         layer.quantize_weight_()
@@ -527,6 +589,14 @@ def test_an_fp8_checkpoint_is_not_cast_to_16_bits(device, interface):
         dcp.load(same.state_dict(), checkpoint_id=folder, process_group=gloo)
         with pytest.raises(dcp.CheckpointException, match="float8_e4m3fn with scales in the"):
             dcp.load(wide.state_dict(), checkpoint_id=folder, process_group=gloo)
+    with shared_folder() as folder:
+        dcp.save(before, checkpoint_id=folder, process_group=gloo)
+        lenient = {
+            "planner": dcp.DefaultLoadPlanner(allow_partial_load=True),
+            "process_group": gloo,
+        }
+        with pytest.raises(dcp.CheckpointException, match="float32 without scales in the"):
+            dcp.load(same.state_dict(), checkpoint_id=folder, **lenient)
     x = randn(0, 8, WIDTH, device=device).float()
     assert_identical(same(x), model(x))
     assert_identical(wide.state_dict(), before)
