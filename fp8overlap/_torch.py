@@ -381,6 +381,34 @@ def num_collectives(group: Any) -> int:
     return int(group._get_sequence_number_for_group())
 
 
+def uses_gloo_for_gpus(group: Any) -> bool:
+    return "cuda:gloo" in torch.distributed.get_backend_config(group)
+
+
+def let_dtensors_gather(group: Any) -> None:
+    """DTensor's all-gather crashes the process if it sends a GPU's tensor through Gloo.
+
+    It calls Gloo's coalesced all-gather, which takes any address for one of the host. So a process
+    that has DTensors on such a group gets another implementation of that operator for GPUs.
+    """
+    if uses_gloo_for_gpus(group):
+        _replace_all_gather("cuda")
+
+
+@functools.cache
+def _replace_all_gather(device_type: str) -> None:
+    def gather(part: torch.Tensor, world: int, name: Any) -> Any:
+        group, part = group_named(name) if isinstance(name, str) else name, part.contiguous()
+        if not uses_gloo_for_gpus(group):  # This is what torch's own implementation does.
+            operators = torch.ops._c10d_functional
+            return operators.all_gather_into_tensor_coalesced([part], world, name)[0]
+        parts = [torch.empty_like(part) for _ in range(world)]
+        torch.distributed.all_gather(parts, part, group)
+        return torch.cat(parts)
+
+    torch.library.register_kernel("_c10d_functional::all_gather_into_tensor", device_type, gather)
+
+
 def nccl_options(timeout: datetime.timedelta) -> Any:
     options = torch.distributed.ProcessGroupNCCL.Options()
     options._timeout = timeout

@@ -41,12 +41,14 @@ def mesh_of(group: object) -> DeviceMesh | None:
     if ranks.world == 1 or not isinstance(members := peers.members_of(ranks), dist.ProcessGroup):
         return None
     if isinstance(group, DeviceMesh):
+        _torch.let_dtensors_gather(members)
         return group
     # The type only matters on "meta". Any other tensor takes the mesh to its own device.
     return mesh_of_group(members, "cuda" if torch.cuda.is_available() else "cpu")
 
 
 def mesh_of_group(group: dist.ProcessGroup, device_type: str) -> DeviceMesh:
+    _torch.let_dtensors_gather(group)
     # DTensor's caches confuse groups that have the same ranks, unless their meshes' names differ.
     names = None if group is dist.group.WORLD else (str(group.group_name),)
     mesh = DeviceMesh.from_group(group, device_type, mesh_dim_names=names)

@@ -19,7 +19,7 @@ from .._nn.run import Weight
 from .._nn.sharded import Fp8Format
 from .._nn.state import LayerState, moved_history
 from .._schedule.memory import BLOCK
-from .._torch import mesh_on
+from .._torch import let_dtensors_gather, mesh_on
 from ._calls import SharedOutputs, run_linear
 from ._classes import extend, qualified_name
 from ._sharding import WIDE, Sharding
@@ -151,12 +151,14 @@ class Siblings(_migrations.IdleHooks):
             layer.siblings = self
 
 
-def check_mesh(name: str, mesh: DeviceMesh) -> None:
+def accept_mesh(name: str, mesh: DeviceMesh) -> None:
+    """For a mesh that the user made."""
     if mesh.ndim != 1:
         raise ValueError(
             f"{name}: the mesh has {mesh.ndim} dimensions; it must have one. "
             'Pass the tensor-parallel dimension, as in mesh["tp"].'
         )
+    let_dtensors_gather(mesh.get_group())
 
 
 def _is_conv1d(module: nn.Module) -> bool:

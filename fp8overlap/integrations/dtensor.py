@@ -17,7 +17,7 @@ from torch.distributed.tensor.parallel import ParallelStyle
 from .._nn.recipe import DEFAULT_RECIPE, Recipe, check_recipe
 from .._ops.overlap import check_method
 from ._comparison import forget_noise
-from ._linear import check_layer, check_mesh, convert, features_of
+from ._linear import accept_mesh, check_layer, convert, features_of
 from ._mlp import replace_mlp
 from ._replacement import Pair
 from ._sharding import Sharding
@@ -37,7 +37,7 @@ class _Style(ParallelStyle):
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         sharding = self._sharding
-        check_mesh(sharding.name, device_mesh)
+        accept_mesh(sharding.name, device_mesh)
         modules = [self._child(module, path) for path in self._layers] or [module]
         for each in modules:
             check_layer(each, sharding, device_mesh.size())

@@ -88,6 +88,19 @@ def test_each_family_matches_its_plain_self(device, family, options):
     assert cache.layers[0].keys.shape[1] == (2 if family == "gpt2" else 1)
 
 
+@pytest.mark.gpu
+@pytest.mark.ranks(2)
+def test_a_gpus_shards_are_gathered_over_gloo(device):
+    """torch's own way crashes the process. The default group checks that NCCL still gathers."""
+    plain = varied(tiny(num_hidden_layers=1))
+    for group in (dist.new_group(backend="gloo"), None):
+        model, _ = converted(plain, device, group, recipe=BF16, **BOTH)
+        assert torch.equal(model.lm_head.weight.full_tensor().cpu(), plain.lm_head.weight)
+        assert_trains_alike(model, plain, device, tokens(1))
+        logits = model(tokens(2, device)).logits.cpu()
+        assert relative_error(logits, plain(tokens(2)).logits) <= BF16_ERROR
+
+
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("tied", [False, True])
 def test_with_both_options_a_rank_holds_its_share_and_gathers_no_logits(device, tied):

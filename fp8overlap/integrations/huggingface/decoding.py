@@ -18,7 +18,6 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -159,12 +158,13 @@ class _Decoder:
 
     def stop(self, reason: str = "") -> None:
         """Leaves all further calls alone."""
-        if reason:
-            _log.info("generate decodes eagerly, since %s.", reason)
-        self._drop_graph()
+        self._drop_graph(reason)
         self._cache = self._step = self._snapshot = None
 
-    def _drop_graph(self) -> None:
+    def _drop_graph(self, reason: str) -> None:
+        """The remaining steps run eagerly. Without a reason, ``generate`` has ended."""
+        if reason:
+            _log.info("generate decodes eagerly, since %s.", reason)
         graph, self._graph = self._graph, None
         if graph:
             graph.give_back()
@@ -275,8 +275,7 @@ class _Decoder:
             torch.clear_autocast_cache()  # Those casts have not run yet.
         self._is_recorded = self._on_any_rank(bool(reason)) == [False]
         if not self._is_recorded:
-            _log.info("generate decodes eagerly, since %s.", reason or _ANOTHER_RANK)
-            self._drop_graph()
+            self._drop_graph(reason or _ANOTHER_RANK)
 
     def _first_step(self, run: Callable[[], Any], ids: torch.Tensor) -> Any:
         """A new batch size runs eagerly once, since a recording cannot tune the GEMMs.
@@ -285,15 +284,13 @@ class _Decoder:
         tensors through the host, in threads that no graph would record.
         """
         group = self._mesh.get_group() if ids.is_cuda and self._ranks.world > 1 else None
-        is_gloo = group is not None and "cuda:gloo" in dist.get_backend_config(group)
-        warm, before = (
-            _warm.setdefault(self.model, set()),
-            is_gloo and _torch.num_collectives(group),
-        )
+        is_gloo = group is not None and _torch.uses_gloo_for_gpus(group)
+        warm = _warm.setdefault(self.model, set())
+        before = is_gloo and _torch.num_collectives(group)
         outputs = None if len(ids) in warm and not is_gloo else run()
         warm.add(len(ids))
         if is_gloo and _torch.num_collectives(group) != before:
-            _log.info("generate decodes eagerly, since its step has collectives over Gloo.")
+            self._drop_graph("its step has collectives over Gloo")
         else:
             self._graph = graphs.borrow(ids.device)
         outputs = self._replay(run) if outputs is None else outputs

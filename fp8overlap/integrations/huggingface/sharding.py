@@ -18,7 +18,7 @@ from ..._ops.overlap import check_method
 from ..._torch import local_of
 from .._collectives import Exchange
 from .._comparison import forget_noise
-from .._linear import Fp8Weight, Sharded, check_mesh, convert, distribute, expect_fp8, features_of
+from .._linear import Fp8Weight, Sharded, accept_mesh, convert, distribute, expect_fp8, features_of
 from .._replicated import replicate_the_rest
 from .._siblings import join
 from . import (
@@ -195,7 +195,7 @@ def _check_parameters(model: nn.Module) -> None:
 
 def mesh_of(name: str, group: object, prefers_gpu: bool) -> DeviceMesh:
     if isinstance(group, DeviceMesh):
-        check_mesh(name, group)
+        accept_mesh(name, group)
         return group
     if group is None:
         if not dist.is_initialized():
