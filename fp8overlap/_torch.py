@@ -325,6 +325,14 @@ retains_graph = _find("torch:_C._autograd._get_current_graph_task_keep_graph", _
 version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
 
 
+def version_watcher(tensor: torch.Tensor) -> torch.Tensor:
+    """Has the version of a tensor or DTensor from now on, without keeping its memory alive."""
+    watcher = tensor.detach()
+    values = "_local_tensor" if is_dtensor(tensor) else "data"
+    setattr(watcher, values, local_of(watcher).new_empty(0))
+    return watcher
+
+
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor that this one is a view of. A leaf, and what is no view, is its own."""
     return tensor if tensor.is_leaf or tensor._base is None else tensor._base

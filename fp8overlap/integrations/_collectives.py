@@ -36,8 +36,11 @@ def as_shard(local: torch.Tensor, mesh: DeviceMesh, dim: int, size: int) -> DTen
 
 
 def whole(value: Any) -> Any:
-    """Joins a DTensor's shards, and passes anything else on."""
-    return value.full_tensor().contiguous() if isinstance(value, DTensor) else value
+    """Joins a DTensor's shards into a tensor that may be changed in place. Passes all else on."""
+    if not isinstance(value, DTensor):
+        return value
+    joined = value.full_tensor().contiguous()
+    return _apply(_Writable, joined) if joined.requires_grad else joined
 
 
 def _apply(function: Any, *arguments: object) -> torch.Tensor:
@@ -53,6 +56,18 @@ def _summed(tensor: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
 def _as_output(filled: torch.Tensor) -> torch.Tensor:
     """Compiled by torch 2.11, a Function's output gets no gradient if it was written in place."""
     return filled.clone() if torch.compiler.is_compiling() else filled
+
+
+class _Writable(torch.autograd.Function):
+    """The same memory as a new tensor. Autograd forbids writing to what ``full_tensor`` returns."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor) -> torch.Tensor:
+        return _as_output(tensor.detach())
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        return grad
 
 
 class _SumValues(torch.autograd.Function):

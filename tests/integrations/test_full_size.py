@@ -280,7 +280,7 @@ def test_ranks_with_different_batches_all_raise_and_can_go_on(device):
 def test_the_forward_pass_is_queued_before_the_gpu_has_compared_the_batches(device):
     model, _ = converted(tiny(num_hidden_layers=1), device, recipe=BF16, shard_vocab=True)
     ids, woke, was_awake = tokens(1, device), torch.cuda.Event(), []
-    model.lm_head.register_forward_hook(lambda *_: was_awake.append(woke.query()))
+    model.lm_head.register_forward_pre_hook(lambda *_: was_awake.append(woke.query()))
     for cycles in (0, 0, 0, 10**9):  # The first calls set up, and time their GEMMs.
         torch.cuda._sleep(cycles)
         woke.record()

@@ -10,8 +10,10 @@ import torch
 import torch.nn.functional as F
 from support.operations import relative_error
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import fp8overlap as fo
+from fp8overlap._torch import local_of
 
 from .test_dtensor import kind_of, operations
 from .test_full_size import BOTH, assert_trains_alike, varied
@@ -67,6 +69,23 @@ def test_norms_rotary_embeddings_and_the_loss_save_nothing_in_fp32(device, famil
     is_torchs = family == "qwen3" and device.type == "cpu"
     assert {shape[-1] for shape in large} == ({plain.config.hidden_size} if is_torchs else set())
     assert relative_error(loss.cpu(), plain(IDS, labels=IDS).loss) < BF16_ERROR
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("shard_vocab", [False, True])
+def test_the_loss_refuses_changed_logits_and_frees_them_in_backward(device, shard_vocab):
+    model, _ = converted(tiny(num_hidden_layers=1), device, recipe=BF16, shard_vocab=shard_vocab)
+    ids = IDS.to(device)
+    output = model(ids, labels=ids)
+    output.logits.detach().div_(2)
+    with pytest.raises(RuntimeError, match="logits were changed in place"):
+        output.loss.backward()
+    loss, logits = model(ids, labels=ids, use_cache=False, return_dict=False)
+    memory = StorageWeakRef(local_of(logits).untyped_storage())
+    del logits
+    assert not memory.expired()
+    loss.backward()
+    assert memory.expired()
 
 
 @pytest.mark.ranks(2)
@@ -208,6 +227,19 @@ def test_a_module_with_a_hook_is_called(device, hooked, kinds):
         module = each.model.layers[0].get_submodule(hooked)
         module.register_forward_pre_hook(lambda _, args: args[0] * args[0].abs())
     assert kinds_of(model, device) == kinds
+    assert_trains_alike(model, plain, device, IDS)
+
+
+@pytest.mark.ranks(2)
+def test_a_hook_can_write_to_a_sharded_heads_logits(device):
+    plain = varied(tiny(num_hidden_layers=1))
+    model, _ = converted(plain, device, recipe=BF16, shard_vocab=True)
+
+    def favour_one_token(module, args, logits):
+        logits[..., 5] += 9
+
+    for each in (model, plain):
+        each.lm_head.register_forward_hook(favour_one_token)
     assert_trains_alike(model, plain, device, IDS)
 
 

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributed.tensor import DTensor, Shard
 
+from ... import _torch
 from ..._nn.logits import log_sum_exp
 from .._collectives import first_index, sum_values
 
@@ -46,11 +47,27 @@ def causal_loss(
     else:
         totals, chosen = log_sum_exp(logits.reshape(-1, vocab_size), targets)
     total = (totals - chosen).squeeze(1).masked_fill(is_ignored, 0).sum()
+    if total.requires_grad and not torch.compiler.is_compiling():
+        _refuse_changes(logits, total)
     if isinstance(num_items_in_batch, torch.Tensor):
         num_items_in_batch = num_items_in_batch.to(total.device)
     if num_items_in_batch is None:
         return total / (~is_ignored).sum()
     return total / num_items_in_batch
+
+
+def _refuse_changes(logits: torch.Tensor, total: torch.Tensor) -> None:
+    """The caller gets the logits that backward reads. Autograd misses changes to a DTensor."""
+    watcher, version = _torch.version_watcher(logits), _torch.version_of(logits)
+
+    def check(_: torch.Tensor) -> None:
+        if _torch.version_of(watcher) != version:
+            raise RuntimeError(
+                "loss: the model's logits were changed in place, but the backward pass needs them "
+                "as they were. Change logits.clone() instead, or change them after backward."
+            )
+
+    total.register_hook(check)  # type: ignore[no-untyped-call]
 
 
 def _sharded_log_sum_exp(

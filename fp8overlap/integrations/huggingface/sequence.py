@@ -24,7 +24,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.overrides import TorchFunctionMode
 
 from ... import _torch
-from .._collectives import as_shard
+from .._collectives import as_shard, whole
 from .._comparison import Trace
 from .._norms import match_norm
 from .._sharding import SEQUENCE, is_worth_sharding
@@ -210,7 +210,7 @@ def _is_distributed(*values: object) -> bool:
 
 
 def _whole(x: Any) -> Any:
-    return x.full_tensor().contiguous() if _is_distributed(x) else x
+    return x.full_tensor() if isinstance(x, Split) else whole(x)
 
 
 def _split_output(_: nn.Module, forward: Callable[..., Any], x: torch.Tensor, /) -> Any:
@@ -288,8 +288,6 @@ def _on_all_tokens(
 ) -> Any:
     if not _is_distributed(*args, *kwargs.values()):
         return map_tensors(_whole, forward(*args, **kwargs))
-    if args and _is_distributed(args[0]) and args[0].requires_grad:
-        args = (_whole(args[0]).clone(), *args[1:])  # Mixtral's jitter writes to its input.
     result = _whole_inputs(_, forward, *args, **kwargs)
     if isinstance(result, tuple):
         return (_sharded(result[0], mesh), *result[1:])
@@ -315,7 +313,7 @@ def _all_heads(
     def joined(weights: torch.Tensor) -> torch.Tensor:
         heads = model.config.get_text_config().num_attention_heads
         is_share = weights.dim() == 4 and weights.shape[1] * mesh.size() == heads
-        return as_shard(weights, mesh, 1, heads).full_tensor() if is_share else weights
+        return whole(as_shard(weights, mesh, 1, heads)) if is_share else weights
 
     result = forward(*args, **kwargs)
     if getattr(result, "attentions", None):

@@ -11,11 +11,12 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Shard
 
 from ... import _migrations, _torch
 from .._classes import extend, qualified_name
-from .._collectives import as_shard, chunk_sizes, first_index, sum_gradients, sum_values
+from .._collectives import as_shard, chunk_sizes, first_index, sum_gradients, sum_values, whole
 from .._comparison import TOKENS, Trace
 from .._linear import distribute
 from .._twin import Split
@@ -64,7 +65,7 @@ class _ShardedHead(nn.Linear):
             sum_gradients(input, mesh), weight.to_local(), None if bias is None else bias.to_local()
         )
         logits = as_shard(local, mesh, local.dim() - 1, self.out_features)
-        return logits.full_tensor().contiguous() if self.gathers else logits
+        return cast(torch.Tensor, whole(logits)) if self.gathers else logits
 
 
 def _local_ids(ids: torch.Tensor, size: int, mesh: DeviceMesh) -> tuple[torch.Tensor, torch.Tensor]:
@@ -150,7 +151,7 @@ def _with_sharded_logits(
     labels = args[position] if position < len(args) else kwargs.get("labels")
     head = model.get_output_embeddings()
     is_ours = model.__dict__.get("_loss_function") is loss.causal_loss
-    if labels is None or not is_ours or not isinstance(head, _ShardedHead):
+    if labels is None or not is_ours or not isinstance(head, _ShardedHead) or _is_hooked(head):
         return forward(*args, **kwargs)
     _torch.set_for_a_call(head, "gathers", False)
     try:
@@ -158,6 +159,14 @@ def _with_sharded_logits(
     finally:
         _torch.set_for_a_call(head, "gathers", True)
     return _without_dtensors(result) if torch.compiler.is_compiling() else result
+
+
+def _is_hooked(head: nn.Module) -> bool:
+    """Whether a hook other than ``fully_shard``'s gets the logits.
+
+    It needs them whole, since what it wrote to some of a DTensor's columns would be lost.
+    """
+    return len(head._forward_hooks) > int(isinstance(head, FSDPModule))
 
 
 def _without_dtensors(result: Any) -> Any:
