@@ -31,7 +31,7 @@ _WHOLE: Part = (None, 0, 1)
 _parts: dict[int, Part] = {}
 #: Attributes that refer to a module's own tensors, or to the module itself.
 _NOT_COPIED = ("_padded", "_compiled_call_impl")
-#: These get weights without their module, which alone knows whether ``replicate`` promised a sum.
+#: These functions get bare weights, so they cannot know whether ``replicate`` sums their gradients.
 _FUNCTIONS = ("column_parallel_linear", "row_parallel_linear", "mlp", "experts", "grouped_linear")
 
 
@@ -117,7 +117,7 @@ def deep_copy(module: nn.Module, memo: dict[int, Any]) -> nn.Module:
 
 
 def shard_index(tensor: Any, if_plain: int = 0) -> int:
-    """A number that just those ranks share which hold the same part of a DTensor."""
+    """Numbers a DTensor's slices: ranks get the same number if they hold the same slice."""
     if not is_dtensor(tensor):
         return if_plain
     mesh, index = tensor.device_mesh, 0
@@ -164,7 +164,7 @@ def fit(value: Any, own: Any, ranks: Peers, assigns: bool) -> Any:
 
 
 def check_place(saved: tuple[int, int], here: tuple[int, int]) -> None:
-    """Both are a slice's index and the number of ranks."""
+    """Refuses another rank's slice. Each argument is a slice's index and the number of ranks."""
     if saved != here:
         raise ValueError(
             f"the state dict holds the slice of rank {saved[0]} of {saved[1]}, and this is rank "
@@ -213,7 +213,7 @@ def unwrap(
 
 
 def _refuse_trained_replica(name: str, key: str, tensor: Any) -> None:
-    """A norm's parameters are exempt, since they come with their module."""
+    """Refuses a replica whose gradient nothing would sum. A norm's own module sums for it."""
     is_trained = tensor.requires_grad and torch.is_grad_enabled()
     if is_trained and tensor.device_mesh.size() > 1 and not key.startswith("norm_"):
         raise ValueError(

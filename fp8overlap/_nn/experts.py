@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -11,10 +10,9 @@ from torch import nn
 
 from .._ops.operands import Input
 from .._ops.overlap import check_method
-from .._ops.quantized import describe_value, quantize
+from .._ops.quantized import describe_value
 from .._schedule.expert_steps import MAX_EXPERTS
-from .._schedule.memory import scale_shape
-from .._torch import is_dtensor, local_of
+from .._torch import is_dtensor
 from . import dtensors, peers, replicas
 from .grouped_block import DOWN, GATE_UP, check_weight_type, stack_scales
 from .grouped_passes import check_expert_shapes
@@ -26,6 +24,8 @@ from .run import Site, Weight, check_activation
 from .sharded import ShardedState
 
 ExpertsT = TypeVar("ExpertsT", bound="ParallelExperts")
+
+_WEIGHT_SCALINGS = {"tensor": "row", "delayed": "row", "row": "row", "block": "128x128"}
 
 
 class ParallelExperts(OwnLayer):
@@ -108,21 +108,9 @@ class ParallelExperts(OwnLayer):
 
         The ranks' experts differ even if all ranks have one seed. Replicas agree.
         """
-        if self.fp8_weights:
-            raise RuntimeError(
-                f"{type(self).__name__}: the weights are stored in FP8 and cannot be drawn again. "
-                "Build a new layer."
-            )
         for weight in (self.gate_up_proj, self.down_proj):
-            if weight.is_meta:
-                return
-            bound, generator = 1 / math.sqrt(weight.shape[-1]), None
-            if is_dtensor(weight) or self.ranks.world > 1:
-                index = dtensors.shard_index(weight, self.ranks.rank)
-                generator = dtensors.slice_generator(weight.device, index)
-            local_of(weight).uniform_(-bound, bound, generator=generator)
-        if "_sums_gradients" in vars(self):
-            replicas.synchronize(self.parameters())
+            self._draw(weight, weight.shape[-1])
+        replicas.synchronize_own(self)
 
     @classmethod
     def from_weights(
@@ -211,10 +199,7 @@ class ParallelExperts(OwnLayer):
             f"ffn_size={self.ffn_size}, gated={self.gated}, activation={self.activation!r}, "
             f"scaling={self.recipe.scaling!r}"
         )
-        if isinstance(self, Experts):
-            return text
-        place = f"rank {self.ranks.rank} of {self.ranks.world}"
-        return f"{text}, {place}, sequence_parallel={self.sequence_parallel}"
+        return text if isinstance(self, Experts) else f"{text}, {self._describe_place()}"
 
 
 class Experts(ParallelExperts):
@@ -247,21 +232,5 @@ class Experts(ParallelExperts):
 
 def quantize_stacks(layer: ShardedState, keys: Sequence[str], recipe: Recipe) -> None:
     """``quantize_weight_`` for the weights ``keys``, which are [experts, N, K]."""
-    if layer.fp8_weights:
-        return
-    if recipe.scaling is None:
-        raise ValueError(
-            "quantize_weight_: the layer's recipe has scaling=None, so it has no FP8 weights. "
-            'Build it with Recipe("tensor"), "row" or "block".'
-        )
-    scaling = "128x128" if recipe.scaling == "block" else "row"
-    for key in keys:
-        weight = local_of(getattr(layer, key)).detach()
-        data = weight.new_empty(weight.shape, dtype=torch.float8_e4m3fn)
-        scale = data.new_empty(
-            len(data), *scale_shape(scaling, *data.shape[1:]), dtype=torch.float32
-        )
-        for index, matrix in enumerate(() if weight.is_meta else weight):
-            quantized = quantize(matrix, scaling)
-            data[index], scale[index] = quantized.data, quantized.scale
-        layer._store_fp8(key, data, scale, scaling)
+    for key in () if layer.fp8_weights else keys:
+        layer._quantize(key, recipe, _WEIGHT_SCALINGS)

@@ -218,10 +218,6 @@ class GroupedBackward(NamedTuple):
         return self.forward.block.gathers or bool(self.returned & {"x", ROUTING_WEIGHTS})
 
     @property
-    def histories(self) -> list[str]:
-        return []
-
-    @property
     def written(self) -> list[str]:
         return [f"main_grad_{key}" for key in self.forward.block.weights]
 

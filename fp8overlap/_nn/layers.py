@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import math
 from collections.abc import Sequence
 from typing import Any, ClassVar, TypeVar
 
@@ -13,7 +12,7 @@ from torch import nn
 from .._ops.overlap import check_method
 from .._ops.quantized import QuantizedTensor, describe_value, why_not_input_scale
 from .._schedule.memory import BLOCK, scale_shape
-from .._torch import is_dtensor, local_of
+from .._torch import local_of
 from . import dtensors, norms, peers, replicas
 from .norms import NormModule
 from .own_layer import OwnLayer
@@ -117,29 +116,16 @@ class Layer(LayerState, OwnLayer):
         Slices differ even if all ranks have one seed. What all ranks must share, such as the row
         layer's bias, depends on the layer's shape alone, so it agrees even if their seeds do not.
         """
-        if self.fp8_weights:
-            raise RuntimeError(
-                f"{type(self).__name__}: the weight is stored in FP8 and cannot be drawn again. "
-                "Build a new layer."
-            )
+        generator = self._draw(self.weight, self.in_features)
         self._clear_history()
         if self.norm is not None:
             self.norm.reset_parameters()
-        if self.weight.is_meta:
-            return
-        bound = 1 / math.sqrt(self.in_features) if self.in_features else 0.0
-        generator, is_split = None, self.ranks.world > 1 or is_dtensor(self.weight)
-        if is_split:
-            index = dtensors.shard_index(self.weight, self.ranks.rank)
-            generator = dtensors.slice_generator(self.weight.device, index)
-        local_of(self.weight).uniform_(-bound, bound, generator=generator)
         if self.bias is not None:
             if generator and self._kind == "row":
                 index = dtensors.shard_index(self.bias)
                 generator.manual_seed(self.in_features * 1_000_003 + self.out_features + index)
-            local_of(self.bias).uniform_(-bound, bound, generator=generator)
-        if "_sums_gradients" in vars(self):
-            replicas.synchronize(self.parameters(recurse=False))
+            self._draw(self.bias, self.in_features, generator)
+        replicas.synchronize_own(self)
 
     def forward(self, x: torch.Tensor, token_counts: Sequence[int] | None = None) -> torch.Tensor:
         """``token_counts`` is each rank's size along ``sequence_dim``, if they differ."""
@@ -241,10 +227,7 @@ class Layer(LayerState, OwnLayer):
             f"in_features={self.in_features}, out_features={self.out_features}, "
             f"bias={self.bias is not None}, scaling={self.recipe.scaling!r}"
         )
-        place = f"rank {self.ranks.rank} of {self.ranks.world}"
-        if isinstance(self, Linear):
-            return text
-        return f"{text}, {place}, sequence_parallel={self.sequence_parallel}"
+        return text if isinstance(self, Linear) else f"{text}, {self._describe_place()}"
 
 
 def _as_input_scale(value: object, device: torch.device) -> torch.Tensor:

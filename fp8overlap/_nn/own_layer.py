@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
 
 from .._torch import FSDP_MARK, is_dtensor, local_of
-from . import peers
+from . import dtensors, peers
 from .sharded import ShardedState
 
 
 class OwnLayer(ShardedState):
-    """It refuses the ways in which a user could mix up the ranks' slices."""
+    """Draws and copies this rank's slices, and refuses what would mix up the ranks' slices."""
 
     #: Tells ``gradient_checks`` that the rest of its model should go through ``replicate``.
     _needs_replicas = True
+    sequence_parallel: bool
 
     def _has_whole_shape(self) -> bool:
         """Whether its weights have the whole layer's shapes, as DTensors and unsharded ones do."""
@@ -51,8 +53,30 @@ class OwnLayer(ShardedState):
                 "again, and give fully_shard a mesh of ranks that hold the same slices."
             )
 
+    def _draw(
+        self, parameter: torch.Tensor, fan_in: int, generator: torch.Generator | None = None
+    ) -> torch.Generator | None:
+        """Fills this rank's slice as ``nn.Linear`` would. Returns the generator that it used."""
+        if self.fp8_weights:
+            raise RuntimeError(
+                f"{type(self).__name__}: the weights are stored in FP8 and cannot be drawn again. "
+                "Build a new layer."
+            )
+        if parameter.is_meta:
+            return None
+        if generator is None and (self.ranks.world > 1 or is_dtensor(parameter)):
+            index = dtensors.shard_index(parameter, self.ranks.rank)
+            generator = dtensors.slice_generator(parameter.device, index)
+        bound = 1 / math.sqrt(fan_in) if fan_in else 0.0
+        local_of(parameter).uniform_(-bound, bound, generator=generator)
+        return generator
+
+    def _describe_place(self) -> str:
+        _, rank, world = self.ranks
+        return f"rank {rank} of {world}, sequence_parallel={self.sequence_parallel}"
+
     def _of_rank_0(self, whole: Any) -> torch.Tensor:
-        """Ranks that were seeded differently have built different full layers."""
+        """Rank 0's values of a whole tensor. Ranks with other seeds have built other values."""
         values: torch.Tensor = (whole.full_tensor() if is_dtensor(whole) else whole).detach()
         if self.ranks.world > 1:
             values = values.clone(memory_format=torch.contiguous_format)

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -77,7 +77,7 @@ def _check_has_own_tokens(model: nn.Module) -> None:
 
 
 def broadcast_buffers(model: nn.Module, mesh: DeviceMesh) -> None:
-    """They may have been drawn at random. A layer's own are left, since they describe its slice."""
+    """Gives all ranks rank 0's buffers, except a layer's scales and amaxes for its own slice."""
     for module in model.modules():
         for buffer in () if isinstance(module, ShardedState) else module.buffers(recurse=False):
             if buffer.layout == torch.strided and not _torch.is_dtensor(buffer):
@@ -139,11 +139,14 @@ def sum_gradients_of(module: nn.Module, sums: bool) -> None:
     vars(module)["_sums_gradients"] = sums
 
 
-def synchronize(parameters: Iterable[Any]) -> None:
-    """Gives replicas rank 0's values again. Under FSDP they lie along the mesh's last dimension."""
+def synchronize_own(module: nn.Module) -> None:
+    """If ``replicate`` has taken the module's own parameters, gives them rank 0's values again."""
+    parameters: Any = module.parameters(recurse=False) if "_sums_gradients" in vars(module) else ()
     for parameter in filter(_torch.is_dtensor, parameters):
-        group = parameter.device_mesh.get_group(parameter.device_mesh.ndim - 1)
-        peers.broadcast(_torch.local_of(parameter), peers.identify(group))
+        # Under FSDP the replicas lie along the mesh's last dimension.
+        if parameter.placements[-1].is_replicate():
+            group = parameter.device_mesh.get_group(parameter.device_mesh.ndim - 1)
+            peers.broadcast(_torch.local_of(parameter), peers.identify(group))
 
 
 def _replica_of(parameter: Any, mesh: DeviceMesh, device: torch.device | None) -> nn.Parameter:
@@ -160,7 +163,10 @@ def _replica_of(parameter: Any, mesh: DeviceMesh, device: torch.device | None) -
 
 
 def _extend_ancestors(module: nn.Module) -> bool:
-    """A module may read a child's weight without calling the child. Returns whether it has any."""
+    """Gives the subclass to each module above a replica, since it may read its child's weight.
+
+    Returns whether the module contains a replica.
+    """
     if getattr(module, "_reads_dtensors", False):
         return False
     has_replicas = any([_extend_ancestors(child) for child in module.children()])  # noqa: C419
@@ -183,7 +189,10 @@ def _extend(module: nn.Module, *names: str) -> None:
 
 @functools.cache
 def _subclass(base: Any, names: tuple[str, ...]) -> type:
-    """It keeps the base's name and module, by which other libraries recognise a class."""
+    """A subclass of ``base`` in which the parameters ``names`` are properties.
+
+    It keeps the base's name and module, by which other libraries recognise a class.
+    """
 
     @functools.wraps(base.forward)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -199,7 +208,7 @@ def _subclass(base: Any, names: tuple[str, ...]) -> type:
     def reset_parameters(self: nn.Module) -> None:
         """The ranks' seeds may differ, so they take rank 0's draw."""
         base.reset_parameters(self)
-        synchronize(map(self._parameters.get, names))
+        synchronize_own(self)
 
     members: dict[str, Any] = {name: _property(name) for name in names}
     if names:

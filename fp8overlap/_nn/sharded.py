@@ -6,6 +6,7 @@ of what the module computes, or of its weights' names and shapes.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,11 +17,12 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from .. import _migrations
 from .._buffer.user_buffer import UserBuffer
-from .._ops.quantized import why_not_input_scale
-from .._schedule.memory import BLOCK
+from .._ops.quantized import quantize, why_not_input_scale
+from .._schedule.memory import BLOCK, scale_shape
 from .._torch import FSDP_MARK, is_dtensor, local_of
 from . import dtensors, gradient_checks, guards, peers
 from .padding import is_corner, pad_in_place
+from .recipe import Recipe
 from .serial import Serial
 
 StateT = TypeVar("StateT", bound="ShardedState")
@@ -41,7 +43,7 @@ class Fp8Format(NamedTuple):
 
 
 class ShardedState(nn.Module):
-    """It has no constructor, so that it can be mixed into other classes. Call ``_join`` once."""
+    """A mixin without a constructor. The class that inherits it must call ``_join`` once."""
 
     ranks = peers.ALONE
     #: By the name of each parameter that is split, the dimension along which it is.
@@ -77,7 +79,7 @@ class ShardedState(nn.Module):
         return bool(getattr(self, "sequence_parallel", False))
 
     def _check_ranks(self) -> None:
-        """For a module that was unpickled outside its group, or built before there was one."""
+        """Raises if the module was unpickled outside its group, or built before there was one."""
         if self.ranks.world > 1:
             peers.check_membership(type(self).__name__, self.ranks, self._members)
             if not torch.compiler.is_compiling():
@@ -126,11 +128,32 @@ class ShardedState(nn.Module):
         ranks = "" if self._scales_join(name, form.scaling) else f" of {self.ranks.world} ranks"
         return f" ({dtype}, {form.scaling} scales{ranks})"
 
+    def _quantize(self, name: str, recipe: Recipe, scalings: Mapping[str, str]) -> None:
+        """Stores a weight of [N, K] or [experts, N, K] in FP8.
+
+        ``scalings`` gives the weight's scaling for each scaling that a recipe can have.
+        """
+        if recipe.scaling is None:
+            raise ValueError(
+                "quantize_weight_: the layer's recipe has scaling=None, so it has no FP8 weights. "
+                'Build it with Recipe("tensor"), "row" or "block".'
+            )
+        weight, scaling = local_of(getattr(self, name)).detach(), scalings[recipe.scaling]
+        grid = scale_shape(scaling, *weight.shape[-2:])
+        data = weight.new_empty(weight.shape, dtype=torch.float8_e4m3fn)
+        scale = weight.new_empty(*weight.shape[:-2], *grid, dtype=torch.float32)
+        # On "meta" only the shapes and types matter, for a checkpoint to fill.
+        for index in () if weight.is_meta else itertools.product(*map(range, weight.shape[:-2])):
+            quantized = quantize(weight[index], scaling)
+            data[index], scale[index] = quantized.data, quantized.scale.reshape(grid)
+        self._store_fp8(name, data, scale, scaling)
+
     def _store_fp8(self, name: str, data: torch.Tensor, scale: torch.Tensor, scaling: str) -> None:
         """Replaces a weight by this rank's FP8 slice. Its scales become the buffer <name>_scale.
 
-        ``scale`` has a dimension for each of the data's. Scales that do not join are stacked, a
-        rank each, so that no distributed checkpoint can reshard them.
+        ``scale`` has a dimension for each of the data's. If the ranks' scales do not form those of
+        the whole weight, they get a leading dimension with one entry for each rank. A distributed
+        checkpoint then refuses to load them on another number of ranks.
         """
         old = getattr(self, name)
         mesh, dim = getattr(old, "device_mesh", None), self._sharded_dims.get(name)
@@ -176,7 +199,7 @@ class ShardedState(nn.Module):
     __deepcopy__ = dtensors.deep_copy
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy of a padded matrix would not hold the copy of its weight."""
+        """Leaves out the padded matrices, whose copies would not share the weights' memory."""
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
         state.pop("_padded", None)
         return state

@@ -10,9 +10,7 @@ import torch
 from torch import nn
 
 from .. import _torch
-from .._ops.quantized import quantize
-from .._schedule.memory import scale_shape
-from .._torch import is_dtensor, local_of
+from .._torch import is_dtensor
 from . import dtensors
 from .recipe import Recipe, check_recipe, new_history
 from .run import Weight
@@ -101,23 +99,10 @@ class LayerState(ShardedState):
         Where the recipe had one scale for the whole input, each token now gets its own, so that no
         request in a batch affects another.
         """
-        if self.fp8_weights:
-            return self
-        if self.recipe.scaling is None:
-            raise ValueError(
-                "quantize_weight_: the layer's recipe has scaling=None, so it has no FP8 weight. "
-                'Build it with Recipe("tensor"), "row" or "block".'
-            )
-        weight, scaling = local_of(self.weight).detach(), _WEIGHT_SCALINGS[self.recipe.scaling]
-        grid = scale_shape(scaling, *weight.shape)
-        if weight.is_meta:  # Only the shapes and types, for a checkpoint to fill.
-            data, scale = weight.to(torch.float8_e4m3fn), weight.new_empty(grid)
-        else:
-            quantized = quantize(weight, scaling)
-            data, scale = quantized.data, quantized.scale.reshape(grid)
-        self._store_fp8("weight", data, scale, scaling)
-        is_whole = scaling == "tensor"
-        self.recipe = dataclasses.replace(self.recipe, scaling="row") if is_whole else self.recipe
+        if not self.fp8_weights:
+            self._quantize("weight", self.recipe, _WEIGHT_SCALINGS)
+            if self.recipe.scaling in ("tensor", "delayed"):
+                self.recipe = dataclasses.replace(self.recipe, scaling="row")
         return self
 
     def _clear_history(self) -> None:
