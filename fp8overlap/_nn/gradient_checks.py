@@ -117,17 +117,29 @@ def _check_optimizer(optimizer: torch.optim.Optimizer, *_: object) -> None:
     modules = [each for each in [*_watched] if not trained.isdisjoint(each.parameters())]
     _check_divisors(modules)
     layers = (each for each in modules if getattr(each, "_needs_replicas", False))
-    split = {each for layer in layers for each in layer.parameters() if _torch.is_dtensor(each)}
+    split = {parameter for layer in layers for parameter in layer.parameters()}
     for group in groups:
-        plain = [each for each in group if each.requires_grad and not _torch.is_dtensor(each)]
-        if plain and not split.isdisjoint(group):
-            raise ValueError(
-                f"{type(optimizer).__name__}: a plain parameter of shape {list(plain[0].shape)} "
-                "lies beside the parallel layers' DTensors, and nothing keeps it equal on all "
-                "ranks. Call fp8overlap.replicate(model) before you build the optimiser. If you "
-                "keep such parameters equal yourself, give them a parameter group of their own."
-            )
+        if not split.isdisjoint(group):
+            _check_same_ranks(type(optimizer).__name__, group)
     _checked.add(optimizer)
+
+
+def _check_same_ranks(name: str, parameters: Iterable[Any]) -> None:
+    """A parameter that lies on fewer ranks than the others has copies, which would drift apart."""
+    by_mesh = {getattr(e, "device_mesh", None): e for e in parameters if e.requires_grad}
+    shapes = {
+        tuple(sorted(mesh.mesh.flatten().tolist())) if mesh is not None else (): list(each.shape)
+        for mesh, each in by_mesh.items()
+    }
+    if len(shapes) > 1:
+        fewest, *_, most = sorted(shapes, key=len)
+        kind = f"on the ranks {list(fewest)}" if fewest else "plain"
+        raise ValueError(
+            f"{name}: a parameter of shape {shapes[fewest]} is {kind} and others are on the ranks "
+            f"{list(most)}, so nothing keeps its copies equal. Call fp8overlap.replicate on the "
+            "model with the layers' group, and then any fully_shard on the whole model. If you "
+            "keep such parameters equal yourself, give them a parameter group of their own."
+        )
 
 
 def _summing_ranks(module: Any) -> list[int]:

@@ -6,18 +6,20 @@ import math
 from typing import Any
 
 import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from .._torch import FSDP_MARK, is_dtensor, local_of
-from . import dtensors, peers
+from . import dtensors, guards, peers
 from .sharded import ShardedState
 
 
 class OwnLayer(ShardedState):
     """Draws and copies this rank's slices, and refuses what would mix up the ranks' slices."""
 
-    #: Tells ``gradient_checks`` that the rest of its model should go through ``replicate``.
-    _needs_replicas = True
     sequence_parallel: bool
+    #: Whether it has made its parameters DTensors. The rest of its model then needs ``replicate``.
+    _needs_replicas = False
 
     def _has_whole_shape(self) -> bool:
         """Whether its weights have the whole layer's shapes, as DTensors and unsharded ones do."""
@@ -52,6 +54,23 @@ class OwnLayer(ShardedState):
                 f"each of the ranks {self._members}, and FSDP would mix them. Build the model "
                 "again, and give fully_shard a mesh of ranks that hold the same slices."
             )
+
+    def _slice(self, name: str, whole: torch.Tensor) -> torch.Tensor:
+        """A copy of this rank's part of a parameter's whole values, or of its scales."""
+        if (dim := self._sharded_dims.get(name)) is not None:
+            size = whole.shape[dim] // self.ranks.world
+            whole = whole.narrow(dim, self.ranks.rank * size, size)
+        return whole.detach().clone(memory_format=torch.contiguous_format)
+
+    def _hold(
+        self, name: str, local: torch.Tensor, mesh: DeviceMesh | None, requires_grad: bool = True
+    ) -> None:
+        """Makes a parameter of this rank's slice: a DTensor on the mesh, if there is one."""
+        if mesh is not None:
+            self._needs_replicas = True
+            guards.expect_dtensors()
+        values = dtensors.wrap(local, mesh, self._sharded_dims.get(name))
+        setattr(self, name, nn.Parameter(values, requires_grad))
 
     def _draw(
         self, parameter: torch.Tensor, fan_in: int, generator: torch.Generator | None = None

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
 
 from .. import _migrations
 from .._buffer.user_buffer import UserBuffer
@@ -91,22 +90,6 @@ class ShardedState(nn.Module):
                 "layer that is whole on each rank, pass a group of that rank alone, or use "
                 "fp8overlap.Linear."
             )
-
-    def _slice(self, name: str, whole: torch.Tensor) -> torch.Tensor:
-        """A copy of this rank's part of a parameter's whole values, or of its scales."""
-        if (dim := self._sharded_dims.get(name)) is not None:
-            size = whole.shape[dim] // self.ranks.world
-            whole = whole.narrow(dim, self.ranks.rank * size, size)
-        return whole.detach().clone(memory_format=torch.contiguous_format)
-
-    def _hold(
-        self, name: str, local: torch.Tensor, mesh: DeviceMesh | None, requires_grad: bool = True
-    ) -> None:
-        """Makes a parameter of this rank's slice: a DTensor on the mesh, if there is one."""
-        if mesh is not None:
-            guards.expect_dtensors()
-        values = dtensors.wrap(local, mesh, self._sharded_dims.get(name))
-        setattr(self, name, nn.Parameter(values, requires_grad))
 
     def _scales_join(self, name: str, scaling: str) -> bool:
         """Whether the ranks' scales, side by side, are the scales of the whole weight."""

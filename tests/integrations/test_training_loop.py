@@ -366,7 +366,10 @@ def test_an_optimizer_refuses_parameters_that_replicate_has_missed(device, mista
     model = nn.Sequential(nn.Embedding(VOCABULARY, WIDTH), fo.MLP(WIDTH, 64)).to(device)
     if mistake == "a new head":
         fo.replicate(model).append(nn.Linear(WIDTH, VOCABULARY, device=device))
-    optimizer, text = adamw(model), r"nothing keeps it equal on all ranks. Call fp8overlap.replica"
+    optimizer, text = (
+        adamw(model),
+        r"is plain and others are on the ranks \[0, 1\], so nothing keeps",
+    )
     if mistake == "too late":
         text = "Build the optimiser after replicate"
         fo.replicate(model)
@@ -377,6 +380,22 @@ def test_an_optimizer_refuses_parameters_that_replicate_has_missed(device, mista
     assert_identical(model.state_dict(), before)
     torch.optim.AdamW([{"params": each.parameters()} for each in model]).step()
     assert not torch.equal(local(model[0].weight), local(before["0.weight"]))
+
+
+@on_four_ranks
+@pytest.mark.parametrize("mistake", ["fsdp alone", "fsdp on a part", "too few replicas"])
+def test_an_optimizer_refuses_parameters_on_fewer_ranks_than_the_rest(device, mistake):
+    tp, dp = grid(device)["tp"], grid(device)["dp"]
+    mlp = fo.MLP(WIDTH, 64, group=None if mistake == "too few replicas" else tp)
+    model = nn.Sequential(nn.Embedding(VOCABULARY, WIDTH), mlp).to(device)
+    if mistake != "fsdp alone":
+        fo.replicate(model, tp)
+    if mistake != "too few replicas":
+        fully_shard(model if mistake == "fsdp alone" else mlp, mesh=dp)
+    with pytest.raises(
+        ValueError, match=r"\[40, 32\] is on the ranks .* on the ranks \[0, 1, 2, 3"
+    ):
+        adamw(model).step()
 
 
 @on_two_ranks

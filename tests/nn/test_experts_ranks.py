@@ -180,6 +180,7 @@ def test_parallel_experts_have_one_processs_gradients_and_norm(device, layout):
     norm, expected = (nn.utils.clip_grad_norm_(each.parameters(), 1.0) for each in (model, alone))
     grads = [each.grad.full_tensor() for each in model.parameters()]
     assert norm.full_tensor().item() == pytest.approx(expected.item(), rel=2e-3) and expected > 1
+    torch.optim.SGD(model.parameters(), lr=0.1, foreach=False).step()  # Its checks pass too.
     for ours, plain in zip(grads, alone.parameters(), strict=True):
         assert relative_error(ours, plain.grad) < 0.01
 
