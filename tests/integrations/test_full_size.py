@@ -89,7 +89,7 @@ def test_each_family_matches_its_plain_self(device, family, options):
 
 
 @pytest.mark.gpu
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(2, batch="gloo")
 def test_a_gpus_shards_are_gathered_over_gloo(device):
     """torch's own way crashes the process. The default group checks that NCCL still gathers."""
     plain = varied(tiny(num_hidden_layers=1))

@@ -67,7 +67,7 @@ def _refuse_changes(logits: torch.Tensor, total: torch.Tensor) -> None:
                 "as they were. Change logits.clone() instead, or change them after backward."
             )
 
-    total.register_hook(check)  # type: ignore[no-untyped-call]
+    total.register_hook(check)
 
 
 def _sharded_log_sum_exp(
