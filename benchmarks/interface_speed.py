@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor.parallel import parallelize_module
+from torch.distributed.tensor.parallel import ParallelStyle, parallelize_module
 
 import fp8overlap as fo
 from fp8overlap._cli.bench.mlp_variants import Plain, fused
@@ -54,7 +54,10 @@ def build(shape: tuple[int, int, int], device: torch.device, notes: list[str]) -
         return fo.mlp(x, plain.up.weight, plain.down.weight, packed=True, norm=plain.norm)
 
     styled = nn.Sequential(copy.deepcopy(plain.norm), _Mlp(plain))
-    plan = {"1": ColwiseParallel("gate", "up"), "1.down": RowwiseParallel()}
+    plan: dict[str, ParallelStyle] = {
+        "1": ColwiseParallel("gate", "up"),
+        "1.down": RowwiseParallel(),
+    }
     parallelize_module(styled, init_device_mesh(device.type, (1,)), plan)
     models: dict[str, nn.Module] = {"bf16_compiled": copy.deepcopy(plain)}
     models["bf16_compiled"].compile(dynamic=False, fullgraph=True)
