@@ -506,8 +506,10 @@ def before_fsdp_starts(check: Callable[[torch.nn.Module], None]) -> None:
 
 
 def fsdp_reductions(module: Any) -> Iterator[tuple[set[int], float, set[torch.nn.Module]]]:
-    """For each group of parameters that ``fully_shard(module)`` has made: the ranks over which it
-    sums their gradients, what it divides them by, and the modules that own the trained ones.
+    """Describes each group of parameters that ``fully_shard(module)`` has made.
+
+    It yields the ranks over which their gradients are summed, the number that divides the sums, and
+    the modules that own the trained parameters.
     """
     if not hasattr(type(module), "_get_fsdp_state"):
         return

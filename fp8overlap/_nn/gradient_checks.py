@@ -10,6 +10,7 @@ that ``replicate`` has missed.
 from __future__ import annotations
 
 import functools
+import itertools
 import sys
 import weakref
 from collections.abc import Iterable
@@ -56,6 +57,8 @@ def _register_hooks() -> None:
 
 @functools.cache
 def watch_fsdp() -> None:
+    """Starts the checks for a process that has DTensor parameters, or has imported FSDP."""
+
     def check(root: nn.Module) -> None:
         _check_divisors([root])
         watch(root)
@@ -104,16 +107,19 @@ def _reduction_of_ddp(ddp: DistributedDataParallel, model: nn.Module) -> _Reduct
 
 
 def _check_optimizer(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    """torch calls this before every step of every optimiser."""
     if torch.compiler.is_compiling() or optimizer in _checked:
         return
     groups = [{*group["params"]} for group in optimizer.param_groups]
-    if any(hasattr(each, "_replica") for group in groups for each in group):
+    trained = set().union(*groups)
+    # Another model that shares a replaced parameter still uses it, and gives it a gradient.
+    replaced = [each for each in trained if each.requires_grad and hasattr(each, "_replica")]
+    if replaced and all(each.grad is None for each in replaced):
         raise ValueError(
             f"{type(optimizer).__name__}: it holds parameters that fp8overlap has since replaced "
             "with DTensors, so it would not train the model. Build the optimiser after replicate "
             "or parallelize."
         )
-    trained = set().union(*groups)
     modules = [each for each in [*_watched] if not trained.isdisjoint(each.parameters())]
     _check_divisors(modules)
     layers = (each for each in modules if getattr(each, "_needs_replicas", False))
@@ -154,18 +160,18 @@ def _summing_ranks(module: Any) -> list[int]:
 
 
 def _check_divisors(roots: Iterable[nn.Module], *known: _Reduction) -> None:
+    """Compares each summing layer below the roots with each reduction that shares its ranks."""
     modules, reductions = dict.fromkeys(each for root in roots for each in root.modules()), [*known]
-    for module in modules:
+    layers = {module: members for module in modules if (members := _summing_ranks(module))}
+    for module in modules if layers else ():
         reductions += [_Reduction(module, *each) for each in _torch.fsdp_reductions(module)]
         if isinstance(module, DistributedDataParallel):
             reductions.append(_reduction_of_ddp(module, module.module))
     own_reductions = {owner: each for each in reductions for owner in each.owners}
     distinct = {(frozenset(each.ranks), each.divisor): each for each in reductions if each.owners}
-    for layer in modules if distinct else ():
-        members = _summing_ranks(layer)
-        for other in distinct.values():
-            if len(other.ranks.intersection(members)) > 1:
-                _compare(layer, members, own_reductions.get(layer), other)
+    for (layer, members), other in itertools.product(layers.items(), distinct.values()):
+        if len(other.ranks.intersection(members)) > 1:
+            _compare(layer, members, own_reductions.get(layer), other)
 
 
 def _compare(

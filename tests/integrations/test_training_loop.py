@@ -382,6 +382,17 @@ def test_an_optimizer_refuses_parameters_that_replicate_has_missed(device, mista
     assert not torch.equal(local(model[0].weight), local(before["0.weight"]))
 
 
+@on_two_ranks
+def test_a_model_that_shares_a_replaced_parameter_still_trains(device):
+    plain, other = (nn.Linear(8, 8, False, device=device) for _ in range(2))
+    other.weight = plain.weight
+    fo.replicate(other)
+    before = plain.weight.clone()
+    plain(torch.ones(8, device=device)).sum().backward()
+    torch.optim.SGD(plain.parameters(), lr=1.0).step()
+    assert_identical(plain.weight, before - 1)
+
+
 @on_four_ranks
 @pytest.mark.parametrize("mistake", ["fsdp alone", "fsdp on a part", "too few replicas"])
 def test_an_optimizer_refuses_parameters_on_fewer_ranks_than_the_rest(device, mistake):
