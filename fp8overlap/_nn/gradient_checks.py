@@ -123,7 +123,8 @@ def _check_optimizer(optimizer: torch.optim.Optimizer, *_: object) -> None:
     modules = [each for each in [*_watched] if not trained.isdisjoint(each.parameters())]
     _check_divisors(modules)
     layers = (each for each in modules if getattr(each, "_needs_replicas", False))
-    split = {parameter for layer in layers for parameter in layer.parameters()}
+    # If all ranks see the same tokens, copies that start equal stay equal by themselves.
+    split = {each for layer in layers if layer._has_own_tokens for each in layer.parameters()}
     for group in groups:
         if not split.isdisjoint(group):
             _check_same_ranks(type(optimizer).__name__, group)

@@ -20,7 +20,6 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from .. import _torch
 from . import dtensors, guards, peers
-from .own_layer import OwnLayer
 from .sharded import ShardedState, fit_entries
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
@@ -34,7 +33,7 @@ class _Calls(threading.local):
 _calls = _Calls()
 
 
-def replicate(module: ModuleT, group: object = None, *, sum_grads: bool | None = None) -> ModuleT:
+def replicate(module: ModuleT, group: object = None, *, sum_grads: bool = True) -> ModuleT:
     """Makes every parameter that is not yet a DTensor a replicated one, with rank 0's values.
 
     All ranks call it, before they build the optimiser or call ``fully_shard``. The module's own
@@ -44,8 +43,7 @@ def replicate(module: ModuleT, group: object = None, *, sum_grads: bool | None =
         module: is changed in place, and returned.
         group: the ranks of the module's parallel layers, as for ``ColumnParallelLinear``.
         sum_grads: adds up the ranks' gradients, since each rank has its own tokens. Pass False for
-            parameters that see all tokens on every rank. The default is True, but you must choose
-            if none of the module's parallel layers has ``sequence_parallel``.
+            parameters that see all tokens on every rank.
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"replicate: module is a {type(module).__name__}; it must be an nn.Module.")
@@ -56,24 +54,9 @@ def replicate(module: ModuleT, group: object = None, *, sum_grads: bool | None =
             "UserBuffer on one. Pass a ProcessGroup, or sum the gradients over the ranks yourself."
         )
     if mesh is not None:
-        mesh = _common_mesh(module, mesh)
-        if sum_grads is None:
-            _check_has_own_tokens(module)
-        replicate_on(module, mesh, sum_grads is None or sum_grads)
+        replicate_on(module, _common_mesh(module, mesh), sum_grads)
         broadcast_buffers(module, mesh)
     return module
-
-
-def _check_has_own_tokens(model: nn.Module) -> None:
-    layers = [e for e in model.modules() if isinstance(e, OwnLayer) and e.ranks.world > 1]
-    trains = any(each.requires_grad and not _torch.is_dtensor(each) for each in model.parameters())
-    if layers and trains and not any(each._has_own_tokens for each in layers):
-        raise ValueError(
-            "replicate: the model's parallel layers have sequence_parallel=False, so all ranks see "
-            "the same tokens, and summed gradients would be too large by the number of ranks. Pass "
-            "sum_grads=False; or sum_grads=True, if each rank uses the other parameters on a part "
-            "of the tokens or of the heads."
-        )
 
 
 def broadcast_buffers(model: nn.Module, mesh: DeviceMesh) -> None:

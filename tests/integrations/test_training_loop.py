@@ -410,16 +410,14 @@ def test_an_optimizer_refuses_parameters_on_fewer_ranks_than_the_rest(device, mi
 
 
 @on_two_ranks
-def test_replicate_asks_whether_to_sum_without_sequence_parallelism(device):
+def test_without_sequence_parallelism_gradients_need_no_sum(device):
     model = nn.Sequential(nn.Linear(WIDTH, WIDTH, device=device), of_classes(device))
     model[0].bias.skips_weight_decay = True
-    with pytest.raises(
-        ValueError, match=r"too large by the number of ranks\. Pass sum_grads=False"
-    ):
-        fo.replicate(model)
-    twin, x = copy.deepcopy(model), randn(0, 8, WIDTH, device=device).float()
-    for each in (fo.replicate(model, sum_grads=False), fo.replicate(twin, sum_grads=True)):
-        each(x).sum().backward()
+    twin, unreplicated = copy.deepcopy(model), copy.deepcopy(model)
+    for each in (fo.replicate(model, sum_grads=False), fo.replicate(twin), unreplicated):
+        each(randn(0, 8, WIDTH, device=device).float()).sum().backward()
+        torch.optim.SGD(each.parameters(), lr=1.0, foreach=False).step()
+    assert_identical(unreplicated[0].bias, local(model[0].bias))
     assert_identical(2 * local(model[0].bias.grad), local(twin[0].bias.grad))
     assert model[0].bias.skips_weight_decay
 
