@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 
 import torch
@@ -12,6 +13,11 @@ from .._schedule.sources import is_stored_or_value
 from .cpu_experts import ExpertMachine
 from .cpu_memory import largest_magnitude
 from .cpu_model import ModelMachine
+
+
+@functools.cache
+def _method_for(kind: str) -> str:
+    return "run" + re.sub(r"(?=[A-Z])", "_", kind).lower()
 
 
 class Machine(ExpertMachine, ModelMachine):
@@ -28,8 +34,7 @@ class Machine(ExpertMachine, ModelMachine):
             self.tensor(piece).copy_(rows)
 
     def run(self, step: steps.Step) -> None:
-        name = re.sub(r"(?=[A-Z])", "_", type(step).__name__).lower()
-        getattr(self, f"run{name}")(step)
+        getattr(self, _method_for(type(step).__name__))(step)
 
     def wait_for(self, flag: steps.Flag | None) -> None:
         """Returns once a flag is up. Without peers there is nothing to wait for."""

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+from torch.linalg import vector_norm
 from torch.overrides import TorchFunctionMode
 
 #: The batch size and the sequence length of a run.
@@ -154,7 +155,8 @@ def is_close(found: Any, expected: Any, tolerance: float) -> bool:
     if isinstance(expected, torch.Tensor):
         if not isinstance(found, torch.Tensor) or found.shape != expected.shape:
             return False
-        error, size = (each.norm(dim=-1) for each in (found - expected.float(), expected.float()))
+        expected = expected.float()
+        error, size = (vector_norm(each, dim=-1) for each in (found - expected, expected))
         return bool((error <= tolerance * (size + 1)).all())
     if isinstance(expected, dict) and isinstance(found, dict):
         return found.keys() == expected.keys() and all(

@@ -276,11 +276,13 @@ def _state_restored(module: nn.Module) -> Iterator[None]:
 @contextlib.contextmanager
 def _isolated() -> Iterator[None]:
     """Runs alike whatever modes the caller is in, and leaves its random streams alone."""
+    # A device's context slows every operation, so it is entered only where it changes something.
+    is_on_cpu = torch.get_default_device().type == "cpu"
     with (
         torch.random.fork_rng(devices=[]),
         torch.inference_mode(False),
         torch.autocast("cpu", enabled=False),
-        torch.device("cpu"),
+        contextlib.nullcontext() if is_on_cpu else torch.device("cpu"),
     ):
         torch.default_generator.manual_seed(0)
         yield
