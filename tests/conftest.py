@@ -1,7 +1,7 @@
 """Runs tests on the GPU if there is one and on the CPU otherwise, many cases a torchrun launch.
 
 A test marked ``@pytest.mark.ranks(2, 4)`` runs once for each world size, on every rank of a launch
-that it shares with all tests of that size. On a GPU they must also have the same ``env`` and
+that it shares with other tests of that size. On a GPU they must also have the same ``env`` and
 ``batch``, which defaults to the file's name. There it gets its parameters (which must pickle),
 ``device`` and ``world``, but no other fixture. ``@pytest.mark.gpu`` tests, and the sizes in
 ``gpu_only``, are deselected without a GPU; ``@pytest.mark.cpu`` tests with one.
@@ -14,6 +14,8 @@ Tests marked ``mpi`` or ``megatron`` are deselected where that software is not i
 run's summary says so.
 """
 
+import contextlib
+import gc
 import importlib.util
 import inspect
 import json
@@ -44,11 +46,18 @@ CONCURRENT_FOLDERS = ("ops", "nn", "executor")
 LAUNCH_TIMEOUT_S = 1200
 _launches = {}
 
-# The scripts that tests start import the tests' packages too.
+# The scripts that tests start import the tests' packages too. Without a GPU they also collect
+# garbage more rarely. With one they do not, since garbage may hold its memory.
+_folders = [SUPPORT.parent] if HAS_GPU else [SUPPORT.parent, SUPPORT / "startup"]
 os.environ["PYTHONPATH"] = os.pathsep.join(
-    filter(None, [str(SUPPORT.parent), os.environ.get("PYTHONPATH")])
+    filter(None, [*map(str, _folders), os.environ.get("PYTHONPATH")])
 )
 torch.set_num_threads(1)  # The tensors are small, and the cores are shared with the ranks.
+if not HAS_GPU:
+    # Where ranks outnumber cores, Gloo's thread preempts the one whose lock it needs, and spins.
+    # Under this policy, which the ranks inherit, a thread that wakes preempts none.
+    with contextlib.suppress(OSError):  # Some sandboxes have only the default policy.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def pytest_configure(config):
@@ -94,9 +103,12 @@ def _launch_of(item):
         env = tuple(sorted(mark.kwargs.get("env", {}).items())) if HAS_GPU else ()
         if queues := item.callspec.params.get("queues"):
             env = (*env, ("CUDA_DEVICE_MAX_CONNECTIONS", str(queues)))
-        # Ranks that take turns on a GPU are slow, so there a file has launches of its own.
-        batch = mark.kwargs.get("batch", item.path.stem) if HAS_GPU else ""
-        return item.callspec.params["world"], env, batch, bool(item.get_closest_marker("mps"))
+        world = item.callspec.params["world"]
+        if HAS_GPU:  # Ranks that take turns on a GPU are slow, so a file has launches of its own.
+            batch = mark.kwargs.get("batch", item.path.stem)
+        else:  # One launch for all tests on two ranks would outlast the rest of a parallel run.
+            batch = "integrations" * (world == 2 and item.path.parent.name == "integrations")
+        return world, env, batch, bool(item.get_closest_marker("mps"))
     return None
 
 
@@ -114,6 +126,11 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.xdist_group(name))
 
 
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # The modules and the tests stay, so the garbage collector need not search them.
+
+
 def _run_launch(key, items):
     world, env, _, concurrent = key
     cases = []
@@ -126,7 +143,10 @@ def _run_launch(key, items):
         worker = SUPPORT / "rank_worker.py"
         try:
             options = {"env": dict(env), "timeout": LAUNCH_TIMEOUT_S, "concurrent": concurrent}
-            output = launch(world, worker, folder, **options).stdout
+            # Forking saves each rank's imports. Two ranks still start as a user's do, each with a
+            # hash seed of its own.
+            forks = [str(world)] if world > 2 and not HAS_GPU else []
+            output = launch(1 if forks else world, worker, folder, *forks, **options).stdout
             trouble = None
         except (RuntimeError, TimeoutError) as error:
             output = trouble = str(error)

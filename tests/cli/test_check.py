@@ -32,15 +32,16 @@ def run_check(*flags):
     return status, texts[0]
 
 
-def assert_covers(text, world, transport_names):
+def assert_covers(text, world, transport_names, num_scalings=4):
+    errors = rf"( +\d\.\de-0\d){{{num_scalings}}}"
     assert f"fp8overlap check: {world} rank" in text, text
     assert text.count("PASSED") == 1, text
     for layer in (*LAYERS, "Experts", "ParallelExperts"):
-        assert re.search(rf"^{layer} .*( +\d\.\de-0\d){{4}} +ok$", text, re.MULTILINE), text
+        assert re.search(rf"^{layer} .*{errors} +ok$", text, re.MULTILINE), text
     for operation in ("all_gather_gemm", "gemm_reduce_scatter", "gemm_all_reduce"):
         for transport in transport_names:
             for method in ("auto", "split", "sequential"):
-                row = rf"^{operation} +{transport} +{method} +\S+ +\w+( +\d\.\de-0\d){{4}} +ok$"
+                row = rf"^{operation} +{transport} +{method} +\S+ +\w+{errors} +ok$"
                 assert re.search(row, text, re.MULTILINE), text
 
 
@@ -83,9 +84,11 @@ def test_on_gpu_ranks(device, world, connections):
     ],
 )
 def test_under_a_launcher(device, launcher):
-    flags = ["--transport", "all", *BRIEF]
+    # The launcher changes how ranks meet, and not what they compute, so each takes half.
+    scalings = {"torchrun": ["tensor", "bf16"], "mpirun": ["row", "block"]}[launcher]
+    flags = ["--transport", "all", *BRIEF, "--scaling", *scalings]
     result = launch(2, "-m", "fp8overlap", "check", *flags, launcher=launcher, timeout=120)
-    assert_covers(result.stdout, 2, transports(device))
+    assert_covers(result.stdout, 2, transports(device), len(scalings))
     assert ("under MPI" in result.stdout) == (launcher == "mpirun")
 
 

@@ -87,8 +87,8 @@ def quantized_stack(weight, scaling, dtype=torch.float8_e4m3fn):
 
 
 def poison_the_allocator(device):
-    """Memory that is handed out next is full of NaN."""
-    for size in (2**power for power in range(8, 23)):
+    """Memory that is handed out next is full of NaN. The CPU's tests have only small tensors."""
+    for size in (2**power for power in range(8, 23 if device.type == "cuda" else 21)):
         blocks = [torch.full((size,), torch.nan, device=device) for _ in range(4)]
         del blocks
 
