@@ -21,11 +21,16 @@ def counting_plans():
     return mock.patch.object(prepared, "Plan", wraps=prepared.Plan)
 
 
+def without_the_cpu_executor():
+    """Calls are still planned and cached, but on the CPU they compute nothing."""
+    return mock.patch.object(prepared.Plan, "run_on_cpu", lambda *arguments, rank: None)
+
+
 def test_cycling_through_512_token_counts_replans_nothing(device):
     block, x = Block(device, fo.Recipe("block")), shard(0, device, 512)
 
     def cycle():
-        with counting_plans() as plans:
+        with counting_plans() as plans, without_the_cpu_executor():
             for count in range(1, 513):
                 block(x[:count].requires_grad_()).sum().backward()
         return plans.call_count
@@ -58,7 +63,7 @@ def test_memory_stays_flat_beyond_the_capacity():
     # The CPU executor is left out: its temporaries grow with the token count.
     with (
         mock.patch.object(prepared, "cache", RandomEvictionCache(4 << 20)) as cache,
-        mock.patch.object(prepared.Plan, "run_on_cpu", lambda *arguments, rank: None),
+        without_the_cpu_executor(),
     ):
         for start in (0, 3000, 6000):
             for count in range(start, start + 3000):
@@ -79,7 +84,7 @@ def test_a_cached_call_leaves_the_garbage_collector_few_objects():
         gc.collect()
         return len(gc.get_objects())
 
-    with mock.patch.object(prepared.Plan, "run_on_cpu", lambda *arguments, rank: None):
+    with without_the_cpu_executor():
         before, after = objects_after([1]), objects_after(range(100, 200))
     assert (after - before) / (2 * 100) < 25
 
