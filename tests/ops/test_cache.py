@@ -30,7 +30,7 @@ def test_cycling_through_512_token_counts_replans_nothing(device):
     block, x = Block(device, fo.Recipe("block")), shard(0, device, 512)
 
     def cycle():
-        with counting_plans() as plans, without_the_cpu_executor():
+        with without_the_cpu_executor(), counting_plans() as plans:
             for count in range(1, 513):
                 block(x[:count].requires_grad_()).sum().backward()
         return plans.call_count
