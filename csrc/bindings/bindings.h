@@ -4,7 +4,7 @@
 #include <pybind11/stl.h>
 
 #include "host/binding.h"
-#include "host/steps.h"
+#include "host/schedule.h"
 
 namespace fp8overlap {
 

@@ -8,7 +8,7 @@
 #include "cuda/gemm.h"
 #include "cuda/link.h"
 #include "cuda/replays.h"
-#include "host/steps.h"
+#include "host/schedule.h"
 
 namespace fp8overlap {
 

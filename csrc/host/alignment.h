@@ -4,7 +4,7 @@
 #include <stdexcept>
 
 #include "host/binding.h"
-#include "host/steps.h"
+#include "host/schedule.h"
 
 namespace fp8overlap {
 
