@@ -64,6 +64,10 @@ class _Wgrad(NamedTuple):
 
 
 def backward(builder: Builder, layer: Layer, gradients: Gradients) -> None:
+    n, k = sum(weight.data.rows for weight in gradients.weights), gradients.weights[0].data.cols
+    if layer.wide_wgrad and k < n:
+        # Only dgrad would use the wide gradient in FP8, and saves less time than the cast takes.
+        layer = layer._replace(scaling=None, cache=None)
     planner = Backward(builder, layer, gradients)
     if layer.input_shards:
         outs = [gradients.dgrad] if gradients.dgrad else []

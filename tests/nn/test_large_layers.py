@@ -101,7 +101,13 @@ def test_a_short_sum_of_one_sign_stays_accurate(device, scaling, fast_accum):
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("scaling", ["row", "block"])
 @pytest.mark.parametrize(
-    ("kind", "k", "ns"), [("column", 2050, [24]), ("column", 2048, [130, 8]), ("row", 40, [2051])]
+    ("kind", "k", "ns"),
+    [
+        ("column", 2050, [24]),
+        ("column", 2048, [130, 8]),
+        ("column", 40, [2000, 51]),
+        ("row", 40, [2051]),
+    ],
 )
 def test_a_narrow_layers_weight_gradient_is_that_of_16_bits(device, kind, k, ns, scaling):
     def gradients(recipe, wanted=slice(None)):
@@ -117,7 +123,10 @@ def test_a_narrow_layers_weight_gradient_is_that_of_16_bits(device, kind, k, ns,
         return torch.autograd.grad(outputs, [x, *weights][wanted], grads)
 
     (dx, *found), (wide_dx, *expected) = gradients(fo.Recipe(scaling)), gradients(fo.Recipe(None))
-    assert 0.01 < relative_error(dx, wide_dx) < 0.07
+    error = relative_error(dx, wide_dx)
+    assert error < 4e-3 if k < sum(ns) else 0.01 < error < 0.07  # So is a narrow input's gradient.
     assert_identical(gradients(fo.Recipe(scaling), slice(1))[0], dx)
+    with fo.cache_weights():
+        assert_identical(gradients(fo.Recipe(scaling))[0], dx)
     for each in (found, gradients(fo.Recipe(scaling), slice(1, None))):
         assert max(map(relative_error, each, expected)) < 4e-3
