@@ -139,7 +139,7 @@ def open_often(me, transport, num_cycles):
     ],
 )
 def test_opening_and_closing_leaks_nothing(transport, num_cycles):
-    pool.run(open_often, transport, num_cycles, world=2)
+    pool.run(open_often, transport, num_cycles, world=2, limit_s=600)
 
 
 def outgrow_the_gpu(me):

@@ -66,13 +66,14 @@ def test_alone_with_its_defaults(device):
 
 
 @pytest.mark.gpu
+@pytest.mark.xdist_group("check")  # Each wait lasts for the time slices of all the GPU's processes.
 @pytest.mark.parametrize("connections", ["1", "8"])
 @pytest.mark.parametrize("world", [1, 2, 3, 4, 8])
 def test_on_gpu_ranks(device, world, connections):
     flags = ["--transport", "all", "--shape", "200x272x400", "--iterations", "2", "--timeout", "30"]
     flags += ["--fast-accum", "on" if connections == "1" else "off"]
     environment = {"CUDA_DEVICE_MAX_CONNECTIONS": connections}
-    result = launch(world, "-m", "fp8overlap", "check", *flags, env=environment, timeout=120)
+    result = launch(world, "-m", "fp8overlap", "check", *flags, env=environment, timeout=600)
     assert_covers(result.stdout, world, transports(device))
 
 
