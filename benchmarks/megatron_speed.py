@@ -91,6 +91,7 @@ def main() -> None:
     variants = [*(RIVALS if is_installed("transformer_engine", notes) else ()), "tensor", "delayed"]
     for name, job in JOBS.items():
         print(f"{name}, {job.batch} x {job.sequence} tokens")
+        torch.compiler.reset()  # Or Megatron would compile slower kernels, for any shape.
         compare({variant: build(job, variant) for variant in variants}, options.rounds)
     print(*notes, sep="\n")
 
