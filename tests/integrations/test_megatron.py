@@ -341,6 +341,29 @@ def test_the_attention_matches_megatrons(device, changes, rotated, masked):
 
 
 @on_two_ranks
+def test_the_attention_leaves_learned_angles_wide_heads_and_odd_masks_to_megatron(device):
+    for width, learns in ((16, True), (528, False)):
+        results, hidden = [], torch.arange(8, device=device) > 5
+        for attention in attention_pair(kv_channels=width, num_attention_heads=2):
+            x = randn(1, 8, 2, 128, device=device)
+            angles = randn(2, 8, 1, 1, 16, device=device).float().requires_grad_(learns)
+            y, _ = attention(x, hidden, rotary_pos_emb=angles)
+            y.backward(randn(3, *y.shape, device=device))
+            results.append({"y": y.detach()} | ({"angles": angles.grad} if learns else {}))
+        assert_close(*results, BF16)
+
+
+@on_two_ranks
+def test_the_attention_refuses_a_mask_of_integers_and_lets_another_core_take_packed_tokens(device):
+    attention, x = attention_pair()[0], randn(1, 8, 1, 128, device=device)
+    with pytest.raises(RuntimeError, match=r"(?i)bool"):  # Elsewhere, a 1 marks a visible token.
+        attention(x, torch.ones(1, 1, 8, 8, dtype=torch.int64, device=device))
+    attention.core_attention = torch.nn.Identity()
+    heads, angles = x.view(8, 1, 8, 16), (torch.zeros(5, 1, 1, 16, device=device),) * 2
+    assert attention._adjust_key_value_for_inference(None, heads, heads, heads, angles)[3] is angles
+
+
+@on_two_ranks
 def test_the_attention_saves_no_scores_and_ranks_drop_their_own(device):
     core, sizes = attention_pair(attention_dropout=0.5)[0].core_attention, []
     query = randn(1, 256, 1, 4, 16, device=device).requires_grad_()

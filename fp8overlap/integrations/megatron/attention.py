@@ -12,6 +12,7 @@ from megatron.core.transformer import attention, dot_product_attention
 from megatron.core.transformer.enums import AttnMaskType
 
 from ..._nn.rotary import Rotation, rotate_heads
+from ..._schedule.model_steps import MAX_HEAD_DIM
 
 
 class DotProductAttention(dot_product_attention.DotProductAttention):  # type: ignore[misc]
@@ -33,6 +34,9 @@ class DotProductAttention(dot_product_attention.DotProductAttention):  # type: i
         is_causal = self.attn_mask_type == AttnMaskType.causal and attention_mask is None
         is_causal = is_causal and len(query) > 1
         is_special = any(each is not None for each in extras) or self.config.deterministic_mode
+        if attention_mask is not None:
+            has_all_keys = attention_mask.dim() > 1 and attention_mask.shape[-1] == len(key)
+            is_special = is_special or not has_all_keys or attention_mask.dtype != torch.bool
         if is_special or (is_causal and len(query) != len(key)):
             rest = attn_mask_type, attention_bias, packed_seq_params
             return super().forward(query, key, value, attention_mask, *rest)
@@ -62,6 +66,10 @@ class SelfAttention(attention.SelfAttention):  # type: ignore[misc]
         results = super()._adjust_key_value_for_inference(context, *args, **kwargs)
         query, key, value, angles, *rest = results
         if context is not None or angles is None or angles[0] is None or angles[0] is not angles[1]:
+            return results
+        # The kernel gives the angles no gradient. Another core attention may take packed sequences.
+        fits_kernel = query.shape[-1] <= MAX_HEAD_DIM and not angles[0].requires_grad
+        if not (fits_kernel and isinstance(self.core_attention, DotProductAttention)):
             return results
         # The kernel takes the sequence for its batch, and each pair's angle once in each half.
         angles, neighbours = angles[0].flatten(2), self.config.rotary_interleaved
