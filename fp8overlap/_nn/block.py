@@ -305,7 +305,7 @@ def is_narrow(weights: Sequence[torch.Tensor]) -> bool:
     if any(weight.dim() != 2 for weight in weights):
         return False
     n, k = sum(weight.shape[0] for weight in weights), weights[0].shape[1]
-    return min(n, k) <= 1024 and max(n, k) >= 2048
+    return bool(min(n, k) <= 1024 and max(n, k) >= 2048)  # The sizes may be symbolic.
 
 
 def _short(dtype: torch.dtype) -> str:

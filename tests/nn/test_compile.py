@@ -232,3 +232,12 @@ def test_export(device):
     model, x = Block(device, fo.Recipe("delayed")), shard(0, device)
     assert_identical(torch.export.export(model, (x,)).module()(x), model(x))
     assert_identical(make_fx(model)(x)(x), model(x))
+
+
+@pytest.mark.cpu
+def test_a_weight_of_symbolic_shape_can_be_traced():
+    def layer(x, weight):
+        return fo.column_parallel_linear(x, weight, recipe=fo.Recipe("row"))
+
+    inputs = torch.eye(5, 32), torch.eye(48, 32)
+    assert_identical(make_fx(layer, tracing_mode="symbolic")(*inputs)(*inputs), layer(*inputs))
