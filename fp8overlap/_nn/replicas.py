@@ -250,6 +250,15 @@ def run_as_model(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> A
         _calls.depth -= 1
 
 
+def run_outside_model(method: Callable[[], None]) -> None:
+    """Calls a method, during which replicated parameters read as DTensors even in a ``forward``."""
+    depth, _calls.depth = _calls.depth, 0
+    try:
+        method()
+    finally:
+        _calls.depth = depth
+
+
 def _model_is_running() -> bool:
     if torch.compiler.is_compiling():
         return True

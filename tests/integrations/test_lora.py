@@ -130,6 +130,9 @@ def test_saved_adapters_load_onto_a_sharded_model_and_can_be_switched(device):
     with model.disable_adapter():
         assert relative_error(model(x).logits.cpu(), plain(x.cpu()).logits) <= BF16_ERROR
         assert column_calls(lambda: model(x)) == 2  # The base layers still gather together.
+    model.merge_adapter()
+    with model.disable_adapter():  # The layers unmerge in their forward.
+        assert relative_error(model(x).logits.cpu(), plain(x.cpu()).logits) <= BF16_ERROR
 
 
 @pytest.mark.ranks(2)
@@ -165,6 +168,18 @@ def test_beside_bfloat16_layers_fp32_adapters_multiply_in_16_bits(device):
         half.register_forward_hook(lambda half, _, y: seen.add((half.weight.dtype, y.dtype)))
     assert_adapters_train_alike(model, on_plain_peft(model, plain.float()), device)
     assert seen == {(torch.float32, torch.bfloat16)}
+
+
+@pytest.mark.cpu
+@pytest.mark.ranks(2)
+def test_beside_bfloat16_layers_adapters_may_be_fp16_or_on_meta():
+    plain = tiny(num_hidden_layers=1, num_key_value_heads=1).bfloat16()
+    fo.parallelize(model := copy.deepcopy(plain), recipe=BF16)
+    model, reference = (with_lora(each, lora_alpha=1) for each in (model, plain))
+    model.base_model.model.model.layers[0].self_attn.v_proj.lora_B.half()
+    assert relative_error(model(tokens(1)).logits, reference(tokens(1)).logits) <= BF16_ERROR
+    layer = model.base_model.model.model.layers[0].mlp.up_proj.to("meta")
+    assert layer(torch.empty(2, 3, 64, dtype=torch.bfloat16, device="meta")).shape == (2, 3, 64)
 
 
 @pytest.mark.ranks(2)

@@ -25,6 +25,7 @@ from torch.distributed.tensor import DTensor
 
 from ... import _migrations
 from ..._nn.peers import Peers
+from ..._nn.replicas import run_outside_model
 from ..._nn.run import compute_dtype
 from .._calls import is_decoding
 from .._classes import is_from, qualified_name
@@ -168,6 +169,7 @@ def _adopt(wrapper: nn.Module, base: nn.Module) -> None:
         wrap_method(wrapper, "update", _add_copy, wrapper)
         return
     wrap_method(wrapper, "update_layer", _add_adapter, wrapper)
+    wrap_method(wrapper, "unmerge", _unmerge, base)
     if isinstance(base, Sharded):
         wrap_method(wrapper, "merge", _merge, base)
         wrap_forward(wrapper, _in_bfloat16)
@@ -182,6 +184,9 @@ def _in_bfloat16(
     """
     base, dtype = wrapper.base_layer, compute_dtype(x, torch.compiler.is_compiling())
     is_plain = not (args or kwargs or wrapper.merged or any(wrapper.lora_bias.values()))
+    if x.is_meta or x.is_cpu:  # Autocast knows no "meta", and on the CPU it cannot join FP16 rows.
+        types = [each.dtype for each in wrapper.lora_B.parameters()]
+        is_plain = is_plain and not x.is_meta and torch.float16 not in types
     if not is_plain or wrapper.disable_adapters or dtype != torch.bfloat16 or is_decoding(base, x):
         return forward(x, *args, **kwargs)
     result = base(x)
@@ -197,6 +202,14 @@ def _merge(merge: Callable[..., None], base: Sharded, /, *args: Any, **kwargs: A
     if base.fp8 is not None:
         _refuse_to_merge()
     merge(*args, **kwargs)
+
+
+def _unmerge(unmerge: Callable[[], None], base: nn.Module, /) -> None:
+    """Under ``disable_adapter``, PEFT calls this in the middle of the model's ``forward``."""
+    if isinstance(base, Sharded) and base.siblings is not None:
+        # The first sibling would compute all outputs while the others' weights are still merged.
+        base.siblings.outputs = None
+    run_outside_model(unmerge)
 
 
 def _refuse_to_merge(*_: object, **options: object) -> NoReturn:
