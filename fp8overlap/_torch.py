@@ -400,11 +400,11 @@ def let_dtensors_gather(group: Any) -> None:
     that has DTensors on such a group gets another implementation of that operator for GPUs.
     """
     if uses_gloo_for_gpus(group):
-        _replace_all_gather("cuda")
+        _replace_all_gather()
 
 
 @functools.cache
-def _replace_all_gather(device_type: str) -> None:
+def _replace_all_gather() -> None:
     def gather(part: torch.Tensor, world: int, name: Any) -> Any:
         group, part = group_named(name) if isinstance(name, str) else name, part.contiguous()
         if not uses_gloo_for_gpus(group):  # This is what torch's own implementation does.
@@ -414,7 +414,7 @@ def _replace_all_gather(device_type: str) -> None:
         torch.distributed.all_gather(parts, part, group)
         return torch.cat(parts)
 
-    torch.library.register_kernel("_c10d_functional::all_gather_into_tensor", device_type, gather)
+    torch.library.register_kernel("_c10d_functional::all_gather_into_tensor", "cuda", gather)
 
 
 def nccl_options(timeout: datetime.timedelta) -> Any:

@@ -213,6 +213,7 @@ def _unmerge(unmerge: Callable[[], None], base: nn.Module, /) -> None:
 
 
 def _refuse_to_merge(*_: object, **options: object) -> NoReturn:
+    """A model that 0.2.0 pickled calls this by name, with ``merge`` and its arguments."""
     raise NotImplementedError(
         "merge: the base layer's weight is FP8, which would round the adapter away. Keep the "
         "adapter apart, or merge it into the 16-bit model with plain PEFT."
