@@ -54,9 +54,28 @@ def replicate(module: ModuleT, group: object = None, *, sum_grads: bool = True) 
             "UserBuffer on one. Pass a ProcessGroup, or sum the gradients over the ranks yourself."
         )
     if mesh is not None:
+        check_references("replicate", module)
         replicate_on(module, _common_mesh(module, mesh), sum_grads)
         broadcast_buffers(module, mesh)
     return module
+
+
+def check_references(caller: str, model: nn.Module) -> None:
+    """Refuses a model that would go on using a plain parameter after it has been replaced."""
+    plain = {each: name for name, each in model.named_parameters() if not _torch.is_dtensor(each)}
+    for path, module in model.named_modules():
+        # torch's RNNs keep such a list, but renew it when a parameter changes.
+        for key, value in () if isinstance(module, nn.RNNBase) else vars(module).items():
+            items = value.values() if isinstance(value, dict) else value
+            if key == "_parameters" or not isinstance(value, dict | list | tuple | set):
+                continue
+            if held := [plain[e] for e in items if isinstance(e, nn.Parameter) and e in plain]:
+                raise ValueError(
+                    f"{caller}: {path or type(module).__name__}.{key} holds the parameter "
+                    f"{held[0]} in a plain {type(value).__name__}, which would keep the old "
+                    "parameter when a DTensor takes its place. Read the parameter by its name, or "
+                    "use nn.ParameterList or nn.ParameterDict."
+                )
 
 
 def broadcast_buffers(model: nn.Module, mesh: DeviceMesh) -> None:
@@ -102,19 +121,39 @@ def replicate_on(
                 "rescale the rows of its own tokens, and the replicas would drift apart. Leave "
                 "max_norm out, or give it all tokens and replicate it first with sum_grads=False."
             )
-        if plain:
+        if plain or (_has_statistics(module) and "_sums_gradients" not in vars(module)):
             owners[module] = plain
     guards.expect_dtensors()
     for module, names in owners.items():
         for name in names:
             module._parameters[name] = _replica_of(module._parameters[name], mesh, device)
         sum_gradients_of(module, sum_grads)
+        if sum_grads and _has_statistics(module):
+            module.register_forward_pre_hook(_refuse_own_statistics)
         if isinstance(module, ShardedState):  # It reads DTensors itself. Its buffers are scales.
             for buffer in module.buffers(recurse=False):
                 peers.broadcast(buffer, peers.identify(mesh))
         else:
             _extend(module, *names)
     _extend_ancestors(model)
+
+
+def _has_statistics(module: nn.Module) -> bool:
+    """Whether it is a norm that can take statistics over the batch, on each rank by itself."""
+    if isinstance(module, nn.InstanceNorm1d | nn.InstanceNorm2d | nn.InstanceNorm3d):
+        return module.track_running_stats
+    return isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d)
+
+
+def _refuse_own_statistics(norm: Any, _: object) -> None:
+    """It is a hook, because a frozen norm is right, and a model may change its mode at any time."""
+    if norm.training or not norm.track_running_stats:
+        raise RuntimeError(
+            f"replicate: a {type(norm).__name__} would take its statistics from this rank's tokens "
+            "alone. Use nn.SyncBatchNorm or a norm without statistics over the batch, or keep it "
+            "in eval mode with running statistics. If it sees all tokens on every rank, replicate "
+            "it first with sum_grads=False."
+        )
 
 
 def sum_gradients_of(module: nn.Module, sums: bool) -> None:

@@ -270,6 +270,10 @@ def test_other_refusals(device):
     model, _ = converted(tiny(num_attention_heads=1, num_key_value_heads=1), device, plan=MLP)
     with pytest.raises(ValueError, match="is a DTensor already"):
         fo.parallelize(model)
+    model = tiny()
+    model.model.norms = {"last": model.model.norm.weight}
+    with pytest.raises(ValueError, match=r"model\.norms holds the parameter model\.norm\.weight"):
+        fo.parallelize(model)
     shared = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
     shared[1].weight = shared[0].weight
     with pytest.raises(ValueError, match="Sequential has no tp_plan"):

@@ -149,6 +149,17 @@ def test_mixtrals_jitter_is_that_of_one_process(device):
     assert relative_error(*logits) < 0.01
 
 
+@pytest.mark.ranks(2)
+def test_the_joined_router_logits_may_be_changed_in_place(device):
+    plain = mixture("qwen3_moe", num_hidden_layers=1).to(device)
+    model, _ = converted(plain, device, recipe=BF16, sequence_parallel=True)
+    for each in (model, plain):
+        logits = each(tokens(1, device), output_router_logits=True).router_logits[0]
+        logits.clamp_(min=0).square().sum().backward()
+    found, expected = (each.model.layers[0].mlp.gate.weight.grad for each in (model, plain))
+    assert relative_error(found.full_tensor(), expected) < 0.02
+
+
 @pytest.mark.gpu
 @pytest.mark.ranks(1)
 @pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3", "gpt_oss"])

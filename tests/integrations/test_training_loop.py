@@ -766,6 +766,61 @@ def test_replicate_without_sums_and_in_two_steps(device):
         fo.replicate(nn.Embedding(VOCABULARY, WIDTH, max_norm=1.0))
 
 
+@on_two_ranks
+@pytest.mark.parametrize("container", [list, tuple, set, dict])
+def test_a_parameter_in_a_plain_container_is_refused(device, container):
+    model = plain_model(device)
+    model.mlp.gains = container([("gain", model.gain)] if container is dict else [model.gain])
+    with pytest.raises(ValueError, match=r"replicate: mlp\.gains holds the parameter gain in a"):
+        fo.replicate(model)
+    assert not any(isinstance(each, DTensor) for each in model.parameters())
+    model.mlp.gains = nn.ParameterList([model.gain])
+    assert fo.replicate(model).mlp.gains[0] is model.gain
+
+
+@on_two_ranks
+def test_a_replicated_lstm_trains_like_the_plain_one(device):
+    torch.manual_seed(0)
+    plain, x = nn.LSTM(8, 8).to(device), torch.randn(5, 4, 8, device=device)
+    model = fo.replicate(copy.deepcopy(plain))
+    for each, batch in ((plain, x), (model, x.chunk(2, 1)[dist.get_rank()])):
+        optimizer = torch.optim.SGD(each.parameters(), 0.1)
+        for _ in range(3):
+            each(batch)[0].square().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    for found, expected in zip(model.parameters(), plain.parameters(), strict=True):
+        assert relative_error(full(found), full(expected)) < 0.002
+
+
+@on_two_ranks
+@pytest.mark.parametrize("norm", [nn.BatchNorm1d, nn.InstanceNorm1d])
+@pytest.mark.parametrize("affine", [True, False])
+def test_statistics_of_one_ranks_tokens_are_refused(device, norm, affine):
+    plain = nn.Sequential(norm(8, affine=affine, track_running_stats=True)).to(device)
+    x = randn(0, 4, 8, 6, device=device, dtype=torch.float32)
+    model = fo.replicate(copy.deepcopy(plain).eval())
+    assert_identical(model(x), copy.deepcopy(plain).eval()(x))
+    with pytest.raises(RuntimeError, match=f"a {norm.__name__} would take its statistics"):
+        model.train()(x)
+    assert not model[0].running_mean.any()
+    model = copy.deepcopy(plain)
+    fo.replicate(model[0], sum_grads=False)
+    assert_identical(fo.replicate(model)(x), plain(x))
+
+
+@pytest.mark.gpu
+@on_two_ranks
+def test_a_replicated_sync_batch_norm_is_the_plain_norm(device):
+    torch.manual_seed(0)
+    plain, (x, grad) = nn.BatchNorm1d(8).to(device), torch.randn(2, 6, 8, device=device)
+    model = fo.replicate(nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(plain)))
+    plain(x).backward(grad)
+    model(x.chunk(2)[dist.get_rank()]).backward(grad.chunk(2)[dist.get_rank()])
+    assert relative_error(model.running_var, plain.running_var) < 1e-5
+    assert relative_error(full(model.weight.grad), full(plain.weight.grad)) < 1e-5
+
+
 @on_four_ranks
 def test_replicate_takes_the_layers_mesh_and_refuses_other_ranks(device):
     tp, dp = grid(device)["tp"], grid(device)["dp"]

@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor, Shard
 
 from ... import _torch
 from ..._nn.norms import has_hooks
-from .._collectives import as_shard, chunk_sizes
+from .._collectives import as_shard, chunk_sizes, whole
 from .._comparison import TOKENS, Trace, is_close, noise
 from .._sharding import SEQUENCE
 from .._twin import Hollow, Twin
@@ -61,11 +61,11 @@ def treats_each_token_alone(block: nn.Module, mixture: Mixture, x: torch.Tensor)
         return y
 
     for training in (False, True):
-        whole, parts = (
+        at_once, parts = (
             twin.run(copy, functools.partial(call, cuts), training, Trace()) for cuts in ([], [1])
         )
-        found, expected = ((each.seen, each.gradients) for each in (parts, whole))
-        if whole.error or parts.error or whole.draws or not is_close(found, expected, 1e-3):
+        found, expected = ((each.seen, each.gradients) for each in (parts, at_once))
+        if at_once.error or parts.error or at_once.draws or not is_close(found, expected, 1e-3):
             return False
     return True
 
@@ -96,14 +96,14 @@ def install(block: nn.Module, mixture: Mixture) -> None:
 def _on_own_tokens(block: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     mixture: Mixture = block._mixture
     sharded = [block._modules[name] for name in (mixture.experts, *mixture.shared)]
-    whole = [each for c in block.children() if c not in sharded for each in c.modules()]
-    if len(args) != 1 or kwargs or not _may_split(block, args[0], sharded, whole):
+    unsplit = [each for c in block.children() if c not in sharded for each in c.modules()]
+    if len(args) != 1 or kwargs or not _may_split(block, args[0], sharded, unsplit):
         return forward(*args, **kwargs)
-    x, recorded = args[0], _router_logits() if any(m._forward_hooks for m in whole) else []
+    x, recorded = args[0], _router_logits() if any(m._forward_hooks for m in unsplit) else []
     num_recorded = len(recorded)
     split = x.device_mesh, *x.shape[:2]
     settings: list[tuple[Any, str, Any]] = [(each, "_split_tokens", split) for each in sharded]
-    settings += [(each, "_sums_gradients", True) for each in (block, *whole)]
+    settings += [(each, "_sums_gradients", True) for each in (block, *unsplit)]
     before = [(each, name, each.__dict__.get(name)) for each, name, _ in settings]
     try:
         for setting in settings:
@@ -125,7 +125,7 @@ def _router_logits() -> Any:
 
 
 def _may_split(
-    block: nn.Module, x: Any, sharded: Sequence[nn.Module], whole: Sequence[nn.Module]
+    block: nn.Module, x: Any, sharded: Sequence[nn.Module], unsplit: Sequence[nn.Module]
 ) -> bool:
     """A hook inside the block must see all tokens, and so must Mixtral's random jitter."""
     if not isinstance(x, DTensor) or x.placements != (Shard(SEQUENCE),):
@@ -136,7 +136,7 @@ def _may_split(
         return False
     if not all("_split_tokens" in each.__dict__ for each in sharded):  # It has been replaced.
         return False
-    for module in (*sharded, *whole):
+    for module in (*sharded, *unsplit):
         hooks = [getattr(hook, "__module__", "") for hook in module._forward_hooks.values()]
         only_records = hooks and {*hooks} == {_RECORDING} and not module._forward_pre_hooks
         if (has_hooks(module) and not only_records) or is_patched(module):
@@ -156,5 +156,5 @@ def _as_sequence(mlp: nn.Module, forward: Callable[..., Any], /, *args: Any, **k
 def _of_all_tokens(logits: torch.Tensor, x: DTensor) -> torch.Tensor:
     """``logits`` is [tokens, experts] or [batch, sequence, experts], for this rank's part of x."""
     own = logits.view(x.shape[0], -1, logits.shape[-1])
-    joined = as_shard(own, x.device_mesh, SEQUENCE, x.shape[SEQUENCE]).full_tensor()
+    joined: torch.Tensor = whole(as_shard(own, x.device_mesh, SEQUENCE, x.shape[SEQUENCE]))
     return joined.flatten(0, 1) if logits.dim() == 2 else joined

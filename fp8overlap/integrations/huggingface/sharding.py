@@ -12,7 +12,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
-from ..._nn import dtensors, peers
+from ..._nn import dtensors, peers, replicas
 from ..._nn.recipe import DEFAULT_RECIPE
 from ..._ops.overlap import check_method
 from ..._torch import local_of
@@ -191,6 +191,7 @@ def _check_parameters(model: nn.Module) -> None:
                 f"parallelize: {name} is a DTensor already. Load the model without tp_plan or "
                 "distributed_config, and call parallelize once, before fully_shard."
             )
+    replicas.check_references("parallelize", model)
 
 
 def mesh_of(name: str, group: object, prefers_gpu: bool) -> DeviceMesh:
