@@ -522,11 +522,16 @@ def fsdp_reductions(module: Any) -> Iterator[tuple[set[int], float, set[torch.nn
         yield ranks, group.gradient_divide_factor or len(ranks), owners
 
 
+def former_spec(parameter: Any) -> Any:
+    """DDP makes DTensors plain in its composable form, or on a mesh. This is such a one's spec."""
+    return getattr(parameter, "_st_info", None)
+
+
 def ranks_of_former_shard(parameter: Any) -> list[int]:
-    """DDP's composable form makes DTensors plain. These are the ranks that shared such a one."""
-    spec = getattr(parameter, "_st_info", None)
+    """The ranks that shared a DTensor before DDP made it plain."""
+    spec = former_spec(parameter)
     is_sharded = spec is not None and any(each.is_shard() for each in spec.placements)
-    return spec.mesh.mesh.flatten().tolist() if is_sharded else []  # type: ignore[union-attr]
+    return spec.mesh.mesh.flatten().tolist() if is_sharded else []
 
 
 def wrap_trunc_normal(wrap: Callable[[Any], Any]) -> None:

@@ -73,6 +73,7 @@ def _check_ddp(parent: nn.Module, attribute: str, model: nn.Module | None) -> No
         return
     reduction, unfit = _reduction_of_ddp(parent, model), []
     for path, layer in model.named_modules():
+        is_ours = getattr(layer, "_members", None) or "_sums_gradients" in vars(layer)
         for name, parameter in layer.named_parameters(path, recurse=False):
             if name in parent.parameters_to_ignore:
                 continue
@@ -84,7 +85,7 @@ def _check_ddp(parent: nn.Module, attribute: str, model: nn.Module | None) -> No
                     "fp8overlap.replicate for the rest of the model; or give DDP a group of ranks "
                     "that hold the same slices."
                 )
-            if _torch.is_dtensor(parameter) and (members or "_sums_gradients" in vars(layer)):
+            if is_ours and (_torch.is_dtensor(parameter) or _torch.former_spec(parameter)):
                 unfit.append(name)
     if unfit:
         raise TypeError(

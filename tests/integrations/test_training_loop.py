@@ -570,6 +570,14 @@ def test_ddp_is_refused_over_replicas_and_in_its_composable_form(device):
 
 
 @on_four_ranks
+def test_ddp_on_a_mesh_is_refused_over_dtensors(device):
+    tp, dp = grid(device)["tp"], grid(device)["dp"]
+    for model in (of_classes(device, group=tp), fo.replicate(nn.Linear(8, 8, device=device), tp)):
+        with pytest.raises(TypeError, match="is a DTensor, which DDP cannot average"):
+            DistributedDataParallel(model, device_mesh=dp)
+
+
+@on_four_ranks
 def test_ddp_over_other_ranks_takes_plain_slices(device):
     tp, dp = grid(device)["tp"], grid(device)["dp"].get_group()
     with pytest.raises(
