@@ -1,6 +1,7 @@
 """One rank of three is at fault. The others must hear who, in which call and why, and in time."""
 
 import contextlib
+import gc
 import os
 import signal
 import subprocess
@@ -338,6 +339,7 @@ def test_disagreements_refusals_and_replays_under_mps(side_by_side):
 
 def disagree_in_replays(me):
     """Every rank replays a graph, but one rank replays another call's."""
+    gc.collect()  # Memory of earlier tests that came free later would move the result's address.
     with fo.UserBuffer(device=me.device, timeout=AMPLE_S) as buffer:
         calls = [(call, case_for(buffer, call)) for call in (SMALL, SMALL._replace(rows=48))]
         for call, case in calls * 5:
@@ -345,6 +347,7 @@ def disagree_in_replays(me):
         buffer.synchronize()
         me.meet("ready")
         me.note("struck", time.monotonic())
+        lag(me.device, 1000)  # Every rank launches its graph before any can report the failure.
         before = core.replay_counts()["replayed"]
         with told(me, r"^the ranks disagree: .*rank 1 called [^;]*x \[48, "):
             doomed_call(me, buffer, *calls[me.rank == VICTIM])
