@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -62,20 +62,29 @@ def replicate(module: ModuleT, group: object = None, *, sum_grads: bool = True) 
 
 def check_references(caller: str, model: nn.Module) -> None:
     """Refuses a model that would go on using a plain parameter after it has been replaced."""
-    plain = {each: name for name, each in model.named_parameters() if not _torch.is_dtensor(each)}
+    names = {each: name for name, each in model.named_parameters()}
     for path, module in model.named_modules():
         # torch's RNNs keep such a list, but renew it when a parameter changes.
-        for key, value in () if isinstance(module, nn.RNNBase) else vars(module).items():
-            items = value.values() if isinstance(value, dict) else value
-            if key == "_parameters" or not isinstance(value, dict | list | tuple | set):
-                continue
-            if held := [plain[e] for e in items if isinstance(e, nn.Parameter) and e in plain]:
-                raise ValueError(
-                    f"{caller}: {path or type(module).__name__}.{key} holds the parameter "
-                    f"{held[0]} in a plain {type(value).__name__}, which would keep the old "
-                    "parameter when a DTensor takes its place. Read the parameter by its name, or "
-                    "use nn.ParameterList or nn.ParameterDict."
-                )
+        attributes = {} if isinstance(module, nn.RNNBase) else vars(module)
+        for key, value in attributes.items():
+            for held in () if key == "_parameters" else _plain_parameters_in(value, set()):
+                # An earlier call for a part of the model may have replaced it already.
+                if name := names.get(held) or names.get(getattr(held, "_replica", held)):
+                    raise ValueError(
+                        f"{caller}: {path or type(module).__name__}.{key} holds the parameter "
+                        f"{name} in a plain {type(value).__name__}, which would keep the old "
+                        "parameter when a DTensor takes its place. Read the parameter by its name, "
+                        "or use nn.ParameterList or nn.ParameterDict."
+                    )
+
+
+def _plain_parameters_in(value: object, seen: set[int]) -> Iterator[nn.Parameter]:
+    if isinstance(value, dict | list | tuple | set) and id(value) not in seen:
+        seen.add(id(value))
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _plain_parameters_in(item, seen)
+    elif isinstance(value, nn.Parameter) and not _torch.is_dtensor(value):
+        yield value
 
 
 def broadcast_buffers(model: nn.Module, mesh: DeviceMesh) -> None:
@@ -150,9 +159,9 @@ def _refuse_own_statistics(norm: Any, _: object) -> None:
     if norm.training or not norm.track_running_stats:
         raise RuntimeError(
             f"replicate: a {type(norm).__name__} would take its statistics from this rank's tokens "
-            "alone. Use nn.SyncBatchNorm or a norm without statistics over the batch, or keep it "
-            "in eval mode with running statistics. If it sees all tokens on every rank, replicate "
-            "it first with sum_grads=False."
+            "alone. Before replicate, swap it for nn.SyncBatchNorm or a norm without such "
+            "statistics; or keep it in eval mode, with running statistics. If it sees all tokens "
+            "on every rank, replicate it first with sum_grads=False."
         )
 
 

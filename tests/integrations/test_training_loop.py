@@ -787,6 +787,21 @@ def test_a_parameter_in_a_plain_container_is_refused(device, container):
 
 
 @on_two_ranks
+@pytest.mark.parametrize("first_step", ["none", "replicate", "mlp"])
+def test_a_nested_or_already_replaced_parameter_is_refused(device, first_step):
+    model = plain_model(device)
+    norm = model.mlp.norm
+    model.pairs = [{"norm": (norm.weight, norm.bias)}]
+    model.pairs.insert(0, model.pairs)
+    if first_step == "replicate":
+        fo.replicate(norm, sum_grads=False)
+    elif first_step == "mlp":
+        model.mlp = fo.MLP(WIDTH, 64, norm=norm, device=device)
+    with pytest.raises(ValueError, match=r"Model\.pairs holds the parameter mlp\.norm\.weight"):
+        fo.replicate(model)
+
+
+@on_two_ranks
 def test_a_replicated_lstm_trains_like_the_plain_one(device):
     torch.manual_seed(0)
     plain, x = nn.LSTM(8, 8).to(device), torch.randn(5, 4, 8, device=device)
