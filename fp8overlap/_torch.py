@@ -480,6 +480,11 @@ def hold_groups_weakly(mesh: Any) -> None:
 root_of = operator.methodcaller("_get_root_mesh")
 
 
+def ranks_in(mesh: Any) -> list[int]:
+    """The global ranks of a mesh with any number of dimensions."""
+    return list(mesh.mesh.flatten().tolist())
+
+
 def before_meshes_join(change: Callable[[Any, Any], Any]) -> None:
     """Has FSDP2 use ``change(its mesh, a parameter's mesh)`` in place of the parameter's mesh."""
     join = _find("torch.distributed.device_mesh:DeviceMesh._concatenate")
@@ -516,7 +521,7 @@ def fsdp_reductions(module: Any) -> Iterator[tuple[set[int], float, set[torch.nn
     state = module._get_fsdp_state()
     # torch 2.11 has at most one group.
     for group in filter(None, vars(state).get("_fsdp_param_groups") or [state._fsdp_param_group]):
-        ranks = set(group.mesh_info.mesh.mesh.flatten().tolist())
+        ranks = set(ranks_in(group.mesh_info.mesh))
         trained = (each for each in group.fsdp_params if each.sharded_param.requires_grad)
         owners = {each._module_info.module for each in trained}
         yield ranks, group.gradient_divide_factor or len(ranks), owners
@@ -531,7 +536,7 @@ def ranks_of_former_shard(parameter: Any) -> list[int]:
     """The ranks that shared a DTensor before DDP made it plain."""
     spec = former_spec(parameter)
     is_sharded = spec is not None and any(each.is_shard() for each in spec.placements)
-    return spec.mesh.mesh.flatten().tolist() if is_sharded else []
+    return ranks_in(spec.mesh) if is_sharded else []
 
 
 def wrap_trunc_normal(wrap: Callable[[Any], Any]) -> None:

@@ -73,11 +73,12 @@ def _check_ddp(parent: nn.Module, attribute: str, model: nn.Module | None) -> No
         return
     reduction, unfit = _reduction_of_ddp(parent, model), []
     for path, layer in model.named_modules():
-        is_ours = getattr(layer, "_members", None) or "_sums_gradients" in vars(layer)
+        own_members = getattr(layer, "_members", None)
+        is_ours = own_members or "_sums_gradients" in vars(layer)
         for name, parameter in layer.named_parameters(path, recurse=False):
             if name in parent.parameters_to_ignore:
                 continue
-            members = getattr(layer, "_members", None) or _torch.ranks_of_former_shard(parameter)
+            members = own_members or _torch.ranks_of_former_shard(parameter)
             if len(reduction.ranks.intersection(members)) > 1:
                 raise ValueError(
                     f"DistributedDataParallel: {name} is sharded over the ranks {members}, "
@@ -136,7 +137,7 @@ def _check_same_ranks(name: str, parameters: Iterable[Any]) -> None:
     """A parameter that lies on fewer ranks than the others has copies, which would drift apart."""
     by_mesh = {getattr(e, "device_mesh", None): e for e in parameters if e.requires_grad}
     shapes = {
-        tuple(sorted(mesh.mesh.flatten().tolist())) if mesh is not None else (): list(each.shape)
+        tuple(sorted(_torch.ranks_in(mesh))) if mesh is not None else (): list(each.shape)
         for mesh, each in by_mesh.items()
     }
     if len(shapes) > 1:
@@ -184,11 +185,12 @@ def _compare(
     if own is not None:
         divisor, num_copies = own.divisor, len(own.ranks)
     is_ddp = isinstance(other.wrapper, DistributedDataParallel)
-    if other.divisor == divisor and len(other.ranks) <= len(members) * num_copies:
+    misses_copies = len(other.ranks) > len(members) * num_copies
+    if other.divisor == divisor and not misses_copies:
         return
     if is_ddp:
         remedy = "Leave DDP out, and call fp8overlap.replicate for the rest of the model."
-    elif len(other.ranks) > len(members) * num_copies:
+    elif misses_copies:
         remedy = (
             f"Nothing adds up the gradients of the {name}'s copies on the other ranks: call "
             "fully_shard on it too, with the dimension of the mesh along which they lie."

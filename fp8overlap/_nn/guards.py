@@ -136,8 +136,8 @@ def _within_fsdps_mesh(outer: DeviceMesh, own: DeviceMesh) -> DeviceMesh:
 
     Where the layers were given only a process group, this finds the part that has the same ranks.
     """
-    ranks, root = own.mesh.flatten().tolist(), _torch.root_of(outer)
-    if len(set(ranks).intersection(outer.mesh.flatten().tolist())) <= 1:
+    ranks, root = _torch.ranks_in(own), _torch.root_of(outer)
+    if len(set(ranks).intersection(_torch.ranks_in(outer))) <= 1:
         if not getattr(own, "_is_of_a_group", False):
             return own
         for name in root.mesh_dim_names or ():

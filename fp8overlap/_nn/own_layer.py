@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from .._torch import FSDP_MARK, is_dtensor, local_of
+from .._torch import FSDP_MARK, is_dtensor, local_of, ranks_in
 from . import dtensors, guards, peers
 from .sharded import ShardedState
 
@@ -48,7 +48,7 @@ class OwnLayer(ShardedState):
         weight: Any = self._parameters.get(next(iter(self._sharded_dims), ""))
         if not is_dtensor(weight) or self._has_whole_shape():
             return
-        if len(set(weight.device_mesh.mesh.flatten().tolist()) & set(self._members or ())) > 1:
+        if len(set(ranks_in(weight.device_mesh)) & set(self._members or ())) > 1:
             raise ValueError(
                 f"fully_shard: a {type(self).__name__} with dtensor=False has a different slice on "
                 f"each of the ranks {self._members}, and FSDP would mix them. Build the model "

@@ -101,7 +101,7 @@ def _common_mesh(module: nn.Module, mesh: DeviceMesh) -> DeviceMesh:
     meshes = {each.device_mesh: name for name, each in parameters if _torch.is_dtensor(each)}
     ranks = mesh.mesh.tolist()
     for other, name in meshes.items():
-        if not set(ranks).issubset(members := other.mesh.flatten().tolist()):
+        if not set(ranks).issubset(members := _torch.ranks_in(other)):
             raise ValueError(
                 f"replicate: group has the ranks {ranks}, but {name} is a DTensor on the ranks "
                 f"{members}. Pass the group of the parallel layers, and call it before fully_shard."
