@@ -40,6 +40,10 @@ class OtherLibraries(Rivals):
             return {}
         return te.block_on_ranks(plain, tokens, race, notes)
 
+    def before_timing_mlps(self, names: list[str], race: Race, notes: list[str]) -> None:
+        if race.under_mps and "te_delayed" in names:
+            te.stop_reducing_amaxes(race, notes)
+
     def experts(self, problem: Problem, notes: list[str]) -> dict[str, Entry]:
         torch.compiler.reset()  # Each shape would count towards its limit of recompilations.
         found: dict[str, Entry] = {"bf16": functools.partial(experts.compiled_bf16, problem)}

@@ -29,7 +29,9 @@ _LAYER_NOTE = (
     "and a cached FP8 weight. It casts its input, so compare it with `layer`: this library's layer "
     "with an FP8 weight, which also measures its input's scale."
 )
-_MPS_NOTE = "TransformerEngine's all-reduce of amaxes is left out, since NCCL would go through TCP."
+_MPS_NOTE = (
+    "TransformerEngine's all-reduce of amaxes is not timed, since NCCL would go through TCP."
+)
 
 
 def _module(name: str = "pytorch") -> ModuleType:
@@ -79,12 +81,6 @@ def block_on_ranks(plain: Plain, tokens: int, race: Race, notes: list[str]) -> d
     """The block with delayed scaling and all of its overlap."""
 
     def make() -> dict[str, nn.Module]:
-        if race.under_mps:
-            manager = _module("pytorch.quantization").FP8GlobalStateManager
-            name = "reduce_tensor_across_group_op_max"
-            race.stack.callback(setattr, manager, name, vars(manager)[name])
-            setattr(manager, name, staticmethod(lambda *arguments: None))
-            notes.append(_MPS_NOTE)
         options = _open_userbuffers([tokens, plain.hidden], race)
         options |= {"set_parallel_mode": True, "ub_bulk_dgrad": True, "ub_bulk_wgrad": True}
         block = Block(plain, "delayed", **options)
@@ -96,6 +92,15 @@ def block_on_ranks(plain: Plain, tokens: int, race: Race, notes: list[str]) -> d
     if found:
         race.stack.callback(_wait_for_all_ranks)
     return found
+
+
+def stop_reducing_amaxes(race: Race, notes: list[str]) -> None:
+    """This is for timing only, since each rank then reads its peers' tokens with a wrong scale."""
+    manager = _module("pytorch.quantization").FP8GlobalStateManager
+    name = "reduce_tensor_across_group_op_max"
+    race.stack.callback(setattr, manager, name, vars(manager)[name])
+    setattr(manager, name, staticmethod(lambda *arguments: None))
+    notes.append(_MPS_NOTE)
 
 
 def _layer(gathers: bool, x: torch.Tensor, weight: torch.Tensor, race: Race) -> dict[str, Call]:

@@ -1,6 +1,8 @@
 """The benchmark's ``mlp`` suite: its report anywhere, its rows on a GPU."""
 
+import functools
 import json
+import types
 from unittest import mock
 
 import pytest
@@ -9,9 +11,12 @@ from support.operations import relative_error
 
 import fp8overlap as fo
 from fp8overlap._cli import main
-from fp8overlap._cli.bench import mlp_variants, simulated
+from fp8overlap._cli.bench import mlp, mlp_variants, simulated
+from fp8overlap._cli.bench.cases import Selection
 from fp8overlap._schedule.topology import Topology
 from fp8overlap.testing import launch
+
+from .test_benchmarks_folder import run_benchmarks
 
 SMALL = ["--suite", "mlp", "--shape", "1024x512x256", "--rounds", "1"]
 
@@ -54,6 +59,46 @@ def test_the_variants_on_ranks_compute_the_same_block(device):
         separate = mlp_variants.Separate(plain, None, buffer)(x)
         fused = mlp_variants.fused(plain, "tensor", buffer)(x)
     assert relative_error(fused, separate.double()) < 0.1
+
+
+@pytest.mark.cpu
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("under_mps", [False, True])
+def test_transformer_engine_always_reduces_its_amaxes_while_it_is_checked(under_mps):
+    benchmarks, calls = run_benchmarks(), []
+    rivals = benchmarks["OtherLibraries"]()
+    manager = types.SimpleNamespace(reduce_tensor_across_group_op_max=lambda: "reduced")
+
+    def block(plain, scaling, **options):
+        module = mlp_variants.Separate(plain, None, options["buffer"])
+        module.register_forward_hook(
+            lambda *_: calls.append(manager.reduce_tensor_across_group_op_max())
+        )
+        return module
+
+    def race(suite, shape, buffer, variants, rounds, **options):
+        calls.append("timed")
+        variants["te_delayed"]()
+
+    def normal(*shape):
+        return torch.randn(shape, dtype=torch.bfloat16)
+
+    on_cpu = {"Plain": functools.partial(mlp_variants.Plain, device="cpu"), "normal": normal}
+    with (
+        mock.patch.dict(rivals.mlps_on_ranks.__globals__, is_installed=lambda *_: True),
+        mock.patch.multiple(mlp, **on_cpu, _six_gemms=mock.Mock(), world=mock.Mock(race=race)),
+        mock.patch.multiple(
+            benchmarks["te"],
+            Block=block,
+            normal=normal,
+            _module=lambda name: mock.Mock(FP8GlobalStateManager=manager),
+            _open_userbuffers=lambda shape, race: {"buffer": race.buffer},
+            _wait_for_all_ranks=mock.Mock(),
+        ),
+    ):
+        mlp._on_ranks((32, 64, 32), Selection(None, None, [], 1, rivals=rivals), under_mps, [])
+    assert calls == [*["reduced"] * 3, "timed", None if under_mps else "reduced"]
+    assert manager.reduce_tensor_across_group_op_max() == "reduced"
 
 
 def test_layers_can_be_built_on_simulated_ranks():

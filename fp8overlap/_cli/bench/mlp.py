@@ -162,6 +162,7 @@ def _on_ranks(shape: Shape, selection: Selection, under_mps: bool, notes: list[s
         modules |= selection.rivals.mlps_on_ranks(plain, tokens, race, notes)
         steps = _Steps(modules, tokens // buffer.world_size, hidden)
         steps.verify(mlp_variants.Separate(plain, None, buffer))
+        selection.rivals.before_timing_mlps(list(modules), race, notes)
         variants = {"gemm": _six_gemms(shape), **steps.variants}
         options = {"head_start_ms": _HEAD_START_MS, "calls": _CALLS}
         return world.race("mlp", shape, buffer, variants, selection.rounds, **options)

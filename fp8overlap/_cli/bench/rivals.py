@@ -38,7 +38,7 @@ class Race(NamedTuple):
 
 
 class Rivals:
-    """Each method returns further variants by name, and may add to the report's ``notes``."""
+    """The methods return further variants by name, and may add to the report's ``notes``."""
 
     def layers(self, plain: nn.Linear, notes: list[str]) -> dict[str, nn.Module]:
         """Training layers with the weights of ``plain``."""
@@ -53,6 +53,9 @@ class Rivals:
     ) -> dict[str, nn.Module]:
         """Blocks of which ``plain`` is this rank's part. ``tokens`` counts those of all ranks."""
         return {}
+
+    def before_timing_mlps(self, names: list[str], race: Race, notes: list[str]) -> None:
+        """Called on real ranks, once the results of the named blocks have been checked."""
 
     def experts(self, problem: Problem, notes: list[str]) -> dict[str, Entry]:
         """Other ways to compute a mixture's experts. Names of cached ones end in "_cached"."""
